@@ -1,0 +1,1 @@
+"""Everything that touches Ray: starting or joining a cluster, gangs, dispatch, submission."""

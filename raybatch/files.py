@@ -1,0 +1,166 @@
+"""Files on a local disk or in object storage, behind one set of calls.
+
+A path is a string: an absolute local path, or a URI such as `s3://bucket/folder`, which may end
+in pyarrow's options (`?region=...&endpoint_override=...`).
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from raybatch.errors import JobError
+
+_URI = re.compile(r"(?P<scheme>\w[\w+]+)://(?P<path>.*?)(?P<options>\?\w+=.*)?", re.DOTALL)
+
+
+def is_uri(path: str) -> bool:
+    return _URI.fullmatch(path) is not None
+
+
+def absolute(path: str, base: str) -> str:
+    """`path` as seen from the folder `base`, which may itself be a URI."""
+    if uri := _URI.fullmatch(path):
+        if "@" in uri["path"].partition("/")[0]:
+            raise JobError(
+                "A URI holds credentials, which would be written to the output folder. "
+                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
+            )
+        return uri["path"] if uri["scheme"] == "file" else path
+    local = Path(path).expanduser()
+    if is_uri(base) and not local.is_absolute():
+        return join(base, path)
+    return os.path.normpath(Path(base).absolute() / local)
+
+
+def join(folder: str, *names: str) -> str:
+    inner = inner_path(folder)
+    return sibling(folder, "/".join([inner.rstrip("/"), *names]))
+
+
+def inner_path(path: str) -> str:
+    """The path as its file system knows it: without scheme or options."""
+    uri = _URI.fullmatch(path)
+    return uri["path"].rstrip("/") if uri else path
+
+
+def sibling(path: str, inner: str) -> str:
+    """The full path of `inner`, a path within the file system that holds `path`."""
+    uri = _URI.fullmatch(path)
+    return f"{uri['scheme']}://{inner}{uri['options'] or ''}" if uri else inner
+
+
+def locate(path: str) -> tuple[fs.FileSystem, str]:
+    """The file system that holds `path`, and the path within it."""
+    uri = _URI.fullmatch(path)
+    if uri is None:
+        return fs.LocalFileSystem(), path
+    bucket = uri["path"].partition("/")[0]
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    return _connect(uri["scheme"], bucket, uri["options"] or "", endpoint), inner_path(path)
+
+
+@functools.cache
+def _connect(scheme: str, bucket: str, options: str, endpoint: str | None) -> fs.FileSystem:
+    if scheme == "s3" and endpoint and not options:
+        # `from_uri` would ask Amazon for the bucket's region, whatever the endpoint.
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
+        return fs.S3FileSystem(endpoint_override=endpoint, region=region)
+    try:
+        return fs.FileSystem.from_uri(f"{scheme}://{bucket}{options}")[0]
+    except (OSError, pa.ArrowException) as error:
+        raise JobError(f"Cannot open {scheme}://{bucket}: {error}") from error
+
+
+def exists(path: str) -> bool:
+    filesystem, inner = locate(path)
+    return bool(filesystem.get_file_info(inner).type != fs.FileType.NotFound)
+
+
+def entries(folder: str) -> list[fs.FileInfo]:
+    """What lies directly in `folder`, by name; nothing if there is no such folder."""
+    filesystem, inner = locate(folder)
+    found = filesystem.get_file_info(fs.FileSelector(inner, allow_not_found=True))
+    return sorted(found, key=lambda entry: entry.base_name)
+
+
+def stamp(path: str) -> str:
+    """A text that changes whenever the file does, found without reading it."""
+    if not is_uri(path):
+        # The change time moves even when a tool restores the modification time.
+        status = Path(path).stat()
+        return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    with open_file(path) as file:
+        return f"{file.size()}-{sorted(file.metadata().items())}"
+
+
+def open_file(path: str) -> pa.NativeFile:
+    filesystem, inner = locate(path)
+    return filesystem.open_input_file(inner)
+
+
+def read_bytes(path: str) -> bytes:
+    with open_file(path) as file:
+        return bytes(file.read())
+
+
+def read_json(path: str) -> Any:
+    return json.loads(read_bytes(path))
+
+
+def publish(path: str, content: bytes | pa.Buffer, *, durable: bool = True) -> None:
+    """Write a file so that a reader sees all of it or none of it.
+
+    `durable` files also survive a power cut; scratch files can do without the wait.
+    """
+    if is_uri(path):
+        # An object appears only when its upload completes, so no rename is needed.
+        filesystem, inner = locate(path)
+        with filesystem.open_output_stream(inner, compression=None) as stream:
+            stream.write(content)
+        return
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish_json(path: str, value: Any) -> None:
+    publish(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def move(source: str, target: str) -> None:
+    filesystem, inner = locate(source)
+    filesystem.move(inner, inner_path(target))
+
+
+def remove(path: str) -> None:
+    """Delete a file or a whole folder, if it is there."""
+    filesystem, inner = locate(path)
+    with contextlib.suppress(FileNotFoundError):
+        if filesystem.get_file_info(inner).type == fs.FileType.Directory:
+            filesystem.delete_dir(inner)
+        else:
+            filesystem.delete_file(inner)
+
+
+def digest(*values: Any) -> str:
+    """A short name for any JSON-like values, the same on every machine."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()

@@ -1,0 +1,1 @@
+"""Everything that touches torch. Only `spec` can be imported without it."""
