@@ -1,0 +1,51 @@
+"""The command line: it parses, calls and prints.
+
+Each command imports what it needs when it is called, so that `--help` answers at once.
+"""
+
+import logging
+import signal
+import sys
+from typing import Any
+
+import click
+
+from raybatch import __version__
+from raybatch.cli.scoring import plan, run, score, status
+from raybatch.errors import RaybatchError
+from raybatch.text import printable
+
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except RaybatchError as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            sys.exit(error.exit_status)
+        except KeyboardInterrupt:
+            click.echo("Interrupted. The same command resumes the work.", err=True)
+            sys.exit(INTERRUPTED)
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, because a progress bar replaces the stream to print above itself.
+        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@click.group(cls=_Commands, commands=[run, score, plan, status])
+@click.version_option(__version__)
+def main() -> None:
+    """Find the rows of a corpus that a text model was not built for.
+
+    Exit status: 0 done, 1 the run failed, 2 the job or its input is wrong, 3 done and the alert
+    fired.
+    """
+    log = logging.getLogger("raybatch")
+    log.handlers, log.propagate = [_Log()], False
+    log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

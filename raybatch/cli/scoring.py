@@ -1,0 +1,101 @@
+"""The commands that run a job, or look at one before and after."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raybatch.cli.options import address_option, output_option, set_option
+
+if TYPE_CHECKING:
+    from raybatch.job import Job
+
+ALERT_FIRED = 3
+
+reclaim_option = click.option(
+    "--reclaim",
+    is_flag=True,
+    help="Afterwards, delete the stored results that this job left unused.",
+)
+
+
+@click.command()
+@click.argument("job")
+@output_option
+@set_option
+@address_option
+@reclaim_option
+def run(
+    job: str, output: str | None, overrides: tuple[str, ...], address: str | None, reclaim: bool
+) -> None:
+    """Run the job file JOB.
+
+    Rows that an earlier run stored in the output folder are not computed again.
+    """
+    from raybatch.job import load_job
+
+    _run(load_job(job, overrides, output), address, reclaim)
+
+
+@click.command()
+@click.argument("corpus")
+@click.option("--model", metavar="M", help="A hub id or a folder.")
+@click.option("--fit", metavar="TRAIN", help="In-domain rows, such as the model's training data.")
+@click.option("--detector", metavar="DIR", help="A saved detector, in place of --model and --fit.")
+@output_option
+@set_option
+@address_option
+@reclaim_option
+def score(
+    corpus: str,
+    output: str | None,
+    overrides: tuple[str, ...],
+    address: str | None,
+    reclaim: bool,
+    **given: str | None,
+) -> None:
+    """Score CORPUS with no job file."""
+    from raybatch.job import load_job
+
+    if not (given["model"] or given["detector"]):
+        raise click.UsageError("Give --model and --fit, or --detector.")
+    settings: dict[str, Any] = {key: value for key, value in given.items() if value}
+    settings["datasets"] = {"corpus": corpus}
+    _run(load_job(settings, overrides, output), address, reclaim)
+
+
+@click.command()
+@click.argument("job")
+@output_option
+@set_option
+def plan(job: str, output: str | None, overrides: tuple[str, ...]) -> None:
+    """Check JOB and say what a run would compute, and why.
+
+    Loads no weights, starts no Ray and writes nothing to the output folder.
+    """
+    from raybatch.job import load_job
+    from raybatch.pipeline.preview import preview
+    from raybatch.report.terminal import print_preview
+
+    print_preview(preview(load_job(job, overrides, output)))
+
+
+@click.command()
+@click.argument("output", metavar="OUT")
+def status(output: str) -> None:
+    """Show how far the run in the output folder OUT has come."""
+    from raybatch import files
+    from raybatch.report.terminal import print_status
+    from raybatch.store.output import Output
+
+    print_status(Output(files.absolute(output, ".")).status())
+
+
+def _run(job: "Job", address: str | None, reclaim: bool) -> None:
+    from raybatch.pipeline import run_job
+    from raybatch.report.terminal import print_report
+
+    report = run_job(job, address=address, reclaim=reclaim)
+    print_report(report, str(job.output))
+    if report["alerts"]:
+        sys.exit(ALERT_FIRED)
