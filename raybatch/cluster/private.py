@@ -1,0 +1,117 @@
+"""A Ray of one's own: on loopback, talking to no one, and gone afterwards.
+
+Left to its defaults, a local Ray listens on the machine's address and asks cloud metadata
+services where it is, even with usage statistics and the dashboard off.
+"""
+
+import logging
+import os
+import secrets
+import site
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader, Config
+
+LOOPBACK = "127.0.0.1"
+
+# Ray's sockets lie some 80 characters below the temporary folder, and their paths may have 103.
+_LONGEST_TEMP_ROOT = 20
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    workers = {"env_vars": {"HOME": str(Path.home())}}  # for the model cache and credentials
+    with scratch_folder() as folder, loopback_only():
+        try:
+            with environment(client_settings(folder) | daemon_settings(folder)):
+                reload_token()
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    runtime_env=workers,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _node_ip_address=LOOPBACK,
+                    _temp_dir=str(folder),
+                    _skip_env_hook=True,
+                    # Workers started ahead of time have the daemons' HOME, so would go unused.
+                    _system_config={"enable_worker_prestart": False},
+                )
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
+            reload_token()
+
+
+def client_settings(folder: Path) -> dict[str, str]:
+    """The environment of every process of a private cluster, with a fresh token."""
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else 127.0.0.1 becomes the machine's address
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # else it reports that reporting is off
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_TMPDIR": str(folder),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+def daemon_settings(folder: Path) -> dict[str, str]:
+    """A home in which Ray finds a cluster description, and so asks no metadata service for one."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """What RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 does, for a process that has imported Ray."""
+    before = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def reload_token() -> None:
+    """Ray reads its token once a process; make it look at the environment again."""
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set variables; afterwards undo them, and whatever else the block set."""
+    before = dict(os.environ)
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder for this user alone, removed even if this process is killed outright."""
+    root = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="rb-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+    # The shell reads until its pipe closes, which the kernel sees to however we end. It tries
+    # twice because daemons that are dying with us may still be writing logs.
+    script = 'read -r _; rm -rf -- "$0" || { sleep 5; rm -rf -- "$0"; }'
+    with subprocess.Popen(
+        ["/bin/sh", "-c", script, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ):
+        yield Path(folder)
