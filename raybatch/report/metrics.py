@@ -1,0 +1,61 @@
+"""How well a score tells out-of-domain rows, the positive class, from in-domain rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raybatch.passes import FloatArray, IntArray
+
+RESAMPLES = 200
+
+
+@dataclass(frozen=True)
+class Detection:
+    auroc: float | None = None
+    auroc_std: float | None = None
+    aupr: float | None = None  # average precision
+    fpr95: float | None = None  # in-domain rows flagged when 95% of the others are caught
+    reason: str | None = None  # why there are no figures
+
+
+def detection(inside: FloatArray, outside: FloatArray, seed: int) -> Detection:
+    """The metrics of one score on one pair of datasets. Rows with NaN are left out."""
+    from sklearn.metrics import auc, average_precision_score, roc_curve
+
+    # Sorted, so that the bootstrap does not depend on the order of the rows.
+    inside, outside = (np.sort(values[~np.isnan(values)]) for values in (inside, outside))
+    if not len(inside) or not len(outside):
+        side = "out-of-domain" if len(inside) else "in-domain"
+        return Detection(reason=f"no {side} row has a score")
+
+    # Only the order counts, and scikit-learn refuses infinite scores.
+    ranks = np.unique(np.concatenate([inside, outside]), return_inverse=True)[1]
+    is_outside = np.arange(len(ranks)) >= len(inside)
+    flagged, caught, _ = roc_curve(is_outside, ranks, drop_intermediate=False)
+    return Detection(
+        auroc=float(auc(flagged, caught)),
+        auroc_std=_bootstrap_std(inside, outside, seed),
+        aupr=float(average_precision_score(is_outside, ranks)),
+        fpr95=float(flagged[np.searchsorted(caught, 0.95)]),
+    )
+
+
+def _bootstrap_std(inside_sorted: FloatArray, outside: FloatArray, seed: int) -> float:
+    """The deviation of AUROC when each side is resampled on its own.
+
+    AUROC is the share of (in, out) pairs in the right order, with ties as halves. A resample
+    changes how often each row counts but not the order, so nothing is sorted again.
+    """
+    random = np.random.default_rng(seed % 2**64)
+    below = np.searchsorted(inside_sorted, outside, side="left")
+    not_above = np.searchsorted(inside_sorted, outside, side="right")
+
+    def times_drawn(rows: int) -> IntArray:
+        return np.bincount(random.integers(rows, size=rows), minlength=rows)
+
+    def resampled_auroc() -> float:
+        drawn_before = np.concatenate([[0], times_drawn(len(inside_sorted)).cumsum()])
+        half_pairs = times_drawn(len(outside)) @ (drawn_before[below] + drawn_before[not_above])
+        return half_pairs / (2 * len(inside_sorted) * len(outside))
+
+    return float(np.std([resampled_auroc() for _ in range(RESAMPLES)], ddof=1))

@@ -1,0 +1,29 @@
+"""`bleuvar`: how much the output changes under dropout (Xiao et al., 2020)."""
+
+from collections import Counter
+from itertools import permutations
+
+import numpy as np
+
+from raybatch.passes import FloatArray, Pass, Samples, TextArray
+from raybatch.scores.kinds import Formula
+
+
+def bleuvar(samples: Samples) -> FloatArray:
+    """Σ over ordered pairs of outputs of (1 − BLEU(y_i, y_j))², with sentence BLEU in 0..1."""
+    from sacrebleu import BLEU
+
+    bleu = BLEU(effective_order=True)  # or an output of under four words would match nothing
+
+    def variance(outputs: TextArray) -> float:
+        # Equal outputs add nothing, even empty ones, to which BLEU gives 0.
+        times = Counter(output.strip() for output in outputs)
+        return sum(
+            times[one] * times[other] * (1 - bleu.sentence_score(one, [other]).score / 100) ** 2
+            for one, other in permutations(times, 2)
+        )
+
+    return np.array([variance(outputs) for outputs in samples.outputs], dtype=np.float64)
+
+
+SCORES = (Formula("bleuvar", Pass.SAMPLES, bleuvar),)

@@ -1,0 +1,35 @@
+"""Conformal p-values: how a row's score stands among those of in-domain calibration rows.
+
+A row drawn like the calibration rows has p ≤ rate with probability at most `rate`, whatever the
+score. `calibration_sorted` is in rising order and holds no NaN.
+"""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from raybatch.passes import FloatArray
+
+
+def p_values(calibration_sorted: FloatArray, values: FloatArray) -> FloatArray:
+    """(1 + calibration rows that score at least as high) / (1 + calibration rows); NaN for NaN."""
+    rows = len(calibration_sorted)
+    as_high = rows - np.searchsorted(calibration_sorted, values, side="left")
+    return np.where(np.isnan(values), np.nan, (1 + as_high) / (1 + rows))
+
+
+def rows_needed(rate: float) -> int:
+    """The fewest calibration rows with which a row can be flagged: 1 / (1 + rows) ≤ rate."""
+    rows = math.ceil(1 / Fraction(rate)) - 1
+    # P-values are rounded: 1/3 passes for the rate 1/3, although that float is below a third.
+    return rows - 1 if rows and 1 / rows <= rate else rows
+
+
+def threshold(calibration_sorted: FloatArray, rate: float) -> float | None:
+    """A row has p ≤ rate exactly when its value is above this. None if no row can."""
+    rows = len(calibration_sorted)
+    passing = np.count_nonzero(np.arange(1, rows + 2) / (1 + rows) <= rate)
+    if passing == 0:
+        return None
+    return float(calibration_sorted[-passing]) if passing <= rows else -math.inf

@@ -1,0 +1,64 @@
+"""A fitted Gaussian, and the directions in which it may measure a distance."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raybatch.errors import JobError
+from raybatch.passes import FloatArray
+
+Precision = Literal["float32", "bfloat16"]
+
+ROWS_A_DIMENSION = 4  # with fewer, a plain covariance is too noisy to invert
+SMALLEST_EIGENVALUE = 1e-8  # as a share of the largest
+_EPSILON = {"float32": 2.0**-23, "bfloat16": 2.0**-7}
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    components: int
+    seed: int
+    precision: Precision
+
+
+@dataclass(frozen=True)
+class Density:
+    mean: FloatArray  # [width], float64
+    whitening: FloatArray  # [width, directions], float64: W, with W Wᵀ = Σ⁻¹
+    notes: tuple[str, ...] = ()  # how the fit departed from the plain formula, for the report
+
+    def __post_init__(self) -> None:
+        # safetensors saves an array's memory as it lies, whatever its strides.
+        object.__setattr__(self, "whitening", np.ascontiguousarray(self.whitening))
+
+    def distance(self, embeddings: FloatArray) -> FloatArray:
+        """The squared Mahalanobis distance, (h − μ)ᵀ Σ⁻¹ (h − μ) = ‖(h − μ) W‖²."""
+        return np.square((embeddings - self.mean) @ self.whitening).sum(axis=-1)
+
+
+def above_noise(
+    variances: FloatArray,  # [directions]
+    axes: FloatArray,  # [width, directions], unit vectors
+    mean_square: FloatArray,  # [width], E[h²]
+    precision: Precision,
+) -> NDArray[np.bool_]:
+    """Along which axes the rows vary by more than the arithmetic does.
+
+    States out of a LayerNorm lie on a hyperplane. Across it there is only rounding, which
+    dividing by the variance would blow up into a part of every score.
+
+    Rounding moves a coordinate h_j by less than ε |h_j|, each on its own, so it gives an axis v a
+    variance below ε² Σ_j v_j² E[h_j²]. This floor is worked out for each axis because a few
+    coordinates of a transformer are far larger than the rest: one floor for all, high enough for
+    bfloat16, would drop real directions.
+    """
+    rounding = _EPSILON[precision] ** 2 * (mean_square @ np.square(axes))
+    kept = variances > np.maximum(rounding, SMALLEST_EIGENVALUE * variances.max())
+    if not kept.any():
+        raise JobError(
+            "The model gives every row of `fit` the same embedding. Give it more varied rows, "
+            "and check that the prompt leaves room for the text."
+        )
+    return kept

@@ -1,0 +1,82 @@
+"""An ensemble's uncertainty (Malinin and Gales, 2020; Vazhentsev et al., 2023).
+
+Seven measures, each under two ways to combine the members. Hypotheses are always weighted by the
+product of expectations, since that made the beam.
+"""
+
+from enum import IntEnum
+from functools import partial
+
+import numpy as np
+
+from raybatch.passes import EnsembleBeam, FloatArray, Pass
+from raybatch.scores.hypotheses import expectation, log_probability, per_token
+from raybatch.scores.kinds import Formula
+
+
+class Combination(IntEnum):
+    """The values index the last axis of `EnsembleBeam`'s token values."""
+
+    PE = 0  # product of expectations: P(y) = Π_l mean_i p_i(y_l)
+    EP = 1  # expectation of products: P(y) = mean_i P_i(y)
+
+
+def s_tu(beam: EnsembleBeam, combination: Combination) -> FloatArray:
+    """Total uncertainty of the sequence, −Σ_b π_b log P(y_b) / L_b."""
+    return expectation(beam, per_token(beam, -_log_probability(beam, combination)))
+
+
+def s_rmi(beam: EnsembleBeam, combination: Combination) -> FloatArray:
+    """Reverse mutual information of the sequence, Σ_b π_b / L_b · mean_i log(P(y_b) / P_i(y_b))."""
+    members = beam.member_log_probability.mean(axis=-1, dtype=np.float64)
+    log_ratio = _log_probability(beam, combination) - members
+    return _divergence(expectation(beam, per_token(beam, log_ratio)))
+
+
+def t_tu(beam: EnsembleBeam, combination: Combination) -> FloatArray:
+    """Total uncertainty of a token, H(p̄) with p̄ = Σ_i w_i p_i."""
+    return expectation(beam, beam.total_uncertainty[..., combination])
+
+
+def t_du(beam: EnsembleBeam, combination: Combination) -> FloatArray:
+    """Data uncertainty of a token, Σ_i w_i H(p_i)."""
+    return expectation(beam, beam.data_uncertainty[..., combination])
+
+
+def t_mi(beam: EnsembleBeam, combination: Combination) -> FloatArray:
+    """Mutual information between a token and the member, Σ_i w_i KL(p_i ‖ p̄)."""
+    return _divergence(t_tu(beam, combination) - t_du(beam, combination))
+
+
+def t_epkl(beam: EnsembleBeam, combination: Combination) -> FloatArray:
+    """Expected pairwise divergence, Σ_i Σ_j w_i w_j KL(p_i ‖ p_j)."""
+    return _divergence(expectation(beam, beam.pairwise_divergence[..., combination]))
+
+
+def t_rmi(beam: EnsembleBeam, combination: Combination) -> FloatArray:
+    """Reverse mutual information of a token, Σ_i w_i KL(p̄ ‖ p_i)."""
+    return _divergence(t_epkl(beam, combination) - t_mi(beam, combination))
+
+
+def _log_probability(beam: EnsembleBeam, combination: Combination) -> FloatArray:
+    """log P(y_b): [rows, beams]."""
+    if combination is Combination.PE:
+        return log_probability(beam)
+    members = beam.member_log_probability.astype(np.float64)
+    return np.logaddexp.reduce(members, axis=-1) - np.log(members.shape[-1])
+
+
+def _divergence(values: FloatArray) -> FloatArray:
+    """No divergence is negative, but where the members agree rounding can take it below 0."""
+    return np.maximum(values, 0)
+
+
+SCORES = tuple(
+    Formula(
+        f"{combination.name.lower()}_{measure.__name__}",
+        Pass.ENSEMBLE,
+        partial(measure, combination=combination),
+    )
+    for combination in Combination
+    for measure in (s_tu, s_rmi, t_tu, t_du, t_mi, t_epkl, t_rmi)
+)

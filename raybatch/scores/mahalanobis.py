@@ -1,0 +1,49 @@
+"""`md_enc` and `md_dec`: the distance to one Gaussian over the fit rows (Lee et al., 2018)."""
+
+import numpy as np
+
+from raybatch.passes import FloatArray, Pass
+from raybatch.scores.density import ROWS_A_DIMENSION, Density, FitOptions, above_noise
+from raybatch.scores.kinds import Fitted
+from raybatch.scores.statistics import Statistics
+
+
+def md(statistics: Statistics, options: FitOptions) -> Density:
+    """(h − μ)ᵀ Σ⁻¹ (h − μ), with the mean and maximum-likelihood covariance of the fit rows."""
+    count, mean, covariance = statistics.count, statistics.mean, statistics.covariance
+    width = len(mean)
+    mean_square = mean**2 + covariance.diagonal()
+    notes = []
+    if count < ROWS_A_DIMENSION * width:
+        covariance, shrinkage = _oas(covariance, count)
+        notes.append(
+            f"{count:,} fit rows are few for {width:,} dimensions, so the covariance has OAS "
+            f"shrinkage of {shrinkage:.3g}. {ROWS_A_DIMENSION * width:,} rows would need none."
+        )
+    variances, axes = np.linalg.eigh(covariance)
+    kept = above_noise(variances, axes, mean_square, options.precision)
+    if not kept.all():
+        notes.append(
+            f"The distance uses {kept.sum():,} of {width:,} directions: "
+            "along the rest the fit rows differ by rounding alone."
+        )
+    return Density(mean, axes[:, kept] / np.sqrt(variances[kept]), tuple(notes))
+
+
+def _oas(covariance: FloatArray, count: int) -> tuple[FloatArray, float]:
+    """Oracle approximating shrinkage towards a sphere: the new covariance, and the sphere's share.
+
+    This is `sklearn.covariance.oas`, which asks for the rows although it needs only these two.
+    """
+    width = len(covariance)
+    variance = covariance.trace() / width
+    square = np.square(covariance).mean()
+    anisotropy = (count + 1) * (square - variance**2 / width)
+    shrinkage = min((square + variance**2) / anisotropy, 1.0) if anisotropy > 0 else 1.0
+    return (1 - shrinkage) * covariance + shrinkage * variance * np.eye(width), shrinkage
+
+
+SCORES = (
+    Fitted("md_enc", Pass.ENCODER, needs_sample=False, estimate=md),
+    Fitted("md_dec", Pass.DECODER, needs_sample=False, estimate=md),
+)
