@@ -10,12 +10,14 @@ import secrets
 import site
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config
 
 LOOPBACK = "127.0.0.1"
@@ -29,7 +31,10 @@ def private_ray() -> Iterator[None]:
     workers = {"env_vars": {"HOME": str(Path.home())}}  # for the model cache and credentials
     with scratch_folder() as folder, loopback_only():
         try:
-            with environment(client_settings(folder) | daemon_settings(folder)):
+            with (
+                patch.dict(os.environ, client_settings(folder) | daemon_settings(folder)),
+                _no_extras(),
+            ):
                 reload_token()
                 ray.init(
                     address="local",
@@ -69,34 +74,24 @@ def daemon_settings(folder: Path) -> dict[str, str]:
     return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
 
 
-@contextmanager
-def loopback_only() -> Iterator[None]:
+def loopback_only() -> AbstractContextManager[object]:
     """What RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 does, for a process that has imported Ray."""
-    before = ray_constants.ENABLE_RAY_CLUSTER
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def _no_extras() -> AbstractContextManager[object]:
+    """Leave out the usage reporter, the autoscaler and the log relay, which double the start.
+
+    `ray.init` has no switch for them. Should Ray rename one, it merely starts again.
+    """
+    starters = ("start_api_server", "start_monitor", "start_log_monitor")
+    return patch.multiple(Node, create=True, **dict.fromkeys(starters, lambda *_, **__: None))
 
 
 def reload_token() -> None:
     """Ray reads its token once a process; make it look at the environment again."""
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
-
-
-@contextmanager
-def environment(settings: Mapping[str, str]) -> Iterator[None]:
-    """Set variables; afterwards undo them, and whatever else the block set."""
-    before = dict(os.environ)
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
 
 
 @contextmanager

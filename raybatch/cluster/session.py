@@ -9,13 +9,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
 from ray.exceptions import AuthenticationError
 
 import raybatch
-from raybatch.cluster.private import environment, private_ray, reload_token
+from raybatch.cluster.private import private_ray, reload_token
 from raybatch.errors import JobError, RunError
 
 PACKAGE = Path(raybatch.__file__).parent
@@ -44,7 +45,7 @@ def _joined(address: str) -> Iterator[None]:
     submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     reload_token()
     try:
-        with environment({}):
+        with patch.dict(os.environ):
             ray.init(
                 address,
                 runtime_env=None if submitted else {"py_modules": [str(PACKAGE)]},
