@@ -35,7 +35,7 @@ def private_ray() -> Iterator[None]:
                 patch.dict(os.environ, client_settings(folder) | daemon_settings(folder)),
                 _no_extras(),
             ):
-                reload_token()
+                reload_settings()
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -51,7 +51,7 @@ def private_ray() -> Iterator[None]:
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
-            reload_token()
+            reload_settings()
 
 
 def client_settings(folder: Path) -> dict[str, str]:
@@ -88,8 +88,8 @@ def _no_extras() -> AbstractContextManager[object]:
     return patch.multiple(Node, create=True, **dict.fromkeys(starters, lambda *_, **__: None))
 
 
-def reload_token() -> None:
-    """Ray reads its token once a process; make it look at the environment again."""
+def reload_settings() -> None:
+    """Ray reads its token and settings once a process; make it look at the environment again."""
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
 

@@ -1,0 +1,140 @@
+"""Real servers for tests, which listen on loopback and talk to no one."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import ray
+from pyarrow import fs
+from ray.cluster_utils import Cluster
+
+from raybatch.cluster import private
+from raybatch.cluster.private import LOOPBACK
+
+
+@dataclass(frozen=True)
+class Nodes:
+    cluster: Cluster
+    env: dict[str, str]  # what a client adds to its environment; this process has it already
+    home: Path
+    size: dict[str, int]  # of a node
+
+    @property
+    def address(self):
+        return self.cluster.address
+
+    @property
+    def url(self):
+        """The job server's."""
+        return f"http://{self.cluster.webui_url}"
+
+    @property
+    def workers(self):
+        """The nodes beside the head."""
+        return list(self.cluster.worker_nodes)
+
+    def add_node(self, **options):
+        """`options` are those of Ray's `RayParams`, such as `num_cpus` and `resources`."""
+        settings = {
+            "node_ip_address": LOOPBACK,
+            "dashboard_agent_listen_port": 0,
+            "include_log_monitor": False,
+        }
+        with patch.dict(os.environ, private.daemon_settings(self.home)):
+            return self.cluster.add_node(**settings | self.size | options)
+
+    def remove_node(self, node=None):
+        """Kill a node without warning; by default any but the head."""
+        self.cluster.remove_node(node or self.workers[0], allow_graceful=False)
+
+
+@contextmanager
+def two_nodes(cpus=1, gpus=0, job_server=False, **head_options):
+    """A Ray cluster with token authentication. `cpus` and logical `gpus` are each node's.
+
+    Workers inherit this process's environment as it is now, but for an empty HOME.
+    """
+    assert not ray.is_initialized(), "leave the open Ray session before starting a cluster"
+    with private.scratch_folder() as folder, private.loopback_only():
+        env = private.client_settings(folder)
+        # A submitted job's `python` is the first on the path.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        with patch.dict(os.environ, env, PATH=path):
+            os.environ.pop("RAY_ADDRESS", None)
+            private.reload_settings()
+            cluster = Cluster(shutdown_at_exit=True)
+            nodes = Nodes(cluster, env, folder, {"num_cpus": cpus, "num_gpus": gpus})
+            try:
+                head = {"include_dashboard": job_server, "dashboard_host": LOOPBACK}
+                nodes.add_node(**head | {"dashboard_port": free_port()} | head_options)
+                nodes.add_node()
+                yield nodes
+            finally:
+                ray.shutdown()
+                cluster.shutdown()
+        private.reload_settings()
+
+
+@dataclass(frozen=True)
+class S3:
+    env: dict[str, str]  # what a client adds to its environment; this process has it already
+    bucket: str  # s3://name
+
+
+@contextmanager
+def s3_server():
+    """Moto's S3 server, with one empty bucket. Enter it before starting the Ray that uses it."""
+    port, bucket = free_port(), f"test-{uuid.uuid4().hex[:8]}"
+    env = {
+        "AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{port}",
+        "AWS_ENDPOINT_URL_S3": f"http://{LOOPBACK}:{port}",
+        "AWS_REGION": "us-east-1",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    command = [sys.executable, "-m", "moto.server", "--host", LOOPBACK, "--port", str(port)]
+    with (
+        patch.dict(os.environ, env),
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+    ):
+        try:
+            _wait_for(server, port)
+            fs.S3FileSystem(
+                endpoint_override=env["AWS_ENDPOINT_URL"],
+                region=env["AWS_REGION"],
+                allow_bucket_creation=True,
+            ).create_dir(bucket)
+            yield S3(env, f"s3://{bucket}")
+        finally:
+            server.kill()
+
+
+def free_port():
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def closed_port():
+    """A port that is ours, and on which nothing listens."""
+    with socket.socket() as holder:
+        holder.bind((LOOPBACK, 0))
+        yield holder.getsockname()[1]
+
+
+def _wait_for(server, port):
+    while server.poll() is None:
+        with socket.socket() as probe:
+            if probe.connect_ex((LOOPBACK, port)) == 0:
+                return
+        time.sleep(0.1)
+    raise RuntimeError(f"{' '.join(server.args)} ended with status {server.returncode}")
