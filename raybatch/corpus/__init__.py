@@ -1,0 +1,8 @@
+"""The one place that reads input: corpus files in, Arrow batches of one schema out."""
+
+from raybatch.corpus.finding import find_files
+from raybatch.corpus.layout import CorpusFile, Layout
+from raybatch.corpus.reading import read
+from raybatch.corpus.schema import inspect
+
+__all__ = ["CorpusFile", "Layout", "find_files", "inspect", "read"]

@@ -1,0 +1,121 @@
+"""Where the header of a CSV file is, and which delimiter it shows.
+
+The header is the first line that names the text column. Lines above it are passed over only if
+they look like a title, since the word `text` may as well be a value under some other header.
+"""
+
+import csv
+import io
+from dataclasses import dataclass
+
+from raybatch.corpus import limits
+from raybatch.corpus.layout import CorpusFile, Layout, fold, missing_column
+from raybatch.errors import JobError
+
+_DELIMITERS = (",", ";", "\t")
+
+# For a file of one column, where a comma is part of the text. No decoded text holds a surrogate.
+_NO_DELIMITER = "\ud800"
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    delimiter: str
+    padded: bool  # a space follows each delimiter
+    start: int  # the lines above it
+    end: int  # the lines above the first row
+
+    @property
+    def width(self) -> int:
+        return _width(self.names)
+
+
+def find_header(file: CorpusFile, layout: Layout, head: str) -> Header | None:
+    """The header within `head`, the text after `skip_rows`; None if that is blank."""
+    lines = io.StringIO(head, newline="").readlines()
+    starts = [n for n, line in enumerate(lines) if line.strip(' ,;"\t\r\n')]
+    if not starts:
+        return None
+    starts = starts[: limits.HEAD_LINES if layout.skip_rows is None else 1]
+    delimiters = _delimiters(layout)
+    headers = (h for start in starts if (h := _header_at(file, layout, lines, start, delimiters)))
+    header = next(headers, None)
+    if header is None:
+        raise _no_header(file, layout, [[_parse(lines, n, d) for n in starts] for d in delimiters])
+    # A lone `Text` may be the title of a table below.
+    rival = next((h for h in headers if h.width > 1), None) if header.width == 1 else None
+    if rival or not _is_title(lines[: header.start], header):
+        other = rival or header
+        raise JobError(
+            f"{file.path}: the header could be line {starts[0] + 1} ({lines[starts[0]][:80]!r}) "
+            f"or line {other.start + 1} ({lines[other.start][:80]!r}). Set `skip_rows` to the "
+            f"number of lines above the header: {starts[0]} or {other.start}."
+        )
+    return header
+
+
+def _delimiters(layout: Layout) -> tuple[str, ...]:
+    if layout.delimiter is None:
+        return _DELIMITERS
+    # YAML reads \t as a tab only within double quotes.
+    delimiter = "\t" if layout.delimiter in ("tab", r"\t") else layout.delimiter
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise JobError(
+            f"`delimiter` is {delimiter!r}. Give `tab`, or one character that is no quote or "
+            "line end."
+        )
+    return (delimiter,)
+
+
+def _header_at(
+    file: CorpusFile, layout: Layout, lines: list[str], start: int, delimiters: tuple[str, ...]
+) -> Header | None:
+    readings = [_parse(lines, start, delimiter) for delimiter in delimiters]
+    named = [h for h in readings if fold(layout.text) in map(fold, h.names)]
+    split = [h for h in named if len(h.names) > 1]
+    if len(split) > 1:
+        raise JobError(
+            f"{file.path}: the header on line {start + 1} can be split at "
+            f"{split[0].delimiter!r} or at {split[1].delimiter!r}. Set `delimiter`."
+        )
+    if split:
+        return split[0]
+    if named and layout.delimiter is None:
+        return _parse(lines, start, _NO_DELIMITER)
+    return named[0] if named else None
+
+
+def _parse(lines: list[str], start: int, delimiter: str) -> Header:
+    first, *others = next(csv.reader(lines[start:], delimiter=delimiter))
+    padded = bool(others) and first[:1] != " " and all(name[:1] == " " for name in others)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=padded)
+    return Header(next(reader), delimiter, padded, start, start + reader.line_num)
+
+
+def _is_title(above: list[str], header: Header) -> bool:
+    """Comments, or lines narrower than the table. Above a single column, a gap must follow."""
+    rows = csv.reader((x for x in above if not x.startswith("# ")), delimiter=header.delimiter)
+    widths = [_width(row) for row in rows]
+    if not widths:
+        return True
+    return widths[-1] == 0 if header.width == 1 else max(widths) < header.width
+
+
+def _no_header(file: CorpusFile, layout: Layout, readings: list[list[Header]]) -> JobError:
+    """`readings` has every line, split at each delimiter in turn."""
+    # The likeliest header starts a table, whose lines all have as many cells. Else it is first.
+    tables = [
+        rows[n]
+        for rows in readings
+        for n in range(len(rows) - 2)
+        if {len(row.names) for row in rows[n:]} == {rows[n].width} != {1}
+    ]
+    likeliest = max(tables or [rows[0] for rows in readings], key=lambda h: h.width)
+    error = missing_column(file, "text", layout.text, likeliest.names)
+    return JobError(f"{error} If that is not the header, set `delimiter` or `skip_rows`.")
+
+
+def _width(cells: list[str]) -> int:
+    """How far the row reaches, not counting empty cells at its end."""
+    return max((place for place, cell in enumerate(cells, start=1) if cell.strip()), default=0)

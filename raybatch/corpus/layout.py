@@ -1,0 +1,80 @@
+"""What the job says about a corpus, and how its names meet the columns of a file."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from raybatch.errors import JobError
+
+KEEP = "keep."
+
+# Arrays of one length, by their names in the batch. `error` is there if a row could not be parsed.
+Columns = dict[str, pa.Array]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a corpus's files are read; all from the job file."""
+
+    text: str = "text"
+    id: str | None = None
+    reference: str | None = None
+    keep: tuple[str, ...] = ()
+    delimiter: str | None = None
+    encoding: str = "utf-8"
+    skip_rows: int | None = None
+
+    @property
+    def wanted(self) -> dict[str, str]:
+        """The file's column for each column of a batch."""
+        named = {"id": self.id or "id", "text": self.text, "reference": self.reference}
+        kept = {KEEP + name: name for name in self.keep}
+        return {column: name for column, name in named.items() if name is not None} | kept
+
+
+@dataclass(frozen=True)
+class CorpusFile:
+    path: str
+    name: str  # short and unique within the corpus, for default ids and messages
+
+
+class Source(Protocol):
+    """A file whose head or footer has been read. Each format has one."""
+
+    names: list[str]  # of its columns; none if the file is blank
+
+    def type_of(self, name: str) -> pa.DataType: ...
+
+    def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
+        """The `picked` columns, in `schema`'s types or in types that cast to them."""
+
+
+def fold(name: str) -> str:
+    """A column's name without what spreadsheets and people vary: case, spaces and separators."""
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def match(file: CorpusFile, name: str, names: Sequence[str]) -> str | None:
+    """The one of `names` that `name` means. An exact match comes before a loose one."""
+    found = [n for n in names if n == name] or [n for n in names if fold(n) == fold(name)]
+    if len(found) > 1:
+        raise JobError(
+            f"{file.path} has {len(found)} columns that {name!r} could mean: {listing(found)}. "
+            "Name one exactly, or rename the others."
+        )
+    return found[0] if found else None
+
+
+def missing_column(file: CorpusFile, key: str, name: str, names: Sequence[str]) -> JobError:
+    return JobError(
+        f"{file.path} has no column {name!r}. Its columns are {listing(names)}. "
+        f"Set `{key}` to one of them."
+    )
+
+
+def listing(names: Sequence[str], most: int = 50) -> str:
+    shown = ", ".join(repr(name[:80]) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -1,0 +1,97 @@
+"""A corpus's files as batches of one schema, in which every row has a text or an error."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybatch.corpus import limits, selection, streams
+from raybatch.corpus.formats import open_source
+from raybatch.corpus.layout import Columns, CorpusFile, Layout
+from raybatch.errors import JobError
+
+
+def read(
+    files: Sequence[CorpusFile],
+    layout: Layout,
+    schema: pa.Schema,
+    *,
+    rows: int | None = None,
+    sample: int | None = None,
+    seed: int = 0,
+) -> Iterator[pa.RecordBatch]:
+    """The rows in input order: all, the first `rows`, or a seeded `sample` of those.
+
+    `schema` is what `inspect` gave for the whole corpus, of which `files` may be a part.
+    """
+    batches: Iterator[pa.RecordBatch] = (
+        batch for file in files for batch in _read_file(file, layout, schema)
+    )
+    if rows is not None:
+        batches = selection.first(batches, rows)
+    if sample is not None:
+        batches = selection.sample(batches, sample, seed)
+    return batches
+
+
+def _read_file(file: CorpusFile, layout: Layout, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    with streams.blaming(file):
+        opened = open_source(file, layout)
+        if not opened.source.names:
+            return
+        done = 0
+        for columns in opened.source.batches(opened.picked, schema):
+            count = len(columns["text"])
+            for column, value in opened.partitions.items():
+                columns[column] = pa.repeat(pa.scalar(value, pa.string()), count)
+            if "id" not in columns:
+                numbers = pa.array(np.arange(done + 1, done + count + 1)).cast(pa.string())
+                columns["id"] = pc.binary_join_element_wise(file.name, numbers, ":")
+            typed = {
+                field.name: _cast(file, layout, columns[field.name], field)
+                if field.name in columns
+                else pa.nulls(count, field.type)
+                for field in schema
+            }
+            yield pa.RecordBatch.from_pydict(typed | _mark_errors(typed), schema=schema)
+            done += count
+
+
+def _cast(file: CorpusFile, layout: Layout, values: pa.Array, field: pa.Field) -> pa.Array:
+    try:
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        if field.name == "reference" and not pa.types.is_nested(values.type):
+            values = _singletons(values.cast(pa.string()))
+        values = values.cast(field.type)
+        values.validate(full=True)  # Parquet's reader trusts that strings are UTF-8
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise JobError(
+            f"{file.path}: the column {layout.wanted[field.name]!r} cannot be read as "
+            f"{field.type} without loss ({error}). Write it with that type."
+        ) from error
+    return values
+
+
+def _singletons(texts: pa.Array) -> pa.Array:
+    """Each text as a list of one; null for an empty one, which is CSV's only way to say none."""
+    present = pc.not_equal(texts, "").fill_null(False)
+    offsets = np.concatenate([[0], np.cumsum(present.to_numpy(zero_copy_only=False))])
+    return pa.ListArray.from_arrays(
+        pa.array(offsets, pa.int32()), texts.filter(present), mask=pc.invert(present)
+    )
+
+
+def _mark_errors(columns: Columns) -> Columns:
+    text = columns["text"]
+    size = pc.binary_length(text)
+    faults = {
+        "the text is null": text.is_null(),
+        "the text is blank": pc.or_(pc.equal(size, 0), pc.utf8_is_space(text)),
+        f"the text is longer than {limits.TEXT_BYTES:,} bytes": pc.greater(size, limits.TEXT_BYTES),
+    }
+    error = pc.coalesce(columns["error"], pc.case_when(pc.make_struct(*faults.values()), *faults))
+    if error.null_count < len(error):
+        text = pc.if_else(error.is_null(), text, pa.scalar(None, pa.string()))
+    return {"text": text, "error": error}

@@ -1,0 +1,52 @@
+"""Writers that owe nothing to the readers, and the three calls that read a corpus."""
+
+import csv
+import json
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from raybatch.corpus import Layout, find_files, inspect, read
+
+
+def load(*paths, rows=None, sample=None, seed=0, **layout):
+    files, layout = find_files([str(path) for path in paths]), Layout(**layout)
+    schema = inspect(files, layout)
+    batches = read(files, layout, schema, rows=rows, sample=sample, seed=seed)
+    return pa.Table.from_batches(batches, schema)
+
+
+def pairs(table):
+    return list(zip(table["id"].to_pylist(), table["text"].to_pylist(), strict=True))
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write(path, columns):
+    """The columns in the format of the path's extension; `.arrows` is Arrow's stream."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = pa.table(columns)
+    rows = table.to_pylist()
+    match path.suffix:
+        case ".parquet":
+            parquet.write_table(table, path)
+        case ".arrow" | ".arrows":
+            new = pa.ipc.new_file if path.suffix == ".arrow" else pa.ipc.new_stream
+            with new(path, table.schema) as writer:
+                writer.write_table(table)
+        case ".csv" | ".tsv":
+            with path.open("w", newline="", encoding="utf-8") as file:
+                writer = csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t")
+                writer.writerows([table.column_names, *(row.values() for row in rows)])
+        case ".jsonl":
+            put(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        case ".json":
+            put(path, json.dumps(rows, indent=1))
+    return path
+
+
+FORMATS = ["parquet", "arrow", "arrows", "csv", "tsv", "jsonl", "json"]

@@ -1,0 +1,106 @@
+import pytest
+
+from raybatch.errors import JobError
+from tests.corpus.support import load, pairs, put, write
+
+CLEAN = [("1", "a, b; c"), ("2", "d")]
+SAVED_AS = {
+    "byte-order mark": '\ufeffid,text\n1,"a, b; c"\n2,d\n',
+    "CRLF": 'id,text\r\n1,"a, b; c"\r\n2,d',
+    "CR": 'id,text\r1,"a, b; c"\r2,d\r',
+    "semicolons": 'id;text\n1;"a, b; c"\n2;d\n',
+    "tabs": "id\ttext\n1\ta, b; c\n2\td\n",
+    "quoted header": '"id";"text"\n"1";"a, b; c"\n"2";"d"\n',
+    "comma in a name": 'id;text;cost, net\n1;"a, b; c";1,5\n2;d;2\n',
+    "wrapped name": 'id,"first\nseen",text\n1,x,"a, b; c"\n2,y,d\n',
+    "case and spaces": 'ID , Text \n1,"a, b; c"\n2,d\n',
+    "space after each comma": 'id, text\n1, "a, b; c"\n2, d\n',
+    "blank rows": '\nid,text\n\n1,"a, b; c"\n   \n,\n2,d\n,\n\n',
+    "empty last cells": 'id,text,note\n1,"a, b; c",,,\n2,d\n',
+    "title": 'Tickets of May,\n,\nid,text\n1,"a, b; c"\n2,d\n',
+    "comments": '# Exported: May 1, 2, 3\nid,text\n1,"a, b; c"\n2,d\n',
+    "Excel's hint": 'sep=;\nid;text\n1;"a, b; c"\n2;d\n',
+}
+
+
+@pytest.mark.parametrize("content", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_spreadsheet_export_gives_the_clean_rows(tmp_path, content):
+    assert pairs(load(put(tmp_path / "a.csv", content))) == CLEAN
+
+
+def test_cells_stay_as_typed(tmp_path):
+    path = put(tmp_path / "a.csv", "id,text\n007,NA\n07,null\n7,42\n7,42\n")
+    assert pairs(load(path)) == [("007", "NA"), ("07", "null"), ("7", "42"), ("7", "42")]
+
+
+def test_line_ends_within_quotes_survive_every_block_boundary(tmp_path):
+    texts = [f"{n}" + "\r\nx" * 50 for n in range(9000)]
+    assert load(write(tmp_path / "a.csv", {"text": texts}))["text"].to_pylist() == texts
+
+
+def test_with_one_column_a_comma_is_text_and_only_an_empty_line_is_no_row(tmp_path):
+    table = load(put(tmp_path / "a.csv", 'Tickets\n\ntext\nwell, hello\n\n""\n"a ""b"""\n'))
+    assert pairs(table) == [("a.csv:1", "well, hello"), ("a.csv:2", None), ("a.csv:3", 'a "b"')]
+
+
+def test_a_bad_row_keeps_its_place_and_says_why(tmp_path):
+    table = load(put(tmp_path / "a.csv", 'id,text\n1,\n2,well, no\n3,"Hi" he said\n4\n5,a 5" nail'))
+    assert pairs(table) == [("1", None), ("2", None), (None, None), ("4", None), ("5", 'a 5" nail')]
+    blank, ragged, quote, short, good = table["error"].to_pylist()
+    assert (blank, short, good) == ("the text is blank", "the text is null", None)
+    assert ragged.startswith("a.csv line 3 has 3 cells")
+    assert quote.startswith("a.csv line 4 has a stray quote")
+
+
+@pytest.mark.parametrize("rest", ["3,c\n", '3,c\n4,"d"\n'])
+def test_an_unclosed_quote_never_swallows_rows(tmp_path, rest):
+    with pytest.raises(JobError, match="line 3 opens a quote"):
+        load(put(tmp_path / "a.csv", 'id,text\n1,a\n2,"b\n' + rest))
+
+
+@pytest.mark.parametrize(
+    ("content", "key", "value"),
+    [
+        ("Exported,May\nid,text\n1,a\n", "skip_rows", 1),
+        ("Text\nid,text\n1,a\n", "skip_rows", 1),
+        ("id,text,a;text;b\n1,a,x\n", "delimiter", ","),
+        ("id|text\n1|a\n", "delimiter", "|"),
+    ],
+)
+def test_an_ambiguous_file_names_the_key_that_settles_it(tmp_path, content, key, value):
+    path = put(tmp_path / "a.csv", content)
+    with pytest.raises(JobError, match=f"`{key}`"):
+        load(path)
+    assert pairs(load(path, **{key: value})) == [("1", "a")]
+
+
+@pytest.mark.parametrize("header", ["id,sentence", ",sentence"])
+def test_a_row_that_holds_the_word_text_is_not_taken_for_the_header(tmp_path, header):
+    with pytest.raises(JobError, match="sentence"):
+        load(put(tmp_path / "a.csv", f"{header}\n1,text\n2,more\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("Tickets\n\nkey;body\n1;a\n2;b\n", "'key', 'body'"),
+        ("Tickets\nkey,body\n1,a\n2,b\n", "'key', 'body'"),
+        ("body\nwell, hello\nbye\n", "'body'"),
+    ],
+)
+def test_a_missing_column_lists_the_likeliest_header(tmp_path, content, columns):
+    with pytest.raises(JobError, match=f"Its columns are {columns}\\."):
+        load(put(tmp_path / "a.csv", content))
+
+
+def test_an_exact_name_comes_first_and_two_loose_ones_are_refused(tmp_path):
+    path = put(tmp_path / "a.csv", "Text,TEXT\na,b\n")
+    assert load(path, text="TEXT")["text"].to_pylist() == ["b"]
+    with pytest.raises(JobError, match="2 columns that 'text' could mean"):
+        load(path)
+
+
+@pytest.mark.parametrize("layout", [{"delimiter": "||"}, {"skip_rows": 9}])
+def test_a_setting_that_cannot_work_is_named(tmp_path, layout):
+    with pytest.raises(JobError, match=f"`{next(iter(layout))}`"):
+        load(put(tmp_path / "a.csv", "id,text\n1,a\n"), **layout)

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from raybatch.corpus import find_files
+from raybatch.errors import JobError
+from tests.corpus.support import load, put, write
+
+
+@pytest.fixture
+def root(tmp_path):
+    data = ["b.csv", "a.csv", "x/a.csv", "x/y/c.jsonl.gz", "out/scores/s.parquet"]
+    litter = ["_SUCCESS", ".a.csv.crc", ".git/a.json", "_temporary/0/a.csv", "README.txt"]
+    for name in data + litter:
+        put(tmp_path / name, "")
+    return tmp_path
+
+
+def names(*paths, outside=None):
+    return [file.name for file in find_files([str(path) for path in paths], outside=outside)]
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("", ["a.csv", "b.csv", "x/a.csv", "x/y/c.jsonl.gz"]),
+        ("**", ["a.csv", "b.csv", "x/a.csv", "x/y/c.jsonl.gz"]),
+        ("x/a.csv", ["a.csv"]),
+        ("*.csv", ["a.csv", "b.csv"]),
+        ("[b-z].csv", ["b.csv"]),
+        ("**/a.csv", ["a.csv", "x/a.csv"]),
+        ("?/y", ["x/y/c.jsonl.gz"]),
+        ("x/*/*.gz", ["y/c.jsonl.gz"]),
+    ],
+)
+def test_files_come_in_name_order_without_litter_or_output(root, caplog, path, expected):
+    assert names(root / path, outside=str(root / "out")) == expected
+    assert not caplog.records
+
+
+def test_the_output_is_known_through_a_link(root, tmp_path_factory):
+    link = tmp_path_factory.mktemp("links") / "out"
+    link.symlink_to(root / "out")
+    assert "out/scores/s.parquet" in names(root)
+    assert "out/scores/s.parquet" not in names(root, outside=str(link))
+
+
+def test_a_path_that_exists_is_no_glob(tmp_path):
+    for name in ["a[1].csv", "a1.csv", "run[2]/b.csv", "run2/c.csv"]:
+        put(tmp_path / name, "")
+    assert names(tmp_path / "a[1].csv") == ["a[1].csv"]
+    assert names(tmp_path / "run[2]" / "*.csv") == ["b.csv"]
+
+
+def test_a_list_keeps_its_order_and_gives_each_file_once_under_its_own_name(root):
+    assert names(root / "x/a.csv", root / "a.csv", root / "*.csv") == ["x/a.csv", "a.csv", "b.csv"]
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("nowhere.csv", "There is no file or folder"),
+        ("nowhere/*.csv", "matches no corpus file"),
+        ("out", "holds no corpus file"),
+        ("sheets", "only 'a.xlsx'"),
+        ("sheets/a.xlsx", "no known format"),
+    ],
+)
+def test_a_path_with_nothing_to_read_is_refused(root, path, message):
+    put(root / "sheets/a.xlsx", "")
+    with pytest.raises(JobError, match=message):
+        names(root / "a.csv", root / path, outside=str(root / "out"))
+
+
+def test_a_file_of_no_known_format_is_passed_over_with_a_warning(root, caplog):
+    put(root / "x/sheet.xlsx", "")
+    assert names(root / "x") == ["a.csv", "y/c.jsonl.gz"]
+    assert "sheet.xlsx" in caplog.text
+
+
+def test_a_saved_dataset_gives_its_data_files_and_not_its_caches(tmp_path):
+    split, data = tmp_path / "train", "data-00000-of-00001.arrow"
+    write(split / "stream.arrows", {"text": ["a", "b"]}).rename(split / data)
+    write(split / "cache-1f.arrow", {"text": ["mapped"]})
+    put(split / "state.json", json.dumps({"_data_files": [{"filename": data}]}))
+    put(split / "dataset_info.json", "{}")
+    put(tmp_path / "dataset_dict.json", '{"splits": ["train"]}')
+    assert load(tmp_path)["text"].to_pylist() == ["a", "b"]
+    (split / data).unlink()
+    with pytest.raises(JobError, match=data):
+        load(tmp_path)
