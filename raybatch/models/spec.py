@@ -28,3 +28,7 @@ class EngineSpec:
     samples: int = 10  # dropout decodings a row, for `Pass.SAMPLES`
     precision: Precision = "float32"
     seed: int = 0
+
+    @property
+    def ensemble_size(self) -> int:
+        return len(self.members) or self.dropout_members

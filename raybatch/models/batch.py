@@ -1,0 +1,145 @@
+"""The model passes over one batch of rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from raybatch.models import reduction
+from raybatch.models.dropout import row_keys
+from raybatch.models.gang import Gang
+from raybatch.models.network import Decoding, Encoding, Network
+from raybatch.models.prompt import Row
+from raybatch.models.search import Paths, Source, beam_search
+from raybatch.models.settings import Settings
+from raybatch.models.sources import EnsembleSource, ModelSource
+from raybatch.models.spec import EngineSpec
+from raybatch.passes import Beam, Encoded, EnsembleBeam, Samples
+
+
+@dataclass(frozen=True)
+class Searcher:
+    """What every search of an engine has in common."""
+
+    settings: Settings
+    reducer: reduction.Reducer
+    tokenizer: PreTrainedTokenizerBase
+    device: torch.device
+    beat: Callable[[], None]
+
+
+class Batch:
+    """One method for each pass. `unsound` marks the rows for which any of them went wrong."""
+
+    def __init__(self, rows: Sequence[Row], spec: EngineSpec) -> None:
+        self._ids, self._spec = [row.ids for row in rows], spec
+        self._all_layers = spec.pool_layers == "all"
+        self._inputs = {
+            "n_tokens": np.array([len(row.ids) for row in rows], dtype=np.int32),
+            "truncated": np.array([row.truncated for row in rows]),
+        }
+        self._encode = functools.cache(
+            functools.partial(Network.encode, rows=self._ids, all_layers=self._all_layers)
+        )
+        self.unsound = np.zeros(len(rows), dtype=bool)
+
+    def encoder(self, model: Network) -> Encoded:
+        encoding = self._encode(model)
+        return Encoded(**self._inputs, embedding=self._pool(encoding.features, encoding.is_token))
+
+    def decoder(self, model: Network, searcher: Searcher) -> Beam:
+        encoding = self._encode(model)
+        decoding = Decoding(model, encoding, searcher.settings, all_layers=self._all_layers)
+        source = ModelSource(decoding, searcher.reducer)
+        paths = self._search(source, searcher)
+        best = paths[:, :1]
+        is_step = torch.arange(best.slots.shape[-1], device=model.device) < best.steps
+        return Beam(
+            **self._hypotheses(paths, searcher),
+            entropy=_means(paths)[..., reduction.ENTROPY],
+            embedding=self._pool(source.features_along(best.slots[:, 0]), is_step),
+        )
+
+    def ensemble(
+        self, members: dict[int, Network], searcher: Searcher, gang: Gang | None
+    ) -> EnsembleBeam:
+        """`members` are those held here, by their place in the ensemble."""
+        decodings = []
+        for index, network in members.items():
+            own = self._spec.members
+            encoding = self._encode(network) if own else self._drop(network, "member", index)
+            decodings.append(Decoding(network, encoding, searcher.settings))
+            searcher.beat()
+        paths = self._search(EnsembleSource(decodings, searcher.reducer, gang), searcher)
+        means = _means(paths)
+        return EnsembleBeam(
+            **self._hypotheses(paths, searcher),
+            member_log_probability=_sums(paths)[..., reduction.MEMBER_LOG_PROBABILITY],
+            total_uncertainty=means[..., reduction.TOTAL_UNCERTAINTY],
+            data_uncertainty=means[..., reduction.DATA_UNCERTAINTY],
+            pairwise_divergence=means[..., reduction.PAIRWISE_DIVERGENCE],
+        )
+
+    def samples(self, model: Network, searcher: Searcher) -> Samples:
+        def sample(index: int) -> np.ndarray:
+            decoding = Decoding(model, self._drop(model, "sample", index), searcher.settings)
+            return _outputs(
+                self._search(ModelSource(decoding, searcher.reducer), searcher), searcher
+            )
+
+        outputs = [sample(index) for index in range(self._spec.samples)]
+        return Samples(**self._inputs, outputs=np.stack(outputs, axis=1))
+
+    def _drop(self, model: Network, role: str, index: int) -> Encoding:
+        """The rows encoded with dropout on, which then stays on for their decoding."""
+        return model.encode(self._ids, row_keys(self._ids, self._spec.seed, role, index))
+
+    def _search(self, source: Source, searcher: Searcher) -> Paths:
+        paths = beam_search(
+            source, len(self._ids), searcher.settings, searcher.device, searcher.beat
+        )
+        self.unsound |= _lengths(paths)[:, 0] == 0
+        return paths
+
+    def _hypotheses(self, paths: Paths, searcher: Searcher) -> dict[str, Any]:
+        length = _lengths(paths)
+        log_probability = _sums(paths)[..., reduction.LOG_PROBABILITY]
+        return self._inputs | {
+            "output": _outputs(paths, searcher),
+            "length": length,
+            "log_probability": np.where(length > 0, log_probability, -np.inf),
+        }
+
+    def _pool(self, features: Tensor, wanted: Tensor) -> np.ndarray:
+        """[rows, width] from the `wanted` positions of [rows, positions, width]."""
+        features, wanted = features.float(), wanted[..., None]
+        if self._spec.pool_tokens == "max":
+            pooled = features.where(wanted, -torch.inf).amax(1)
+        else:
+            pooled = features.where(wanted, 0).sum(1) / wanted.sum(1)
+        embedding = pooled.cpu().numpy()
+        self.unsound |= ~np.isfinite(embedding).all(axis=1)
+        return embedding
+
+
+def _lengths(paths: Paths) -> np.ndarray:
+    return paths.length.where(paths.score.isfinite(), 0).int().cpu().numpy()
+
+
+def _sums(paths: Paths) -> np.ndarray:
+    return paths.statistics.where(paths.score.isfinite()[..., None], 0).cpu().numpy()
+
+
+def _means(paths: Paths) -> np.ndarray:
+    return _sums(paths) / _lengths(paths).clip(min=1)[..., None]
+
+
+def _outputs(paths: Paths, searcher: Searcher) -> np.ndarray:
+    best = zip(paths.tokens[:, 0].tolist(), paths.steps[:, 0].tolist(), strict=True)
+    sequences = [tokens[: 1 + steps] for tokens, steps in best]
+    return np.array(searcher.tokenizer.batch_decode(sequences, skip_special_tokens=True), object)

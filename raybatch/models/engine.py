@@ -1,0 +1,178 @@
+"""Texts in, the results of model passes out. The way into this package."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from raybatch.models import batching, checkpoint
+from raybatch.models.batch import Batch, Searcher
+from raybatch.models.checks import Blueprint
+from raybatch.models.gang import Gang, Spread
+from raybatch.models.network import Network
+from raybatch.models.prompt import Row
+from raybatch.models.reduction import Reducer
+from raybatch.models.spec import EngineSpec, Precision, Weights
+from raybatch.passes import Pass, PassResult
+
+__all__ = ["Engine", "Outcome", "Spread", "native_precision"]
+
+_OUT_OF_MEMORY = "out of memory, even alone; lower max_input_tokens, beams or max_new_tokens"
+_UNSOUND = "the model gave non-finite values, or the generation settings allow no output"
+_FOREIGN_TOKEN = "the tokenizer gave a token that the model does not have"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: dict[Pass, PassResult]  # the rows that did not fail, in input order; {} if none
+    errors: dict[int, str]  # by input position; a row fails for all passes or for none
+
+
+def native_precision(device: str) -> Precision:
+    """bfloat16 where the hardware multiplies it natively. Emulated, it is slower than float32."""
+    if torch.device(device).type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        capabilities = torch.cpu.get_capabilities()
+        native = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return "bfloat16" if native else "float32"
+
+
+class Engine:
+    """`on_progress` gets the number of rows whenever some finish, and 0 at every decoding step.
+
+    With `spread`, every rank must run `Pass.ENSEMBLE` on the same texts, and gets the same outcome.
+    """
+
+    def __init__(
+        self,
+        spec: EngineSpec,
+        device: str = "cpu",
+        *,
+        spread: Spread | None = None,
+        on_progress: Callable[[int], None] = lambda rows: None,
+    ) -> None:
+        self._spec, self._device = spec, torch.device(device)
+        self._spread, self._on_progress = spread, on_progress
+        self._networks: dict[Weights, Network] = {}
+        self._loaded: set[Pass] = set()
+
+    def load(self, passes: Collection[Pass]) -> None:
+        """Load the weights that these passes need and that are not here yet."""
+        new = set(passes) - self._loaded
+        if not new:
+            return
+        self._blueprint.check(new)
+        if Pass.ENSEMBLE in new:
+            for weights in self._members.values():
+                self._load(weights, decodes=True)
+        if own := new - {Pass.ENSEMBLE}:
+            self._load(self._spec.model, decodes=own != {Pass.ENCODER})
+        self._loaded |= new
+
+    def run(
+        self, texts: Sequence[str], passes: Collection[Pass], *, permute: bool = False
+    ) -> Outcome:
+        """`permute` shuffles the subwords of each text, in a way that depends on no other row."""
+        self.load(passes)
+        rows = self._blueprint.prompt.fill(texts, self._spec.seed if permute else None)
+        vocabulary = self._blueprint.config.vocab_size
+        errors = {i: _FOREIGN_TOKEN for i, row in enumerate(rows) if max(row.ids) >= vocabulary}
+        if errors:
+            self._on_progress(len(errors))
+        lengths = {i: len(row.ids) for i, row in enumerate(rows) if i not in errors}
+
+        def work(positions: list[int]) -> Outcome:
+            return self._run_batch([rows[position] for position in positions], passes)
+
+        order: list[int] = []
+        parts: list[dict[Pass, PassResult]] = []
+        gang = self._gang if Pass.ENSEMBLE in passes else None
+        for positions, outcome in batching.run_batches(lengths, self._budget(passes), work, gang):
+            if outcome is None:
+                errors[positions[0]] = _OUT_OF_MEMORY
+            else:
+                errors |= {positions[index]: why for index, why in outcome.errors.items()}
+                order += [position for position in positions if position not in errors]
+                parts.append(outcome.results)
+            self._on_progress(len(positions))
+        results = _select(parts, np.argsort(order)) if order else {}
+        return Outcome(results, dict(sorted(errors.items())))
+
+    @torch.inference_mode()
+    def _run_batch(self, rows: list[Row], passes: Collection[Pass]) -> Outcome:
+        batch = Batch(rows, self._spec)
+        results: dict[Pass, PassResult] = {}
+        if Pass.ENCODER in passes:
+            results[Pass.ENCODER] = batch.encoder(self._model)
+        if Pass.DECODER in passes:
+            results[Pass.DECODER] = batch.decoder(self._model, self._searcher)
+        if Pass.SAMPLES in passes:
+            results[Pass.SAMPLES] = batch.samples(self._model, self._searcher)
+        if Pass.ENSEMBLE in passes:
+            members = {index: self._networks[weights] for index, weights in self._members.items()}
+            results[Pass.ENSEMBLE] = batch.ensemble(members, self._searcher, self._gang)
+        errors = dict.fromkeys(np.flatnonzero(batch.unsound).tolist(), _UNSOUND)
+        return Outcome(_select([results], ~batch.unsound), errors)
+
+    def _budget(self, passes: Collection[Pass]) -> batching.Budget:
+        """The passes run one after another, so the one with the largest cache sets the budget."""
+        sizes = []
+        if Pass.DECODER in passes or Pass.SAMPLES in passes:
+            sizes.append(self._model.cache_bytes_a_token)
+        if Pass.ENSEMBLE in passes:
+            sizes.append(sum(self._networks[w].cache_bytes_a_token for w in self._members.values()))
+        if not sizes:
+            return batching.encoder_budget(self._device)
+        settings = self._searcher.settings
+        return batching.decoder_budget(
+            self._device, settings.num_beams, settings.max_new_tokens, max(sizes)
+        )
+
+    def _load(self, weights: Weights, *, decodes: bool) -> None:
+        held = self._networks.get(weights)
+        if held is None or (decodes and not held.decodes):
+            model = checkpoint.read_model(weights, getattr(torch, self._spec.precision))
+            self._networks[weights] = Network(model, self._device, decodes=decodes)
+
+    @property
+    def _model(self) -> Network:
+        return self._networks[self._spec.model]
+
+    @functools.cached_property
+    def _blueprint(self) -> Blueprint:
+        return Blueprint(self._spec)
+
+    @functools.cached_property
+    def _members(self) -> dict[int, Weights]:
+        """The members that this process holds, by their place in the ensemble."""
+        spec, spread = self._spec, self._spread or Spread(rank=0, size=1)
+        everyone = spec.members or (spec.model,) * spec.dropout_members
+        return {index: everyone[index] for index in spread.held(len(everyone))[spread.rank]}
+
+    @functools.cached_property
+    def _gang(self) -> Gang | None:
+        if self._spread is None or self._spread.size == 1:
+            return None
+        return Gang(self._spread, self._spec.ensemble_size, self._device)
+
+    @functools.cached_property
+    def _searcher(self) -> Searcher:
+        settings, device = self._blueprint.settings(), self._device
+        beat = functools.partial(self._on_progress, 0)
+        tokenizer = self._blueprint.prompt.tokenizer
+        return Searcher(settings, Reducer(settings, device), tokenizer, device, beat)
+
+
+def _select(parts: list[dict[Pass, PassResult]], rows: np.ndarray) -> dict[Pass, PassResult]:
+    """These rows of the parts, laid end to end."""
+
+    def column(name: Pass, field: str) -> np.ndarray:
+        return np.concatenate([getattr(part[name], field) for part in parts])[rows]
+
+    return {
+        name: type(result)(**{field: column(name, field) for field in vars(result)})
+        for name, result in parts[0].items()
+    }

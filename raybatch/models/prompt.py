@@ -1,0 +1,119 @@
+"""Texts become token ids: prompted, cut to the model's window, and permuted if asked."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from raybatch.errors import JobError
+
+PLACEHOLDER = "{text}"
+_CHARACTERS_A_TOKEN = 8  # generous, so that the first piece of a long text usually fills the window
+_UNSETTLED_TOKENS = 32  # the last tokens of a piece may change with the characters that follow
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: list[int]
+    truncated: bool
+
+
+class Prompt:
+    """An ordinary row is tokenised whole, so its ids are the tokenizer's own.
+
+    A row that must be cut or permuted, or that spells a special token, is put together from the
+    ids of the prompt's parts and of the text, so that only the text is touched.
+    """
+
+    def __init__(self, template: str, tokenizer: PreTrainedTokenizerBase, window: int) -> None:
+        self.tokenizer, self._window = tokenizer, window
+        self._parts = template.split(PLACEHOLDER)
+        if len(self._parts) == 1:
+            raise JobError(
+                f"The prompt {template!r} has no {PLACEHOLDER}. Say where the text goes."
+            )
+        added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._special = (added | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}
+        self._part_ids = self._tokenise_parts()
+        fixed = [token for ids in self._part_ids for token in ids]
+        self._special_count = self._count_special(fixed)
+        self._room = (window - len(fixed)) // (len(self._parts) - 1)
+        if self._room < 1:
+            raise JobError(
+                f"The prompt takes {len(fixed)} of the window's {window} tokens, which leaves no "
+                "room for the text. Shorten the prompt or raise `max_input_tokens`."
+            )
+
+    def fill(self, texts: Sequence[str], permute_seed: int | None = None) -> list[Row]:
+        texts = [self._enough_of(text) for text in texts]
+        if permute_seed is not None or not texts:
+            return [self._assemble(text, permute_seed) for text in texts]
+        whole = self.tokenizer([text.join(self._parts) for text in texts], verbose=False)
+        return [
+            Row(ids, truncated=False) if self._is_ordinary(text, ids) else self._assemble(text)
+            for text, ids in zip(texts, whole["input_ids"], strict=True)
+        ]
+
+    def _enough_of(self, text: str) -> str:
+        """The text, or a start of it that overfills the window."""
+        tokens = self._window + _UNSETTLED_TOKENS
+        size = tokens * _CHARACTERS_A_TOKEN
+        while size < len(text) and len(self._encode(text[:size], as_text=True)) <= tokens:
+            size *= 4
+        return text[:size]
+
+    def _is_ordinary(self, text: str, ids: list[int]) -> bool:
+        spells_unknown = self.tokenizer.unk_token and self.tokenizer.unk_token in text
+        spells_special = self._count_special(ids) != self._special_count
+        return len(ids) <= self._window and not spells_special and not spells_unknown
+
+    def _assemble(self, text: str, permute_seed: int | None = None) -> Row:
+        ids, truncated = list(self._part_ids[0]), False
+        for before, after in zip(self._parts[:-1], self._part_ids[1:], strict=True):
+            context = before.removesuffix(" ")
+            own = self._continue(context, before[len(context) :] + text, as_text=True)
+            own = self._spell_out_special(own)
+            truncated |= len(own) > self._room
+            own = own[: self._room]
+            if permute_seed is not None:
+                random.Random(repr((permute_seed, own))).shuffle(own)
+            ids += own + after
+        return Row(ids, truncated)
+
+    def _tokenise_parts(self) -> list[list[int]]:
+        """The ids around each place for the text, with the tokens that open and close an input."""
+        # A space before the text belongs to the text's first subword.
+        first, *others = [part.removesuffix(" ") for part in self._parts[:-1]] + self._parts[-1:]
+        parts = [self._encode(first), *(self._continue("a", part) for part in others)]
+        bare, wrapped = self._encode("a"), self.tokenizer.encode("a")
+        start = wrapped.index(bare[0])
+        parts[0] = wrapped[:start] + parts[0]
+        parts[-1] = parts[-1] + wrapped[start + len(bare) :]
+        return parts
+
+    def _continue(self, context: str, text: str, *, as_text: bool = False) -> list[int]:
+        """The ids of `text` where it follows `context`, or alone if a subword would span both."""
+        head, both = (self._encode(piece, as_text=as_text) for piece in (context, context + text))
+        if both[: len(head)] == head:
+            return both[len(head) :]
+        return self._encode(text, as_text=as_text)
+
+    def _encode(self, text: str, *, as_text: bool = False) -> list[int]:
+        return self.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
+        )
+
+    def _spell_out_special(self, ids: list[int]) -> list[int]:
+        """T5's vocabulary holds `</s>` as a subword too, so `split_special_tokens` is not enough."""
+        spelled: list[int] = []
+        for token in ids:
+            if token in self._special:
+                characters = list(self.tokenizer.convert_ids_to_tokens(token))
+                spelled += self.tokenizer.convert_tokens_to_ids(characters)
+            else:
+                spelled.append(token)
+        return spelled
+
+    def _count_special(self, ids: list[int]) -> int:
+        return sum(token in self._special for token in ids)

@@ -1,0 +1,150 @@
+"""The beam search. It makes `generate`'s choices, and carries statistics along each hypothesis.
+
+It never sees a model or a vocabulary. A `Source` proposes a few next tokens for each beam, be it
+from one model, from members in this process or from a gang.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from raybatch.models.settings import Settings
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The best next tokens of each beam."""
+
+    score: Tensor  # [inputs * beams, candidates], log-probabilities after penalties
+    token: Tensor  # [inputs * beams, candidates]
+    statistics: Tensor  # [inputs * beams, candidates, statistics], to be summed along a hypothesis
+
+
+@dataclass(frozen=True)
+class Paths:
+    """A few hypotheses for each input. An empty place has the score -inf."""
+
+    score: Tensor  # [inputs, paths]
+    tokens: Tensor  # [inputs, paths, 1 + max_new_tokens], from the start token on
+    slots: Tensor  # [inputs, paths, max_new_tokens], the beam that held the path at each step
+    steps: Tensor  # [inputs, paths], tokens generated
+    length: Tensor  # [inputs, paths], those of them that were not forced
+    statistics: Tensor  # [inputs, paths, statistics], float64, summed over those
+
+    def __getitem__(self, index: Tensor | slice | tuple[Tensor | slice, ...]) -> Self:
+        return type(self)(*(field[index] for field in vars(self).values()))
+
+    def __setitem__(self, index: Tensor, paths: Self) -> None:
+        for field, new in zip(vars(self).values(), vars(paths).values(), strict=True):
+            field[index] = new
+
+    def join(self, other: Self) -> Self:
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return type(self)(*(torch.cat(pair, dim=1) for pair in pairs))
+
+    def best(self, count: int) -> Self:
+        return self[_top(self.score, count)]
+
+
+class Source(Protocol):
+    statistics: int  # how many it reports for each candidate
+
+    def propose(self, beams: Paths, step: int) -> Candidates: ...
+
+    def keep(self, inputs: Tensor) -> None:
+        """Go on with these of the current inputs, in this order."""
+
+
+def beam_search(
+    source: Source, inputs: int, settings: Settings, device: torch.device, beat: Callable[[], None]
+) -> Paths:
+    """Each input's finished hypotheses, best first. Non-finite statistics leave an input none."""
+    width = settings.num_beams
+    ends = torch.tensor(settings.eos_token_id, dtype=torch.long, device=device)
+    finished, beams = (_empty(inputs, source.statistics, settings, device) for _ in range(2))
+    beams.score[:, 0] = 0
+    live = torch.arange(inputs, device=device)
+
+    for step in range(settings.max_new_tokens):
+        beams.slots[..., step] = torch.arange(width, device=device)
+        candidates = source.propose(beams, step)
+        paths = _extend(beams, candidates, step, settings)
+        ended = torch.isin(paths.tokens[..., step + 1], ends) | (
+            step + 1 == settings.max_new_tokens
+        )
+        beams = _only(paths, ~ended).best(width)
+
+        # An ending counts only if it ranks within the beam.
+        endings = _only(paths, ended)[:, :width]
+        endings = replace(endings, score=endings.score / (step + 1) ** settings.length_penalty)
+        sound = candidates.statistics.view(len(live), -1).isfinite().all(-1)
+        best = _only(finished[live].join(endings).best(width), sound[:, None])
+        finished[live] = best
+
+        going_on = (sound & _can_improve(beams, best, step, settings)).tolist()
+        beat()
+        if not any(going_on):
+            break
+        if not all(going_on):
+            kept = torch.tensor(_close_gaps(going_on), device=device)
+            live, beams = live[kept], beams[kept]
+            source.keep(kept)
+    return finished
+
+
+def _empty(inputs: int, statistics: int, settings: Settings, device: torch.device) -> Paths:
+    def filled(value: float, *shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.full((inputs, settings.num_beams, *shape), value, dtype=dtype, device=device)
+
+    return Paths(
+        score=filled(-torch.inf, dtype=torch.float32),
+        tokens=filled(settings.decoder_start_token_id, 1 + settings.max_new_tokens),
+        slots=filled(0, settings.max_new_tokens),
+        steps=filled(0),
+        length=filled(0),
+        statistics=filled(0, statistics, dtype=torch.float64),
+    )
+
+
+def _extend(beams: Paths, candidates: Candidates, step: int, settings: Settings) -> Paths:
+    """The best continuations of each input's beams, best first."""
+    inputs, each = len(beams.score), candidates.score.shape[1]
+    scores = (beams.score.view(-1, 1) + candidates.score).view(inputs, -1)
+    rows, chosen = _top(scores, settings.candidates)
+    paths = replace(beams[rows, chosen // each], score=scores[rows, chosen])
+    paths.tokens[..., step + 1] = candidates.token.view(inputs, -1)[rows, chosen]
+    paths.steps.add_(1)
+    if not settings.is_forced(step):
+        paths.length.add_(1)
+        paths.statistics.add_(candidates.statistics.view(*scores.shape, -1)[rows, chosen])
+    return paths
+
+
+def _can_improve(beams: Paths, finished: Paths, step: int, settings: Settings) -> Tensor:
+    """`generate`'s rule for going on, [inputs]. With one beam it is greedy, and stops at once."""
+    best, worst = beams.score[:, 0], finished.score[:, -1]
+    if settings.early_stopping is True or settings.num_beams == 1:
+        return best.isfinite() & worst.isneginf()
+    patient = settings.early_stopping == "never" and settings.length_penalty > 0
+    length = settings.max_new_tokens if patient else step + 1
+    return best / length**settings.length_penalty > worst
+
+
+def _close_gaps(going_on: list[bool]) -> list[int]:
+    """The inputs that go on, the last of them taking the places of those that left."""
+    count = sum(going_on)
+    movers = (index for index in range(count, len(going_on)) if going_on[index])
+    return [index if going_on[index] else next(movers) for index in range(count)]
+
+
+def _only(paths: Paths, wanted: Tensor) -> Paths:
+    return replace(paths, score=paths.score.where(wanted, -torch.inf))
+
+
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Indices of each row's highest scores. Ties keep their order, so a gang's ranks agree."""
+    order = scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+    return torch.arange(len(scores), device=scores.device)[:, None], order

@@ -1,0 +1,156 @@
+"""Generation settings: the checkpoint's own and the job's, read as `generate` reads them."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedConfig
+
+from raybatch.errors import JobError
+
+_DEFAULT_NEW_TOKENS = 20
+
+# Settings that change what `generate` returns, each with the value at which it does nothing.
+_UNSUPPORTED: dict[str, Any] = {
+    "do_sample": False,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "token_healing": False,
+    **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "watermarking_config")),
+    **dict.fromkeys(("max_time", "stop_strings")),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Named as in `GenerationConfig`, with its defaults."""
+
+    decoder_start_token_id: int
+    max_new_tokens: int
+    eos_token_id: tuple[int, ...] = ()
+    num_beams: int = 1
+    min_new_tokens: int = 0
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | list[int] | None = None
+    bad_words_ids: list[list[int]] | None = None
+    sequence_bias: list[list[Any]] | None = None
+    suppress_tokens: list[int] | None = None
+    begin_suppress_tokens: list[int] | None = None
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    remove_invalid_values: bool = False
+    renormalize_logits: bool = False
+
+    @property
+    def candidates(self) -> int:
+        """Continuations kept at each step: enough to fill the beam even if every beam ends."""
+        return max(2, 1 + len(self.eos_token_id)) * self.num_beams
+
+    def is_forced(self, step: int) -> bool:
+        first = step == 0 and self.forced_bos_token_id is not None
+        return first or (step == self.max_new_tokens - 1 and self.forced_eos_token_id is not None)
+
+
+def check_overrides(overrides: Mapping[str, Any], config: PreTrainedConfig) -> None:
+    """Refuse a job's setting that is unknown, unsupported or of the wrong kind."""
+    rules = _rules(config.vocab_size)
+    for name, value in overrides.items():
+        if name in rules:
+            accepts, wanted = rules[name]
+            if value is not None and not accepts(value):
+                raise JobError(f"The generation setting `{name}` must be {wanted}, not {value!r}.")
+        elif name not in GenerationConfig().to_dict():
+            nearest = difflib.get_close_matches(name, rules, n=1, cutoff=0)[0]
+            raise JobError(f"Unknown generation setting `{name}`. Did you mean `{nearest}`?")
+        elif value not in (None, _UNSUPPORTED.get(name)):
+            raise JobError(
+                f"The generation setting `{name}` is not supported: scores come from plain beam "
+                "search, with no sampling. Remove it."
+            )
+
+
+def resolve(
+    own: Mapping[str, Any], overrides: Mapping[str, Any], config: PreTrainedConfig
+) -> Settings:
+    """An override of None unsets the checkpoint's `own` value."""
+    given = {name: value for name, value in {**own, **overrides}.items() if value is not None}
+    for name, neutral in _UNSUPPORTED.items():
+        if given.get(name, neutral) != neutral:
+            raise JobError(
+                f"{config.name_or_path} sets `{name}: {given[name]}`, which is not supported. "
+                f"Set `{name}: null` under `generation`."
+            )
+    ends = given.get("eos_token_id", [])
+    given["eos_token_id"] = (ends,) if isinstance(ends, int) else tuple(ends)
+    given.setdefault("decoder_start_token_id", given.get("bos_token_id"))
+    # `max_length` and `min_length` count the start token.
+    given.setdefault("max_new_tokens", given.get("max_length", _DEFAULT_NEW_TOKENS + 1) - 1)
+    given.setdefault("min_new_tokens", given.get("min_length", 1) - 1)
+    settings = Settings(**{name: given[name] for name in given.keys() & Settings.__annotations__})
+    _check_together(settings, config)
+    return settings
+
+
+def _check_together(settings: Settings, config: PreTrainedConfig) -> None:
+    steps = settings.max_new_tokens
+    if settings.decoder_start_token_id is None:
+        raise JobError(
+            f"{config.name_or_path} names no first token for its decoder. "
+            "Set `decoder_start_token_id` under `generation`."
+        )
+    if steps > (positions := getattr(config, "max_position_embeddings", steps)):
+        raise JobError(
+            f"{config.name_or_path} can write {positions} tokens, not {steps}. "
+            "Lower `max_new_tokens` under `generation`."
+        )
+    if all(settings.is_forced(step) for step in range(steps)):
+        raise JobError(
+            f"With `max_new_tokens: {steps}` every token is forced, and none can be scored. Raise it."
+        )
+
+
+def _rules(vocabulary: int) -> dict[str, tuple[Callable[[Any], bool], str]]:
+    """For each supported setting, a test of its value and what the test asks for."""
+
+    def whole(least: int) -> tuple[Callable[[Any], bool], str]:
+        return lambda v: type(v) is int and v >= least, f"a whole number from {least}"
+
+    def each(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        return lambda v: isinstance(v, list | tuple) and len(v) > 0 and all(map(test, v))
+
+    def pair(first: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        return lambda v: isinstance(v, list | tuple) and len(v) == 2 and first(v[0]) and real(v[1])
+
+    def real(value: Any) -> bool:
+        return type(value) in (int, float)
+
+    def token(value: Any) -> bool:
+        return type(value) is int and 0 <= value < vocabulary
+
+    one_id = (token, f"a token id below {vocabulary}")
+    ids = (each(token), f"a list of token ids below {vocabulary}")
+    one_or_more = (lambda v: token(v) or each(token)(v), f"{one_id[1]}, or a list of them")
+    flag = (lambda v: isinstance(v, bool), "true or false")
+    return {
+        "num_beams": whole(1),
+        "max_new_tokens": whole(1),
+        "max_length": whole(2),
+        **dict.fromkeys(("min_new_tokens", "min_length", "no_repeat_ngram_size"), whole(0)),
+        "length_penalty": (real, "a number"),
+        "repetition_penalty": (lambda v: real(v) and v > 0, "a number above 0"),
+        "early_stopping": (lambda v: isinstance(v, bool) or v == "never", "true, false or never"),
+        **dict.fromkeys(("decoder_start_token_id", "forced_bos_token_id"), one_id),
+        **dict.fromkeys(("eos_token_id", "forced_eos_token_id"), one_or_more),
+        **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), ids),
+        "bad_words_ids": (each(each(token)), f"a list of lists of token ids below {vocabulary}"),
+        "sequence_bias": (each(pair(each(token))), "a list of [token ids, bias] pairs"),
+        "exponential_decay_length_penalty": (pair(whole(0)[0]), "a pair [start, factor]"),
+        **dict.fromkeys(("remove_invalid_values", "renormalize_logits"), flag),
+    }
