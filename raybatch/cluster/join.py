@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import services
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._raylet import GcsClient
 from ray.exceptions import AuthenticationError, RpcError
 
@@ -57,9 +58,11 @@ def _connect(address: str) -> None:
     # A submitted job has been given the package by whoever submitted it.
     submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     try:
+        reload_settings()
+        # Without a token, Ray's client would abort the whole process.
+        ensure_token_if_auth_enabled(create_token_if_missing=False)
         if not address.startswith("ray://"):
             _check_this_is_a_node(address)
-        reload_settings()
         with patch.dict(os.environ):
             ray.init(
                 address,
@@ -110,6 +113,8 @@ def _check_this_is_a_node(address: str) -> None:
             f"What answers at {address} is not a Ray head, whose port is usually 6379. "
             "For a job server, use `raybatch submit`."
         ) from error
+    finally:
+        reload_settings()
     if not services.find_node_ids() & {node.hex() for node in nodes}:
         raise JobError(
             f"This machine is not a node of the cluster at {address}. "

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
@@ -24,6 +25,14 @@ LOOPBACK = "127.0.0.1"
 
 # Ray's sockets lie some 80 characters below the temporary folder, and their paths may have 103.
 _LONGEST_TEMP_ROOT = 20
+
+# Reads until its pipe closes, which the kernel sees to even if we are killed. It tries twice to
+# remove the folder, because processes that are dying with us may still be writing logs.
+_JANITOR = """
+read -r _
+[ -s "$0/agents" ] && kill -9 $(cat "$0/agents")
+rm -rf -- "$0" || { sleep 5; rm -rf -- "$0"; }
+"""
 
 
 @contextmanager
@@ -46,9 +55,13 @@ def private_ray() -> Iterator[None]:
                     _temp_dir=str(folder),
                     _skip_env_hook=True,
                     # Workers started ahead of time have the daemons' HOME, so would go unused.
-                    _system_config={"enable_worker_prestart": False},
+                    _system_config={
+                        "enable_worker_prestart": False,
+                        "prestart_worker_first_driver": False,
+                    },
                 )
-            yield
+            with _agents_listed(folder):
+                yield
         finally:
             ray.shutdown(wait_for_processes=True)
             reload_settings()
@@ -63,6 +76,7 @@ def client_settings(folder: Path) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TMPDIR": str(folder),
+        "RAY_worker_niceness": "0",  # else any other busy program starves the models
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
@@ -96,17 +110,28 @@ def reload_settings() -> None:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A folder for this user alone, removed even if this process is killed outright."""
+    """A folder for this user alone. It goes, with Ray's agents, however this process ends."""
     root = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="rb-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
-    # The shell reads until its pipe closes, which the kernel sees to however we end. It tries
-    # twice because daemons that are dying with us may still be writing logs.
-    script = 'read -r _; rm -rf -- "$0" || { sleep 5; rm -rf -- "$0"; }'
     with subprocess.Popen(
-        ["/bin/sh", "-c", script, folder],
+        ["/bin/sh", "-c", _JANITOR, folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     ):
         yield Path(folder)
+
+
+@contextmanager
+def _agents_listed(folder: Path) -> Iterator[None]:
+    """The kernel ends Ray's daemons with us, but their children would linger for over a minute."""
+    raylet = ray._private.worker._global_node.all_processes["raylet"][0].process
+    listing = folder / "agents"
+    # Not the workers: they come and go, so their ids could be another process's by then.
+    agents = [p for p in psutil.Process(raylet.pid).children() if "Agent" in p.name()]
+    listing.write_text(" ".join(str(agent.pid) for agent in agents))
+    try:
+        yield
+    finally:
+        listing.unlink(missing_ok=True)
