@@ -13,7 +13,7 @@ Precision = Literal["float32", "bfloat16"]
 
 ROWS_A_DIMENSION = 4  # with fewer, a plain covariance is too noisy to invert
 SMALLEST_EIGENVALUE = 1e-8  # as a share of the largest
-_EPSILON = {"float32": 2.0**-23, "bfloat16": 2.0**-7}
+_ROUNDOFF = {"float32": 2.0**-24, "bfloat16": 2.0**-8}  # ε: the largest relative error
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ def above_noise(
     States out of a LayerNorm lie on a hyperplane. Across it there is only rounding, which
     dividing by the variance would blow up into a part of every score.
 
-    Rounding moves a coordinate h_j by less than ε |h_j|, each on its own, so it gives an axis v a
+    Rounding moves a coordinate h_j by at most ε |h_j|, each on its own, so it gives an axis v a
     variance below ε² Σ_j v_j² E[h_j²]. This floor is worked out for each axis because a few
     coordinates of a transformer are far larger than the rest: one floor for all, high enough for
     bfloat16, would drop real directions.
     """
-    rounding = _EPSILON[precision] ** 2 * (mean_square @ np.square(axes))
+    rounding = _ROUNDOFF[precision] ** 2 * (mean_square @ np.square(axes))
     kept = variances > np.maximum(rounding, SMALLEST_EIGENVALUE * variances.max())
     if not kept.any():
         raise JobError(
