@@ -48,8 +48,8 @@ class Blueprint:
         needs_dropout = Pass.SAMPLES in passes or (Pass.ENSEMBLE in passes and not spec.members)
         if needs_dropout and not any(getattr(self.config, rate, 0) for rate in _DROPOUT_RATES):
             raise JobError(
-                f"{spec.model.location} has a dropout rate of 0, so its dropout members and samples "
-                "would all be the same. Use `ensemble.members`, and leave `bleuvar` out."
+                f"{spec.model.location} has a dropout rate of 0, so its dropout members and "
+                "samples would all be the same. Use `ensemble.members`, and leave `bleuvar` out."
             )
 
     def _find_window(self, tokenizer: PreTrainedTokenizerBase) -> int:

@@ -105,7 +105,7 @@ class Prompt:
         )
 
     def _spell_out_special(self, ids: list[int]) -> list[int]:
-        """T5's vocabulary holds `</s>` as a subword too, so `split_special_tokens` is not enough."""
+        """T5's vocabulary holds `</s>` as a subword too, which `split_special_tokens` misses."""
         spelled: list[int] = []
         for token in ids:
             if token in self._special:

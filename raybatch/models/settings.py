@@ -112,7 +112,7 @@ def _check_together(settings: Settings, config: PreTrainedConfig) -> None:
         )
     if all(settings.is_forced(step) for step in range(steps)):
         raise JobError(
-            f"With `max_new_tokens: {steps}` every token is forced, and none can be scored. Raise it."
+            f"With `max_new_tokens: {steps}` every token is forced, so none is scored. Raise it."
         )
 
 

@@ -1,0 +1,118 @@
+import json
+import re
+
+import pytest
+from safetensors.torch import load_file, save_file
+from transformers import GPT2Config
+
+from raybatch.errors import JobError
+from raybatch.models.checks import check
+from raybatch.models.engine import Engine
+from raybatch.passes import Pass
+from tests.models.reference import spec_of
+from tests.tiny import save_tiny
+
+
+def refused(*words):
+    return pytest.raises(JobError, match="(?s)" + ".*".join(re.escape(str(w)) for w in words))
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_the_check_needs_no_weights_but_loading_does(tmp_path):
+    spec = spec_of(save_tiny(tmp_path), dropout_members=2)
+    (tmp_path / "model.safetensors").unlink()
+    check(spec, set(Pass))
+    with refused("weights", tmp_path):
+        Engine(spec).load({Pass.ENCODER})
+
+
+def test_another_architecture_is_refused_by_name(tmp_path):
+    GPT2Config().save_pretrained(tmp_path)
+    with refused("'gpt2'", "t5"):
+        check(spec_of(str(tmp_path)), {Pass.ENCODER})
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "mbart", "marian", "pegasus", "m2m_100"])
+def test_a_checkpoint_without_a_tokenizer_is_refused(tmp_path, family):
+    save_tiny(tmp_path, family)
+    for file in tmp_path.glob("tokenizer*"):
+        file.unlink()
+    with refused("tokenizer"):
+        check(spec_of(str(tmp_path)), {Pass.ENCODER})
+
+
+@pytest.mark.parametrize("fault", ["missing", "misshapen"])
+def test_a_faulty_weight_is_refused_by_name(tmp_path, fault):
+    name, spec = "decoder.final_layer_norm.weight", spec_of(save_tiny(tmp_path))
+    weights = load_file(tmp_path / "model.safetensors")
+    weight = weights.pop(name)
+    save_file(weights | ({} if fault == "missing" else {name: weight[:3]}), tmp_path / "new")
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    with refused(tmp_path, name):
+        Engine(spec).load({Pass.DECODER})
+
+
+def test_members_with_another_vocabulary_are_refused_by_name(checkpoint, tmp_path):
+    swapped = save_tiny(tmp_path)
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["A"], vocabulary["B"] = vocabulary["B"], vocabulary["A"]
+    edit(tmp_path / "tokenizer.json", model=tokenizer["model"])
+    for odd in (swapped, checkpoint(vocab_size=200)):
+        with refused(odd, "different vocabularies"):
+            check(spec_of(checkpoint(), members=[checkpoint(), odd]), {Pass.ENSEMBLE})
+
+
+@pytest.mark.parametrize("members", [0, 1])
+def test_an_ensemble_needs_two_members(checkpoint, members):
+    with refused("at least 2 members"):
+        check(spec_of(checkpoint(), members=[checkpoint()] * members), {Pass.ENSEMBLE})
+
+
+@pytest.mark.parametrize("one_pass", [Pass.ENSEMBLE, Pass.SAMPLES])
+@pytest.mark.parametrize(("family", "rate"), [("t5", "dropout_rate"), ("bart", "dropout")])
+def test_a_dropout_rate_of_zero_is_refused(checkpoint, family, rate, one_pass):
+    spec = spec_of(checkpoint(family, **{rate: 0.0}), dropout_members=2)
+    check(spec, {Pass.DECODER})
+    with refused("dropout rate of 0"):
+        Engine(spec).load({one_pass})
+
+
+@pytest.mark.parametrize(
+    ("generation", "words"),
+    [
+        ({"repetiton_penalty": 2}, ["`repetiton_penalty`", "`repetition_penalty`"]),
+        ({"do_sample": True}, ["`do_sample` is not supported"]),
+        ({"temperature": 0.7}, ["`temperature` is not supported"]),
+        ({"num_beams": 0}, ["`num_beams`", "from 1"]),
+        ({"length_penalty": "long"}, ["`length_penalty`", "a number"]),
+        ({"bad_words_ids": [[5000]]}, ["`bad_words_ids`", "below 160"]),
+        ({"max_new_tokens": 129}, ["128 tokens", "`max_new_tokens`"]),
+        ({"max_new_tokens": 1}, ["every token is forced"]),
+    ],
+)
+def test_a_wrong_generation_setting_is_refused_by_name(checkpoint, generation, words):
+    with refused(*words):
+        check(spec_of(checkpoint("bart"), generation), {Pass.DECODER})
+
+
+def test_a_checkpoint_that_samples_is_refused_only_where_it_would(tmp_path):
+    folder = save_tiny(tmp_path)
+    edit(tmp_path / "generation_config.json", do_sample=True, temperature=0.7)
+    check(spec_of(folder), {Pass.ENCODER})
+    check(spec_of(folder, {"do_sample": False}), {Pass.DECODER})
+    with refused(folder, "do_sample"):
+        check(spec_of(folder), {Pass.DECODER})
+
+
+def test_a_window_that_cannot_work_is_refused(checkpoint):
+    with refused("no room"):
+        check(spec_of(checkpoint(), prompt="0" * 127 + "{text}"), {Pass.ENCODER})
+    with refused("max_input_tokens", "128"):
+        check(spec_of(checkpoint("bart"), max_input_tokens=129), {Pass.ENCODER})
+    with refused("handles only 64 tokens"):
+        members = [checkpoint("bart"), checkpoint("bart", max_position_embeddings=64)]
+        check(spec_of(members[0], members=members), {Pass.ENSEMBLE})

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+
+from raybatch.models.attention import additive_mask
+from raybatch.models.checkpoint import read_model
+from raybatch.models.dropout import DropoutMasks, row_keys
+from raybatch.models.spec import Weights
+from raybatch.passes import Pass
+from tests.models import reference
+from tests.models.reference import TEXTS, assert_same, run, spec_of
+from tests.tiny import EOS, TOKENS
+
+LETTERS = [TOKENS.index(letter) for letter in "abcd"]
+
+
+def test_masks_drop_at_the_rate_and_are_independent_of_each_other():
+    masks = DropoutMasks(row_keys([[1], [2]], 0), decoder=False)
+    with masks:
+        layers = [torch.nn.functional.dropout(torch.ones(2, 2, 20_000), 0.25, False) for _ in "ab"]
+    factors = torch.stack(layers).flatten(0, 2)  # for each layer, row and position
+    assert factors.unique().tolist() == pytest.approx([0, 1 / 0.75])
+    np.testing.assert_allclose((factors == 0).float().mean(1), 0.25, atol=0.015)
+    np.testing.assert_allclose(np.corrcoef(factors), np.eye(8), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("family", "rates"),
+    [
+        ("t5", {}),
+        ("bart", {}),
+        ("bart", {"dropout": 0.0, "attention_dropout": 0.3}),
+        ("bart", {"dropout": 0.0, "activation_dropout": 0.3}),
+    ],
+)
+def test_dropout_members_differ_and_the_seed_settles_how(checkpoint, family, rates):
+    folder = checkpoint(family, **rates)
+    first, again, other = (
+        run(spec_of(folder, dropout_members=3, seed=seed), Pass.ENSEMBLE) for seed in (0, 0, 1)
+    )
+    assert (first.pairwise_divergence > 1e-4).all()
+    assert_same(again, first, tolerance=0)
+    assert not np.allclose(other.pairwise_divergence, first.pairwise_divergence)
+
+
+def test_layerdrop_stays_off(checkpoint):
+    folders = checkpoint("bart"), checkpoint("bart", encoder_layerdrop=0.9, decoder_layerdrop=0.9)
+    assert_same(*(run(spec_of(folder, dropout_members=2), Pass.ENSEMBLE) for folder in folders))
+
+
+def whole_sequence_log_probability(folder, text, tokens, member):
+    """One forward pass under the member's masks, with no cache, beams or padding."""
+    model = read_model(Weights(folder), torch.float32).requires_grad_(False)
+    ids = reference.plain(folder)[1](text)["input_ids"]
+    keys, steps = row_keys([ids], 0, "member", member), len(tokens) - 1
+    everything = torch.zeros(1, 1, 1, len(ids))
+    with DropoutMasks(keys, decoder=False) as masks:
+        encoded = model.get_encoder()(torch.tensor([ids]), everything, dropout_masks=masks)
+    with DropoutMasks(keys, decoder=True) as masks:
+        logits = model(
+            encoder_outputs=encoded,
+            attention_mask=everything,
+            decoder_input_ids=torch.tensor([tokens[:-1]]),
+            decoder_attention_mask=additive_mask(
+                torch.ones(1, 1, steps, steps).tril() > 0, model.dtype
+            ),
+            dropout_masks=masks,
+            use_cache=False,
+        ).logits
+    return logits[0].log_softmax(-1)[range(steps), tokens[1:]].sum().item()
+
+
+@pytest.mark.parametrize(("family", "rates"), [("t5", {}), ("bart", {"attention_dropout": 0.2})])
+def test_a_dropout_member_is_one_model_with_its_own_cache(checkpoint, family, rates):
+    folder = checkpoint(family, **rates)
+    # Only letters can be written, and never the end, so the output spells its own tokens.
+    banned = [token for token in range(len(TOKENS)) if token not in LETTERS]
+    generation = {
+        "num_beams": 3,
+        "max_new_tokens": 8,
+        "suppress_tokens": banned,
+        "forced_eos_token_id": None,
+    }
+    beam = run(spec_of(folder, generation, dropout_members=2), Pass.ENSEMBLE)
+    start = EOS if family == "bart" else 0
+    for row in (0, 1):
+        tokens = [start, *map(TOKENS.index, beam.output[row])]
+        expected = [whole_sequence_log_probability(folder, TEXTS[row], tokens, m) for m in (0, 1)]
+        np.testing.assert_allclose(beam.member_log_probability[row, 0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "rate"), [("t5", "dropout_rate"), ("bart", "dropout")])
+def test_samples_vary_with_dropout_and_are_the_models_output_without(checkpoint, family, rate):
+    varied = run(spec_of(checkpoint(family), samples=4), Pass.SAMPLES).outputs
+    assert varied.shape == (len(TEXTS), 4)
+    assert np.mean([len(set(row)) for row in varied]) > 2
+
+    faint = spec_of(checkpoint(family, **{rate: 1e-12}), samples=2)
+    assert (run(faint, Pass.SAMPLES).outputs == run(faint, Pass.DECODER).output[:, None]).all()

@@ -1,0 +1,174 @@
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from raybatch.models import batching
+from raybatch.models import checkpoint as files
+from raybatch.models.engine import Engine, native_precision
+from raybatch.models.network import Decoding, Network
+from raybatch.passes import RESULT_TYPES, Pass
+from tests.models.reference import TEXTS, assert_same, run, spec_of
+from tests.tiny import TOKENS, save_tiny
+
+SINGLE = {Pass.ENCODER, Pass.DECODER}
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def test_the_encoder_runs_once_for_both_passes_and_alone_never_decodes(checkpoint):
+    engine = Engine(spec_of(checkpoint()))
+    with spy(Decoding, "step") as step:
+        alone = engine.run(TEXTS, {Pass.ENCODER}).results
+        assert step.call_count == 0
+    with spy(Network, "encode") as encode:
+        both = engine.run(TEXTS, SINGLE).results
+        assert encode.call_count == 1
+    assert set(alone) == {Pass.ENCODER}
+    assert_same(both[Pass.ENCODER], alone[Pass.ENCODER])
+
+
+def test_each_checkpoint_is_loaded_once_and_only_when_needed(checkpoint):
+    members = [checkpoint("t5", 1), checkpoint("t5", 0)]
+    with spy(files, "read_model") as read:
+        engine = Engine(spec_of(members[1], members=members, samples=2))
+        assert read.call_count == 0
+        engine.load({Pass.DECODER})
+        assert read.call_count == 1
+        engine.run(TEXTS[:1], set(Pass))
+        assert [call.args[0].location for call in read.call_args_list] == members[::-1]
+
+
+def test_progress_counts_each_row_once_and_beats_at_every_step(checkpoint):
+    progress = []
+    spec = spec_of(checkpoint(), dropout_members=2, samples=2)
+    with spy(Decoding, "step") as step:
+        Engine(spec, on_progress=progress.append).run(TEXTS, SINGLE | {Pass.SAMPLES})
+    assert sum(progress) == len(TEXTS)
+    assert progress.count(0) == step.call_count
+
+
+def test_results_survive_the_store_and_no_texts_give_none(checkpoint):
+    engine = Engine(spec_of(checkpoint(), dropout_members=2, samples=2))
+    for name, result in engine.run(TEXTS, set(Pass)).results.items():
+        assert_same(RESULT_TYPES[name].from_table(result.to_table()), result, tolerance=0)
+    nothing = engine.run([], set(Pass))
+    assert (nothing.results, nothing.errors) == ({}, {})
+
+
+def test_a_long_row_is_cut_to_the_models_window_and_marked(checkpoint):
+    beam = run(spec_of(checkpoint("bart")), Pass.DECODER, ["0" * 126, "0" * 127, "0"])
+    assert beam.n_tokens.tolist() == [128, 128, 3]
+    assert beam.truncated.tolist() == [False, True, False]
+
+
+def test_permuted_rows_keep_their_length_and_change_their_states(checkpoint):
+    plain, permuted = (run(spec_of(checkpoint()), Pass.ENCODER, permute=p) for p in (False, True))
+    moved = np.abs(plain.embedding - permuted.embedding).max(1) > 1e-4
+    assert moved.tolist() == [len(text) > 1 for text in TEXTS]
+    assert (plain.n_tokens == permuted.n_tokens).all()
+
+
+def test_small_budgets_change_no_result(checkpoint, monkeypatch):
+    spec = spec_of(checkpoint(), dropout_members=2, pool_layers="all", samples=2)
+    expected = Engine(spec).run(TEXTS, set(Pass)).results
+    monkeypatch.setitem(batching.ENCODER_TOKENS, "cpu", 24)
+    monkeypatch.setattr(batching, "_CPU_CACHE_BYTES", 250_000)
+    progress = []
+    actual = Engine(spec, on_progress=progress.append).run(TEXTS, set(Pass)).results
+    assert [rows for rows in progress if rows] == [3, 4]
+    for name in Pass:
+        assert_same(actual[name], expected[name])
+
+
+def memory_for(tokens, attempts):
+    """Makes the encoder run out of memory on a batch of more than this many tokens."""
+    encode = Network.encode
+
+    def limited(network, rows, **options):
+        attempts.append(len(rows))
+        if len(rows) * len(rows[0]) > tokens:
+            raise torch.OutOfMemoryError
+        return encode(network, rows, **options)
+
+    return mock.patch.object(Network, "encode", limited)
+
+
+def test_out_of_memory_halves_the_batch_and_fails_only_a_row_too_large_alone(checkpoint):
+    engine, attempts = Engine(spec_of(checkpoint())), []
+    expected = engine.run(TEXTS, SINGLE).results
+    with memory_for(40, attempts):
+        outcome = engine.run(TEXTS, SINGLE)
+    assert attempts[:3] == [7, 3, 1]
+    assert list(outcome.errors) == [1]
+    assert "out of memory" in outcome.errors[1]
+    for name in SINGLE:
+        assert_same(outcome.results[name], expected[name], [0, 2, 3, 4, 5, 6])
+
+
+def test_any_other_exception_propagates(checkpoint):
+    broken = mock.patch.object(Decoding, "step", side_effect=RuntimeError("device lost"))
+    with broken, pytest.raises(RuntimeError, match="device lost"):
+        Engine(spec_of(checkpoint())).run(TEXTS, SINGLE)
+
+
+@pytest.mark.parametrize("passes", [*({name} for name in Pass), set(Pass)], ids=str)
+def test_a_row_with_non_finite_values_fails_alone(tmp_path, passes):
+    spec = spec_of(save_tiny(tmp_path, "bart", tie_word_embeddings=False), dropout_members=2)
+    expected = Engine(spec).run(TEXTS, passes).results
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.encoder.embed_tokens.weight"][TOKENS.index("?")] = torch.nan
+    save_file(weights, tmp_path / "new")
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+
+    outcome = Engine(spec).run(TEXTS, passes)
+    assert list(outcome.errors) == [4]
+    assert "non-finite" in outcome.errors[4]
+    for name in passes:
+        assert_same(outcome.results[name], expected[name], [0, 1, 2, 3, 5, 6])
+    assert Engine(spec).run(["?"], passes).results == {}
+
+
+def test_a_token_beyond_the_models_vocabulary_fails_its_row(checkpoint):
+    engine = Engine(spec_of(checkpoint()))
+    engine.load(SINGLE)
+    engine._blueprint.prompt.tokenizer.add_tokens(["novel"])
+    assert list(engine.run(["old", "novel"], SINGLE).errors) == [1]
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_bfloat16_is_finite_and_close_to_float32(checkpoint, family):
+    specs = [
+        spec_of(checkpoint(family), dropout_members=2, samples=2, precision=precision)
+        for precision in ("bfloat16", "float32")
+    ]
+    half, full = (Engine(spec).run(TEXTS, set(Pass)) for spec in specs)
+    assert half.errors == {}
+    assert np.isfinite(half.results[Pass.ENSEMBLE].pairwise_divergence).all()
+    assert half.results[Pass.DECODER].embedding.dtype == np.float32
+    difference = half.results[Pass.ENCODER].embedding - full.results[Pass.ENCODER].embedding
+    assert 0 < np.abs(difference).max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "precision"),
+    [({"avx512_f": True, "avx512_bf16": False}, "float32"), ({"avx512_bf16": True}, "bfloat16")],
+)
+def test_auto_precision_is_bfloat16_only_where_it_is_native(monkeypatch, capabilities, precision):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    assert native_precision("cpu") == precision
+
+
+def test_the_spec_needs_no_torch_and_the_engine_no_ray_or_pydantic():
+    script = (
+        "import sys; sys.modules.update(ray=None, pydantic=None)\n"
+        "import raybatch.models.spec; assert 'torch' not in sys.modules\n"
+        "import raybatch.models.engine"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,78 @@
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from raybatch.passes import Pass
+from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
+
+SIZE = 3
+STEP = "raybatch.models.network.Decoding.step"
+FAULTS = {
+    "in the encoder": {0: ("raybatch.models.network.Network.encode", 1)},
+    "in the decoder": {1: (STEP, 3)},
+    "on two ranks": {1: (STEP, 3), 2: (STEP, 3)},
+    "between exchanges": {2: ("raybatch.models.reduction.Reducer.of_members", 2)},
+    "after the last exchange": {1: ("raybatch.models.batch._outputs", 1)},
+}
+UNDISTURBED = ("uneven members", "dropout", "fewer beams than ranks", "bfloat16")
+
+
+@pytest.fixture(scope="module")
+def jobs(checkpoint):
+    members = [checkpoint("t5", seed) for seed in range(4)]
+    penalised = spec_of(members[0], BEAMS | {"no_repeat_ngram_size": 2}, members)
+    return {
+        "uneven members": (penalised, TEXTS, {}),
+        "dropout": (spec_of(checkpoint("bart", 2), dropout_members=3), TEXTS, {}),
+        "fewer beams than ranks": (spec_of(members[0], {"num_beams": 1}, members), TEXTS[:1], {}),
+        "bfloat16": (spec_of(members[0], BEAMS, members, precision="bfloat16"), TEXTS[:2], {}),
+        "too large alone": (penalised, TEXTS[:1], {2: (STEP, 2)}),
+        **{name: (penalised, TEXTS, faults) for name, faults in FAULTS.items()},
+    }
+
+
+@pytest.fixture(scope="module")
+def ranks(jobs, tmp_path_factory):
+    """For each rank of one real gang: each job's outcome and the sizes of its batches."""
+    folder = tmp_path_factory.mktemp("gang")
+    (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.models.gang_rank", folder, str(rank), str(SIZE)],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        )
+        for rank in range(SIZE)
+    ]
+    try:
+        assert [process.wait(timeout=400) for process in processes] == [0] * SIZE
+    finally:
+        for process in processes:
+            process.kill()
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(SIZE)]
+
+
+@pytest.mark.parametrize("name", [*UNDISTURBED, *FAULTS])
+def test_every_rank_gets_what_packed_members_give(jobs, ranks, name):
+    spec, texts, _ = jobs[name]
+    first, *others = (rank[name][0].results[Pass.ENSEMBLE] for rank in ranks)
+    assert_same(first, run(spec, Pass.ENSEMBLE, texts))
+    for other in others:
+        assert_same(other, first, tolerance=0)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_when_one_rank_runs_out_of_memory_all_halve_the_batch(ranks, name):
+    assert [rank["uneven members"][1] for rank in ranks] == [[7]] * SIZE
+    assert [rank[name][1] for rank in ranks] == [[3, 4]] * SIZE
+
+
+def test_a_row_too_large_for_one_rank_fails_on_all(ranks):
+    for rank in ranks:
+        outcome, _ = rank["too large alone"]
+        assert outcome.results == {}
+        assert "out of memory" in outcome.errors[0]
