@@ -93,6 +93,6 @@ class Statistics:
 def _lots(keys: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
     """Shuffle the keys one to one (SplitMix64), so that each seed orders the rows anew."""
     lots = keys + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    lots = (lots ^ (lots >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    lots = (lots ^ (lots >> 27)) * np.uint64(0x94D049BB133111EB)
-    return lots ^ (lots >> 31)
+    lots = (lots ^ (lots >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    lots = (lots ^ (lots >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return lots ^ (lots >> np.uint64(31))
