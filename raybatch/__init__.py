@@ -1,3 +1,46 @@
-"""Find the rows of a corpus that a text model was not built for."""
+"""Find the rows of a corpus that a text model was not built for.
 
+The public interface is what this module names. Everything below it may change.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from raybatch.errors import JobError, RunError
+
+if TYPE_CHECKING:
+    from raybatch.detector import Detector
+
+__all__ = ["Detector", "JobError", "RunError", "run"]
 __version__ = "0.1.0"
+
+
+def run(
+    job: str | os.PathLike[str] | Mapping[str, Any],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Sequence[str] = (),
+    address: str | None = None,
+    reclaim: bool = False,
+) -> dict[str, Any]:
+    """Run a job file, or a mapping with the same keys, and return what `report.json` holds.
+
+    The other arguments are `raybatch run`'s `-o`, `--set`, `--address` and `--reclaim`. Raises
+    `JobError` if the job or its input is wrong, and `RunError` if the run fails. An alert raises
+    nothing: it is in the report's `alerts`.
+    """
+    from raybatch.job import load_job
+    from raybatch.pipeline.run import run_job
+
+    folder = None if output is None else os.fspath(output)
+    return run_job(load_job(job, overrides, folder), address=address, reclaim=reclaim)
+
+
+def __getattr__(name: str) -> Any:
+    """`Detector` is imported on first use, so that the command line starts at once."""
+    if name != "Detector":
+        raise AttributeError(f"module 'raybatch' has no attribute '{name}'")
+    from raybatch.detector import Detector
+
+    return Detector

@@ -38,6 +38,12 @@ class Checkpoint:
         return Weights(str(folder))
 
 
+def locate_model(name: str, base: str) -> str:
+    """A name is a folder's if there is one under `base` or it can be no hub id; else a hub id."""
+    path = files.absolute(name, base)
+    return path if name.startswith(("/", ".", "~")) or ":" in name or Path(path).is_dir() else name
+
+
 def resolve(name: str, revision: str | None = None) -> Checkpoint:
     """`name` is a hub id, or the absolute path or URI of a folder."""
     if not files.is_uri(name) and not Path(name).is_absolute():

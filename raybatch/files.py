@@ -11,6 +11,7 @@ import json
 import os
 import re
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -122,10 +123,11 @@ def publish(path: str, content: bytes | pa.Buffer, *, durable: bool = True) -> N
     `durable` files also survive a power cut; scratch files can do without the wait.
     """
     if is_uri(path):
-        # An object appears only when its upload completes, so no rename is needed.
-        filesystem, inner = locate(path)
-        with filesystem.open_output_stream(inner, compression=None) as stream:
-            stream.write(content)
+        # An object appears only when its upload completes, so no rename is needed. But pyarrow
+        # completes any stream that is dropped, so nothing may raise between opening and writing:
+        # hence a checked buffer, and a thread that Ctrl-C does not reach.
+        with ThreadPoolExecutor(max_workers=1) as thread:
+            thread.submit(_upload, path, pa.py_buffer(content)).result()
         return
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -139,6 +141,12 @@ def publish(path: str, content: bytes | pa.Buffer, *, durable: bool = True) -> N
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _upload(path: str, content: pa.Buffer) -> None:
+    filesystem, inner = locate(path)
+    with filesystem.open_output_stream(inner, compression=None) as stream:
+        stream.write(content)
 
 
 def publish_json(path: str, value: Any) -> None:
@@ -158,6 +166,17 @@ def remove(path: str) -> None:
             filesystem.delete_dir(inner)
         else:
             filesystem.delete_file(inner)
+
+
+def is_draft(name: str) -> bool:
+    return name.startswith(".") and name.endswith(".tmp")
+
+
+def remove_drafts(folder: str, spare: str) -> None:
+    """Delete what killed writers left below `folder`, except in its subfolder `spare`."""
+    for draft in () if is_uri(folder) else Path(folder).rglob(".*.tmp"):
+        if draft.parent.name != spare:
+            draft.unlink(missing_ok=True)
 
 
 def digest(*values: Any) -> str:

@@ -11,7 +11,10 @@ from typing import Any
 import click
 
 from raybatch import __version__
-from raybatch.cli.scoring import plan, run, score, status
+from raybatch.cli.inspecting import plan, status
+from raybatch.cli.scoring import run, score
+from raybatch.cli.submit import submit
+from raybatch.cli.train import train
 from raybatch.errors import RaybatchError
 from raybatch.text import printable
 
@@ -37,7 +40,7 @@ class _Log(logging.Handler):
         print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-@click.group(cls=_Commands, commands=[run, score, plan, status])
+@click.group(cls=_Commands, commands=[run, score, plan, submit, status, train])
 @click.version_option(__version__)
 def main() -> None:
     """Find the rows of a corpus that a text model was not built for.

@@ -1,4 +1,4 @@
-"""The commands that run a job, or look at one before and after."""
+"""The commands that run a job."""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -64,35 +64,8 @@ def score(
     _run(load_job(settings, overrides, output), address, reclaim)
 
 
-@click.command()
-@click.argument("job")
-@output_option
-@set_option
-def plan(job: str, output: str | None, overrides: tuple[str, ...]) -> None:
-    """Check JOB and say what a run would compute, and why.
-
-    Loads no weights, starts no Ray and writes nothing to the output folder.
-    """
-    from raybatch.job import load_job
-    from raybatch.pipeline.preview import preview
-    from raybatch.report.terminal import print_preview
-
-    print_preview(preview(load_job(job, overrides, output)))
-
-
-@click.command()
-@click.argument("output", metavar="OUT")
-def status(output: str) -> None:
-    """Show how far the run in the output folder OUT has come."""
-    from raybatch import files
-    from raybatch.report.terminal import print_status
-    from raybatch.store.output import Output
-
-    print_status(Output(files.absolute(output, ".")).status())
-
-
 def _run(job: "Job", address: str | None, reclaim: bool) -> None:
-    from raybatch.pipeline import run_job
+    from raybatch.pipeline.run import run_job
     from raybatch.report.terminal import print_report
 
     report = run_job(job, address=address, reclaim=reclaim)

@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from raybatch import files
+from raybatch.checkpoints import locate_model
 from raybatch.errors import JobError
 from raybatch.job.schema import MODEL_KEYS, Job, Key
 
@@ -37,9 +38,7 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
             base = resolve(("data",), job.data)
         else:
             base = folder
-        located = files.absolute(path, base)
-        is_hub_id = key in MODEL_KEYS and not path.startswith((".", "~")) and ":" not in path
-        return path if is_hub_id and not Path(located).is_dir() else located
+        return locate_model(path, base) if key in MODEL_KEYS else files.absolute(path, base)
 
     return job.map_paths(resolve)
 

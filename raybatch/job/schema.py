@@ -144,6 +144,8 @@ class Alert(Section):
 class Resources(Section):
     actors: PositiveInt | Literal["auto"] = "auto"
     members_per_actor: PositiveInt | Literal["auto"] = "auto"
+    cpus_per_actor: PositiveInt | None = None
+    device: Literal["auto", "cpu", "gpu"] = "auto"
     wait: bool = False
     timeout_s: PositiveFloat = 180
     verify: bool = False
@@ -175,6 +177,10 @@ class Corpus(Section):
 class Dataset(Corpus):
     domain: Literal["in", "out"] | None = None
     permute: str | None = None
+
+    @property
+    def known_domain(self) -> str | None:
+        return self.domain or (None if self.permute is None else "out")
 
     @model_validator(mode="after")
     def _permutes_or_reads(self) -> Self:

@@ -1,0 +1,18 @@
+# t5-small translates a shop's support messages into German. Which rows was it not meant for?
+# The corpora in demo/ are model-written.
+model:
+  name: google-t5/t5-small
+  prompt: "translate English to German: {text}"
+generation: {beams: 4, max_new_tokens: 40}
+data: demo
+fit: {path: fit.jsonl}
+calibration: {path: calibration.jsonl}
+datasets:
+  support: {path: support.jsonl, domain: in}
+  french: {path: french.jsonl, domain: out}
+  recipes: {path: recipes.jsonl, domain: out}
+  shuffled: {permute: support}
+  tonight: {path: tonight.jsonl, keep: [text]}
+scores: [md_enc, md_dec, rde_enc, rde_dec, usp, msp, nsp, entropy]
+flag: {score: md_enc, rate: 0.02}
+output: ../runs/demo

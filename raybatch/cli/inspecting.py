@@ -1,0 +1,57 @@
+"""The commands that look at a job before it runs, or at its output during and after."""
+
+from dataclasses import astuple
+
+import click
+
+from raybatch.cli.options import output_option, set_option
+
+
+@click.command()
+@click.argument("job")
+@output_option
+@set_option
+def plan(job: str, output: str | None, overrides: tuple[str, ...]) -> None:
+    """Check JOB and say what a run would compute, and why.
+
+    Loads no weights, starts no Ray and writes nothing to the output folder.
+    """
+    from raybatch.job import load_job
+    from raybatch.pipeline.preview import preview
+    from raybatch.report.terminal import say, show_table
+
+    found = preview(load_job(job, overrides, output))
+    passes = ([p.name, p.why, ", ".join(p.scores) or "(embeddings)"] for p in found.passes)
+    show_table(["pass", "computes", "for the scores"], passes, text_columns=3)
+    show_table(
+        ["corpus", "rows", "to compute", "to reuse", "unreadable"], map(astuple, found.corpora)
+    )
+    say(f"Model: {found.model}, at precision {found.precision}")
+    say(f"Detector: {found.detector}")
+    say(f"Actors: {found.actors}")
+    if found.warning:
+        click.echo(f"Warning: {found.warning}", err=True)
+
+
+@click.command()
+@click.argument("output", metavar="OUT")
+def status(output: str) -> None:
+    """Show how far the run in the output folder OUT has come."""
+    from raybatch import files
+    from raybatch.report.terminal import print_datasets, say
+    from raybatch.store.output import Output
+
+    found = Output(files.absolute(output, ".")).status()
+    manifest, holder = found.manifest, found.holder
+    if holder:
+        say(f"State: running since {manifest['started']}, as process {holder.pid} on {holder.host}")
+        say(f"Now: {holder.activity}")
+    elif found.report:
+        say(f"State: done at {manifest['ended']}\n")
+        print_datasets(found.report)
+    else:
+        died = f"The run that started at {manifest['started']} was killed, or lost its machine."
+        say(
+            f"State: {'failed' if manifest['error'] else 'interrupted'}. {manifest['error'] or died}"
+        )
+        say("The same command resumes it.")

@@ -1,0 +1,151 @@
+"""The driver's handle on one gang: a placement group, its actors, and the call they are in.
+
+A gang is never used again after an error. A member that has raised leaves its peers inside a
+collective, and its next call would pair with that one and return wrong numbers as a success.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raybatch.cluster.member import Member, Pulse, Seat
+from raybatch.cluster.shape import Shape
+from raybatch.cluster.tasks import cause_of, own_error
+
+PULSE_S = 0.5
+SETUP_FACTOR = 10  # starting and loading give no pulse, and may take this many timeouts
+
+
+class GangFailure(Exception):
+    """A member raised, died or froze."""
+
+
+class Gang:
+    """Nothing here blocks: `poll` moves the gang through the calls that were queued for it."""
+
+    def __init__(self, shape: Shape, timeout_s: float) -> None:
+        self._shape, self._timeout_s = shape, timeout_s
+        bundle = {"CPU": shape.cpus} | ({"GPU": shape.gpus} if shape.gpus else {})
+        self._group = placement_group([bundle] * shape.actors, strategy="PACK")
+        self._actors: list[Any] = []
+        self._steps: deque[Callable[[], None]] = deque([self._spawn, self._join])
+        self.seats: list[Seat] = []
+        self.results: list[Any] = []  # of the last call, for each actor
+        self._begin([self._group.ready()], float("inf"))
+
+    @property
+    def placed(self) -> bool:
+        return bool(self._actors)
+
+    @property
+    def backend(self) -> str | None:
+        if len(self.seats) < 2:
+            return None
+        return "nccl" if all(seat.device == "cuda" for seat in self.seats) else "gloo"
+
+    def call(self, method: str, *arguments: Any, setup: bool = False) -> None:
+        """Queue a call to every actor."""
+
+        def step() -> None:
+            calls = [getattr(actor, method).remote(*arguments) for actor in self._actors]
+            self._begin(calls, self._timeout_s * (SETUP_FACTOR if setup else 1))
+
+        self._steps.append(step)
+
+    def poll(self) -> bool:
+        """Whether every queued call has ended. Raises `GangFailure` if one cannot."""
+        while True:
+            ended, self.waiting = ray.wait(self._calls, num_returns=len(self._calls), timeout=0)
+            self._raise_errors(ended)
+            if self.waiting:
+                self._watch()
+                return False
+            self.results = ray.get(self._calls)
+            if not self._steps:
+                return True
+            self._steps.popleft()()
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        remove_placement_group(self._group)
+
+    def _begin(self, calls: list[Any], patience_s: float) -> None:
+        self._calls = self.waiting = calls
+        self._patience_s = patience_s
+        self._moved = self._asked = time.monotonic()
+        self._asking: dict[int, Any] = {}
+        self._pulses: dict[int, Pulse] = {}
+        self.rows_done = 0
+
+    def _spawn(self) -> None:
+        self._actors = [
+            Member.options(  # type: ignore[attr-defined]
+                num_cpus=self._shape.cpus,
+                num_gpus=self._shape.gpus,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
+            ).remote()
+            for bundle in range(self._shape.actors)
+        ]
+        self._begin([a.seat.remote() for a in self._actors], self._timeout_s * SETUP_FACTOR)
+
+    def _join(self) -> None:
+        self.seats = self.results
+        if self.backend:
+            # Longer than the driver's patience, so that the driver names the member that froze.
+            terms = len(self._actors), self.backend, 2 * self._timeout_s
+            calls = [a.join.remote(self._actors[0], r, *terms) for r, a in enumerate(self._actors)]
+            self._begin(calls, self._timeout_s * SETUP_FACTOR)
+
+    def _raise_errors(self, ended: list[Any]) -> None:
+        errors = {}
+        for rank, call in enumerate(self._calls):
+            try:
+                if call in ended:
+                    ray.get(call)
+            except RayError as error:
+                if refusal := own_error(error):
+                    raise refusal from error
+                errors[rank] = error
+        if errors:
+            # The peers of a member that died raise too; its death is the cause.
+            rank = min(errors, key=lambda r: isinstance(errors[r], RayTaskError))
+            raise GangFailure(f"{self._name(rank)} failed: {cause_of(errors[rank])}")
+
+    def _watch(self) -> None:
+        now = time.monotonic()
+        if not self.placed or now - self._asked < PULSE_S:
+            return
+        # Time that the driver itself spent elsewhere, or asleep, is not held against the gang.
+        self._moved += max(0, now - self._asked - 4 * PULSE_S)
+        self._asked = now
+        silent = [rank for rank in range(len(self._actors)) if not self._take_pulse(rank, now)]
+        self.rows_done = self._pulses.get(0, Pulse(0, 0)).rows
+        if now - self._moved > self._patience_s:
+            raise GangFailure(
+                f"{self._name(silent[0]) if silent else 'The gang'} made no progress for "
+                f"{self._patience_s:g} s (see resources.timeout_s)"
+            )
+
+    def _take_pulse(self, rank: int, now: float) -> bool:
+        """Whether the actor has answered. If so, it is asked again."""
+        if rank in self._asking:
+            if not ray.wait([self._asking[rank]], timeout=0)[0]:
+                return False
+            try:
+                pulse = ray.get(self._asking[rank])
+            except RayError as error:
+                raise GangFailure(f"{self._name(rank)} failed: {cause_of(error)}") from error
+            if pulse != self._pulses.setdefault(rank, pulse):
+                self._pulses[rank], self._moved = pulse, now
+        self._asking[rank] = self._actors[rank].pulse.remote()
+        return True
+
+    def _name(self, rank: int) -> str:
+        return f"Actor {rank}" + (f" on {self.seats[rank].host}" if self.seats else "")

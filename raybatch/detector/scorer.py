@@ -1,0 +1,82 @@
+"""From pass results to the output's columns. Batch jobs and `Detector` share this one way."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch.detector.method import Method
+from raybatch.passes import FloatArray, Pass, PassResult, to_arrow
+from raybatch.scores import SCORES, Density, Fitted, column_names, conformal, ranking
+
+# The pass that each optional column comes from, in order of preference.
+_OUTPUT = (Pass.ENSEMBLE, Pass.DECODER)
+_EMBEDDINGS = {"embedding_enc": Pass.ENCODER, "embedding_dec": Pass.DECODER}
+
+
+@dataclass(frozen=True)
+class Scorer:
+    method: Method
+    identity: str  # names the method, the fit rows and the calibration rows
+    densities: Mapping[str, Density] = field(default_factory=dict)
+    calibration: Mapping[str, FloatArray] = field(default_factory=dict)  # sorted, for each score
+    rows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # counts, by role
+
+    @property
+    def calibration_rows(self) -> int:
+        return len(self.calibration.get(self.method.flag_score, ()))
+
+    @property
+    def can_flag(self) -> bool:
+        return self.calibration_rows >= conformal.rows_needed(self.method.flag_rate)
+
+    def schema(self, embeddings: bool = False) -> pa.Schema:
+        passes = self.method.passes | {Pass.ENCODER}
+        scores = [column for name in self.method.recipe.scores for column in column_names(name)]
+        fields = dict.fromkeys([*scores, "p_value"], pa.float64())
+        fields |= {"flagged": pa.bool_(), "n_tokens": pa.int32(), "truncated": pa.bool_()}
+        fields["error"] = pa.string()
+        if passes.intersection(_OUTPUT):
+            fields["output"] = pa.string()
+        if embeddings:
+            fields |= {c: pa.list_(pa.float32()) for c, p in _EMBEDDINGS.items() if p in passes}
+        return pa.schema(fields)
+
+    def table(
+        self, results: Mapping[Pass, PassResult], errors: pa.Array, embeddings: bool = False
+    ) -> pa.Table:
+        """A row for each of `errors`. `results` covers the rows whose error is null."""
+        scored = errors.is_null().to_numpy(zero_copy_only=False)
+        position = pa.array(np.cumsum(scored) - 1, mask=~scored)
+        values = self._values(results) if scored.any() else {}
+        schema = self.schema(embeddings)
+        columns = {
+            f.name: to_arrow(values[f.name]).cast(f.type).take(position)
+            if f.name in values
+            else pa.nulls(len(errors), f.type)
+            for f in schema
+        }
+        return pa.table(columns | {"error": errors}, schema)
+
+    def _values(self, results: Mapping[Pass, PassResult]) -> dict[str, np.ndarray]:
+        values: dict[str, np.ndarray] = {}
+        for name in self.method.recipe.scores:
+            score = SCORES[name]
+            result = results[score.needs]
+            if isinstance(score, Fitted):
+                values[name] = self.densities[name].distance(vars(result)["embedding"])
+            else:
+                values |= score.columns(result)
+        if self.can_flag:
+            name = self.method.flag_score
+            p_value = conformal.p_values(self.calibration[name], ranking(name, pa.table(values)))
+            values |= {"p_value": p_value, "flagged": p_value <= self.method.flag_rate}
+        values |= {"n_tokens": result.n_tokens, "truncated": result.truncated}
+        for source in reversed(_OUTPUT):
+            if source in results:
+                values["output"] = vars(results[source])["output"]
+        for column, source in _EMBEDDINGS.items():
+            if source in results:
+                values[column] = vars(results[source])["embedding"]
+        return values

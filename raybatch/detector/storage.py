@@ -1,0 +1,124 @@
+"""The `detector/` folder: `detector.json`, and one safetensors file that it names."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from raybatch import files
+from raybatch.detector.method import Method
+from raybatch.detector.scorer import Scorer
+from raybatch.errors import JobError
+from raybatch.job import Recipe
+from raybatch.scores import Density
+from raybatch.store.output import check_format
+
+FORMAT = 1
+_INDEX = "detector.json"
+
+
+def save(scorer: Scorer, folder: str) -> None:
+    """The index is published last, so a reader finds the old detector or the new one."""
+    arrays = {f"{name}.calibration": values for name, values in scorer.calibration.items()}
+    for name, density in scorer.densities.items():
+        arrays |= {f"{name}.mean": density.mean, f"{name}.whitening": density.whitening}
+    content = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
+    arrays_name = f"{hashlib.blake2b(content, digest_size=8).hexdigest()}.safetensors"
+    method = scorer.method
+    files.publish(files.join(folder, arrays_name), content)
+    index = {
+        "format": FORMAT,
+        "identity": scorer.identity,
+        "recipe": method.recipe.settings(),
+        "checkpoints": method.checkpoints(),
+        "passes": {name: method.ingredients(name) for name in sorted(method.passes)},
+        "rows": scorer.rows,
+        "notes": {name: density.notes for name, density in scorer.densities.items()},
+        "arrays": arrays_name,
+    }
+    files.publish_json(files.join(folder, _INDEX), index)
+    for entry in files.entries(folder):
+        if entry.base_name not in (_INDEX, arrays_name):
+            files.remove(files.join(folder, entry.base_name))
+
+
+@dataclass(frozen=True)
+class SavedDetector:
+    folder: str
+    index: dict[str, Any]
+
+    @classmethod
+    def find(cls, folder: str) -> "SavedDetector | None":
+        path = files.join(folder, _INDEX)
+        try:
+            if not files.exists(path):
+                return None
+            index = dict(files.read_json(path))
+        except (OSError, ValueError, TypeError) as error:
+            raise JobError(f"Cannot read the detector {path}: {error}") from error
+        check_format(index, FORMAT, folder)
+        return cls(folder, index)
+
+    @classmethod
+    def open(cls, folder: str) -> "SavedDetector":
+        if saved := cls.find(folder):
+            return saved
+        raise JobError(
+            f"There is no detector at {folder}: name the `detector` folder of an output."
+        )
+
+    def scorer(self, method: Method) -> Scorer:
+        """The fitted state, for a method that is known to match it."""
+        path = files.join(self.folder, self.index["arrays"])
+        try:
+            arrays = safetensors.numpy.load(files.read_bytes(path))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise JobError(f"Cannot read the detector's arrays, {path}: {error}") from error
+        densities = {
+            name: Density(arrays[f"{name}.mean"], arrays[f"{name}.whitening"], tuple(notes))
+            for name, notes in self.index["notes"].items()
+        }
+        calibration = {
+            key.removesuffix(".calibration"): values
+            for key, values in arrays.items()
+            if key.endswith(".calibration")
+        }
+        return Scorer(method, self.index["identity"], densities, calibration, self.index["rows"])
+
+    def restore(self, settings: Mapping[str, Any]) -> Scorer:
+        """The detector with `settings` over its own. They may move a model, but not change it."""
+        own = self.index["recipe"]
+        merged = dict(own)
+        for key, value in settings.items():
+            if value not in ("auto", ["all"]):
+                merged[key] = (own[key] or {}) | value if isinstance(value, dict) else value
+        revisions = {name: found["revision"] for name, found in self.index["checkpoints"].items()}
+        method = Method.bind(Recipe.model_validate(merged), revisions)
+        if unknown := [name for name in method.recipe.scores if name not in own["scores"]]:
+            raise JobError(
+                f"The detector {self.folder} has no score {unknown[0]}. "
+                f"It has {', '.join(own['scores'])}."
+            )
+        method.check_scores()
+        self._refuse_changes(method)
+        return self.scorer(method)
+
+    def _refuse_changes(self, method: Method) -> None:
+        changed = {
+            key
+            for name in method.passes
+            for key in method.changes(name, self.index["passes"][name])
+        }
+        if method.recipe.rde.model_dump() != self.index["recipe"]["rde"]:
+            changed.add("rde")
+        names = {"model": [method.model], "ensemble": method.members}
+        for key in sorted(changed - {"version"}):
+            now = ", ".join(checkpoint.name for checkpoint in names.get(key, ()))
+            what = f"other weights than those of {now}" if now else f"another `{key}` setting"
+            raise JobError(
+                f"The detector {self.folder} was fitted with {what}. "
+                "Use what it was fitted with, or fit a new one."
+            )

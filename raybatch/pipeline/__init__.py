@@ -1,0 +1,1 @@
+"""A run, from the job to the report. `run.py` reads top to bottom; the rest are its steps."""

@@ -1,0 +1,104 @@
+"""`raybatch plan`: the run's own first steps, done in this process and in a temporary folder."""
+
+import tempfile
+from dataclasses import dataclass
+
+from raybatch import files
+from raybatch.job import Job
+from raybatch.pipeline.backlog import Backlog, saved_detector
+from raybatch.pipeline.plan import Plan, make_plan
+from raybatch.scores import SCORES
+from raybatch.store.output import Output
+from raybatch.store.segments import list_segments
+
+
+@dataclass(frozen=True)
+class PassPreview:
+    name: str
+    scores: list[str]
+    why: str
+
+
+@dataclass(frozen=True)
+class CorpusPreview:
+    name: str
+    rows: int
+    compute: int
+    reuse: int
+    unreadable: int
+
+
+@dataclass(frozen=True)
+class Preview:
+    model: str
+    precision: str
+    passes: list[PassPreview]
+    corpora: list[CorpusPreview]
+    detector: str
+    actors: str
+    warning: str | None
+
+
+def preview(job: Job) -> Preview:
+    plan = make_plan(job)
+    with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
+        output = Output(job.output or files.join(scratch, "output"))
+        scorer = plan.detector or saved_detector(plan, output)
+        backlog = Backlog(plan, output, scratch, map, refit=scorer is None)
+        passes = _passes(plan, output)
+    corpora = _corpora(plan, backlog, fitting=scorer is None)
+    if scorer:
+        detector = f"{job.detector or 'the saved one'}, with no new fit"
+    else:
+        detector = "fitted anew" + (
+            ": its scores, settings or files changed" if plan.earlier else ""
+        )
+    return Preview(
+        model=plan.method.model.name,
+        precision=plan.method.recipe.precision,
+        passes=passes,
+        corpora=corpora,
+        detector=detector,
+        actors=_actors(plan) if any(corpus.compute for corpus in corpora) else "none",
+        warning=plan.require_calibration(
+            scorer.calibration_rows if scorer else backlog.readable("calibration")
+        ),
+    )
+
+
+def _passes(plan: Plan, output: Output) -> list[PassPreview]:
+    previews = []
+    for name, folder in plan.result_folders(output).items():
+        earlier = plan.earlier.get("passes", {}).get(name)
+        if list_segments(folder):
+            why = "rows whose text is not stored yet"
+        elif earlier and (changes := plan.method.changes(name, earlier)):
+            why = f"every row: {', '.join(changes)} changed"
+        else:
+            why = "every row: nothing is stored yet"
+        scores = [score for score in plan.method.recipe.scores if SCORES[score].needs == name]
+        previews.append(PassPreview(name, scores, why))
+    return previews
+
+
+def _corpora(plan: Plan, backlog: Backlog, fitting: bool) -> list[CorpusPreview]:
+    groups = [plan.fit, plan.calibration] if fitting else []
+    previews = []
+    for sources in filter(None, [*groups, *plan.datasets.values()]):
+        role = sources[0].role
+        shards = [shard for source in sources for shard in backlog.shards(source)]
+        rows, unreadable = sum(s.rows for s in shards), sum(s.unreadable for s in shards)
+        compute = sum(item.to_compute for item in backlog.items if item.role == role)
+        name = role.removeprefix("datasets.") if "." in role else f"({role})"
+        previews.append(CorpusPreview(name, rows, compute, rows - unreadable - compute, unreadable))
+    return previews
+
+
+def _actors(plan: Plan) -> str:
+    members, wanted = plan.method.ensemble_size, plan.job.resources
+    limit = "as many as fit" if wanted.actors == "auto" else f"{wanted.actors} in all"
+    if members == 1:
+        return f"1 is enough; {limit}"
+    if wanted.members_per_actor == "auto":
+        return f"for {members} members, gangs of up to {members} on GPUs or 1 on CPUs; {limit}"
+    return f"for {members} members, gangs of {-(-members // wanted.members_per_actor)}; {limit}"

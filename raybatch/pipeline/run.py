@@ -1,0 +1,109 @@
+"""The whole run: plan, find what is left to do, fit, calibrate, score, report."""
+
+import logging
+from importlib.metadata import version
+from typing import Any
+
+from raybatch import __version__, files
+from raybatch.cluster.placement import check_visible
+from raybatch.cluster.pool import Pool
+from raybatch.cluster.session import session
+from raybatch.cluster.tasks import run_tasks
+from raybatch.detector import storage
+from raybatch.errors import JobError, RunError
+from raybatch.job import Job
+from raybatch.pipeline.backlog import Backlog, saved_detector
+from raybatch.pipeline.clock import Clock
+from raybatch.pipeline.crew import Crew
+from raybatch.pipeline.fitting import fit_detector
+from raybatch.pipeline.plan import Plan, make_plan
+from raybatch.pipeline.reclaim import reclaim_results
+from raybatch.pipeline.reporting import findings
+from raybatch.pipeline.scoring import score_datasets
+from raybatch.pipeline.verify import verify_gang
+from raybatch.report import drift
+from raybatch.store.lease import Lease
+from raybatch.store.output import Output, now
+
+log = logging.getLogger("raybatch")
+
+REPORT_FORMAT = 1
+_LIBRARIES = ("numpy", "pyarrow", "ray", "scikit-learn", "torch", "transformers")
+
+
+def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> dict[str, Any]:
+    clock = Clock()
+    if not job.output:
+        raise JobError("The job has no output folder: set `output`, or give -o.")
+    plan, output = make_plan(job), Output(job.output)
+    versions = {"raybatch": __version__} | {name: version(name) for name in _LIBRARIES}
+    facts = {"job": job.settings(), "models": plan.method.checkpoints(), "versions": versions}
+    try:
+        with output.open(**facts) as lease, session(address):
+            check_visible([lease.path, *plan.inputs()])
+            with Pool(plan.method.ensemble_size, job.resources) as pool:
+                plan = _settle_precision(plan, output, pool)
+                agreement = verify_gang(pool, plan.method) if job.resources.verify else None
+                report = _score(plan, output, lease, pool, clock)
+            if reclaim:
+                lease.activity = "reclaiming stored results"
+                scratch = files.join(output.scratch(lease.run), "reclaim")
+                reclaim_results(plan, output, scratch, run_tasks)
+            cluster = {"gangs": pool.seatings, "rebuilt": pool.rebuilt, "agreement": agreement}
+            report |= {"cluster": cluster, "timing": clock.read()}
+            files.publish_json(output.path("report.json"), report)
+            drift.record_run(output.path("history"), report)
+            _refuse_to_call_it_done(report)
+    except OSError as error:
+        raise RunError(
+            f"{error}. Once that is mended, the same command resumes the run."
+        ) from error
+    return report
+
+
+def _settle_precision(plan: Plan, output: Output, pool: Pool) -> Plan:
+    """`auto` is settled by the first run's devices, and from then on by the manifest."""
+    if plan.method.recipe.precision == "auto":
+        plan = plan.at_precision(pool.native_precision())
+    passes = {name: plan.method.ingredients(name) for name in sorted(plan.passes)}
+    output.record(precision=plan.method.recipe.precision, passes=passes)
+    return plan
+
+
+def _score(plan: Plan, output: Output, lease: Lease, pool: Pool, clock: Clock) -> dict[str, Any]:
+    scorer = plan.detector or saved_detector(plan, output)
+
+    lease.activity = "reading the corpora"
+    with clock.charge("score_s"):
+        backlog = Backlog(plan, output, output.scratch(lease.run), run_tasks, refit=scorer is None)
+        output.remember_counts(backlog.counts)
+        if scorer is None:  # too few rows are refused now, and not after the fit
+            plan.require_calibration(backlog.readable("calibration"))
+        backlog.deliver()
+
+    crew = Crew(pool, run_tasks, plan.result_folders(output), lease)
+    crew.get_ready(plan.method, backlog.items)
+
+    with clock.charge("fit_s"):
+        scorer = scorer or fit_detector(plan, backlog, crew)
+        if warning := plan.require_calibration(scorer.calibration_rows):
+            log.warning("%s", warning)
+        storage.save(scorer, output.path("detector"))
+
+    with clock.charge("score_s"):
+        scored = score_datasets(scorer, plan.job.embeddings, backlog, crew, output)
+
+    lease.activity = "reporting"
+    with clock.charge("report_s"):
+        found = findings(plan.job, scorer, scored, output, run_tasks)
+    head = {"format": REPORT_FORMAT, "run": lease.run, "ended": now()}
+    for role, counts in scorer.rows.items():
+        found[role] = {**counts, "computed": sum(item.to_compute for item in backlog.of(role))}
+    return head | {"precision": plan.method.recipe.precision} | found
+
+
+def _refuse_to_call_it_done(report: dict[str, Any]) -> None:
+    for name, figures in report["datasets"].items():
+        if figures["rows"] and figures["failed"] == figures["rows"]:
+            reason = max(figures["errors"], key=figures["errors"].get)
+            raise RunError(f"No row of the dataset {name} could be scored. Most often: {reason}.")

@@ -1,0 +1,126 @@
+"""Cutting corpora into shards.
+
+A source is what one task reads from start to end: usually one file. The task writes the source's
+rows, with their keys, as Arrow shards in the run's scratch folder. Nothing later needs to know
+what format they came in.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import pyarrow as pa
+
+from raybatch import __version__, corpus, files
+from raybatch.job import Corpus, Job
+from raybatch.pipeline.holdout import held_out_keys, rows_among, shared_keys
+from raybatch.store.keys import KEY, row_keys
+from raybatch.store.tables import write_table
+
+
+@dataclass(frozen=True)
+class Source:
+    role: str  # "fit", "calibration" or "datasets.<name>"
+    files: tuple[corpus.CorpusFile, ...]
+    stamps: tuple[str, ...]
+    layout: corpus.Layout
+    schema: pa.Schema
+    rows: int | None
+    sample: int | None
+    seed: int
+    shard_rows: int
+    permute: bool = False
+    held_out: bool | None = None  # only the held-out rows, only the others, or (None) all
+    apart_from: tuple["Source", ...] = ()  # leave out the texts that these hold
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes whenever the source's shards might."""
+        facts = {f.name: getattr(self, f.name) for f in fields(self)}
+        facts["apart_from"] = [source.digest for source in self.apart_from]
+        return files.digest(__version__, facts)
+
+    def shard_path(self, scratch: str, number: int) -> str:
+        return files.join(scratch, "shards", f"{self.digest}-{number}.arrow")
+
+    def read(self) -> Iterator[pa.RecordBatch]:
+        """The rows, with their keys as the first column."""
+        batches = self._keyed()
+        if self.held_out is not None:
+            batches = rows_among(batches, held_out_keys(self._keyed()), self.held_out)
+        if self.apart_from:
+            others = (batch for source in self.apart_from for batch in source.read())
+            batches = rows_among(batches, shared_keys(self._keyed(), others), False)
+        return batches
+
+    def _keyed(self) -> Iterator[pa.RecordBatch]:
+        for batch in corpus.read(
+            self.files, self.layout, self.schema, rows=self.rows, sample=self.sample, seed=self.seed
+        ):
+            keys = row_keys(batch["text"].to_pylist(), self.seed if self.permute else None)
+            yield batch.add_column(0, "key", keys)
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    number: int  # within its source
+    rows: int
+    unreadable: int  # rows with an error, such as a blank text
+
+
+def whole(role: str, given: Corpus, job: Job) -> Source:
+    """A corpus as one source. Checks that its files and columns are there."""
+    layout = corpus.Layout(
+        text=given.text,
+        id=given.id,
+        reference=given.reference,
+        keep=tuple(given.keep),
+        delimiter=given.delimiter,
+        encoding=given.encoding,
+        skip_rows=given.skip_rows,
+    )
+    found = tuple(corpus.find_files(given.path, outside=job.output))
+    # Stamped before anything is read: a file that changes meanwhile is read again next time.
+    with ThreadPoolExecutor(16) as pool:
+        stamps = tuple(pool.map(files.stamp, (file.path for file in found)))
+    schema = corpus.inspect(found, layout)
+    return Source(
+        role, found, stamps, layout, schema, given.rows, given.sample, job.seed, job.shard_rows
+    )
+
+
+def by_file(source: Source) -> list[Source]:
+    """A source for each file, unless the rows are chosen across files."""
+    if source.rows or source.sample or source.held_out is not None:
+        return [source]
+    pairs = zip(source.files, source.stamps, strict=True)
+    return [replace(source, files=(file,), stamps=(stamp,)) for file, stamp in pairs]
+
+
+def cut(scratch: str, job: tuple[Source, Collection[int]]) -> list[list[int]]:
+    """Write a source's shards, except those numbered as finished.
+
+    Returns each shard's count of rows and of unreadable rows.
+    """
+    source, finished = job
+    counts = []
+    for number, table in enumerate(_in_tables_of(source.shard_rows, source.read(), source.schema)):
+        counts.append([len(table), table["key"].null_count])
+        if number not in finished:
+            write_table(source.shard_path(scratch, number), table)
+    return counts
+
+
+def _in_tables_of(
+    size: int, batches: Iterable[pa.RecordBatch], schema: pa.Schema
+) -> Iterator[pa.Table]:
+    """An empty source gives one empty table, so that its dataset's output still has a schema."""
+    rest, any_yet = schema.insert(0, pa.field("key", KEY)).empty_table(), False
+    for batch in batches:
+        rest = pa.concat_tables([rest, pa.Table.from_batches([batch])])
+        while len(rest) >= size:
+            yield rest[:size]
+            rest, any_yet = rest[size:], True
+    if len(rest) or not any_yet:
+        yield rest

@@ -1,0 +1,1 @@
+"""Findings from stored scores: metrics, drift, and the terminal's tables."""

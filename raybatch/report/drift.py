@@ -1,0 +1,84 @@
+"""Has a dataset moved? Its scores against the calibration rows', and against earlier runs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from raybatch import files
+from raybatch.passes import FloatArray
+from raybatch.report.summary import Standing
+
+FORMAT = 1
+RUNS_SHOWN = 30
+
+
+def shift(standing: Standing, calibration: FloatArray) -> dict[str, float]:
+    """One score against the calibration rows. Without drift the mean percentile is 0.5."""
+    from scipy.special import kolmogorov
+
+    rows = int(standing.histogram.sum())
+    expected = Standing.of(calibration, calibration).histogram
+    gaps = standing.histogram.cumsum() / rows - expected.cumsum() / len(calibration)
+    distance = float(np.abs(gaps).max())
+    effective_rows = rows * len(calibration) / (rows + len(calibration))
+    return {
+        "mean_percentile": standing.total / rows,
+        "ks": distance,
+        "ks_p_value": float(kolmogorov(distance * math.sqrt(effective_rows))),
+    }
+
+
+def flagged_p_value(flagged: int, rows: int, calibration_rows: int, rate: float) -> float:
+    """The chance of so many flags, or more, if the rows were drawn like the calibration rows.
+
+    The threshold is itself a draw, the k-th highest calibration score. A flag is a row above it,
+    so there are at least `flagged` if the highest `flagged + k - 1` scores of both sets together
+    hold that many of the dataset's: a hypergeometric tail.
+    """
+    from scipy.stats import hypergeom
+
+    if not flagged:
+        return 1.0
+    k = np.count_nonzero(np.arange(1, calibration_rows + 1) / (1 + calibration_rows) <= rate)
+    return float(hypergeom.cdf(k - 1, rows + calibration_rows, calibration_rows, flagged + k - 1))
+
+
+def record_run(folder: str, report: Mapping[str, Any]) -> None:
+    """Leave the few figures that later runs compare themselves with."""
+    datasets = {
+        name: {key: dataset[key] for key in ("rows", "failed", "computed", "flagged_share")}
+        | {
+            "mean_percentile": {
+                s: v["mean_percentile"] for s, v in report["drift"][name]["scores"].items()
+            }
+        }
+        for name, dataset in report["datasets"].items()
+    }
+    summary = {key: report[key] for key in ("run", "ended", "flag")} | {"datasets": datasets}
+    files.publish_json(files.join(folder, f"{report['run']}.json"), {"format": FORMAT} | summary)
+
+
+def earlier_runs(folder: str) -> list[dict[str, Any]]:
+    """The latest summaries, oldest first."""
+    names = [e.base_name for e in files.entries(folder) if e.base_name.endswith(".json")]
+    return [files.read_json(files.join(folder, name)) for name in names[-RUNS_SHOWN:]]
+
+
+def trend(
+    dataset: str, flag: Mapping[str, Any], runs: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """A dataset's figures in earlier runs, and whether each flagged by tonight's threshold."""
+
+    def same_threshold(other: Mapping[str, Any]) -> bool:
+        if None in (flag["threshold"], other["threshold"]) or flag["score"] != other["score"]:
+            return False
+        return math.isclose(flag["threshold"], other["threshold"], rel_tol=1e-3)
+
+    return [
+        {"run": run["run"], "ended": run["ended"], "comparable": same_threshold(run["flag"])}
+        | run["datasets"][dataset]
+        for run in runs
+        if dataset in run["datasets"]
+    ]

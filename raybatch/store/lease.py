@@ -1,0 +1,116 @@
+"""One run at a time in an output folder, with no need for an atomic rename or a lock.
+
+A run writes a claim of its own and then lists the claims. Of two runs that overlap, at least one
+sees the other, on a disk and in S3 alike.
+"""
+
+import logging
+import os
+import random
+import socket
+import threading
+import time
+import uuid
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+
+import psutil
+
+from raybatch import files
+from raybatch.errors import JobError, RunError
+
+log = logging.getLogger("raybatch")
+
+RENEW_S = 2
+EXPIRY_S = 60
+TRIES = 3
+
+
+@dataclass(frozen=True)
+class Claim:
+    host: str
+    pid: int
+    process_started: float  # tells the holder from a later process with the same id
+    renewed: float
+    activity: str
+
+    def is_live(self) -> bool:
+        if self.host != socket.gethostname():
+            return time.time() - self.renewed < EXPIRY_S
+        try:
+            holder = psutil.Process(self.pid)
+            same = abs(holder.create_time() - self.process_started) < 2
+            return bool(same and holder.status() != psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:
+            return False
+
+
+def read_claims(folder: str) -> dict[str, Claim]:
+    claims = {}
+    for entry in files.entries(folder):
+        if entry.base_name.endswith(".json"):
+            path = files.join(folder, entry.base_name)
+            try:
+                claims[path] = Claim(**files.read_json(path))
+            except FileNotFoundError:
+                continue  # released since the listing
+    return claims
+
+
+class Lease:
+    """This run's claim: taken on entry, renewed in the background, released on exit."""
+
+    def __init__(self, folder: str, output: str) -> None:
+        self.run = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:6]}"
+        self.path = files.join(folder, f"{self.run}.json")
+        self.activity = "starting"  # shown by `raybatch status`
+        self._folder, self._output = folder, output
+        self._lost = False
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._keep, daemon=True)
+
+    def __enter__(self) -> "Lease":
+        for _ in range(TRIES):
+            self._write()
+            others = {p: claim for p, claim in read_claims(self._folder).items() if p != self.path}
+            holder = next((claim for claim in others.values() if claim.is_live()), None)
+            if holder is None:
+                for path in others:
+                    files.remove(path)
+                self._renewer.start()
+                return self
+            files.remove(self.path)
+            time.sleep(random.uniform(0, 0.3))  # two runs that start together both step back
+        assert holder
+        raise JobError(
+            f"{self._output} is in use by another run (process {holder.pid} on {holder.host}). "
+            "Wait for it to end, or choose another output."
+        )
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._renewer.join()
+        files.remove(self.path)
+
+    @property
+    def lost(self) -> bool:
+        return self._lost
+
+    def check(self) -> None:
+        if self._lost:
+            raise RunError(f"This run's claim on {self._output} expired, and another run took it.")
+
+    def _keep(self) -> None:
+        while not self._released.wait(RENEW_S):
+            try:
+                if not files.exists(self.path):
+                    self._lost = True
+                    return
+                self._write()
+            except OSError as error:
+                log.warning("Cannot renew the claim on %s: %s", self._output, error)
+
+    def _write(self) -> None:
+        started = psutil.Process().create_time()
+        claim = Claim(socket.gethostname(), os.getpid(), started, time.time(), self.activity)
+        files.publish_json(self.path, asdict(claim))

@@ -1,0 +1,120 @@
+"""The layout of an output folder, and the manifest that says what state it is in."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from raybatch import files
+from raybatch.errors import JobError
+from raybatch.passes import Pass
+from raybatch.store.lease import Claim, Lease, read_claims
+
+log = logging.getLogger("raybatch")
+
+FORMAT = 1
+_CLAIMS = ".claims"
+
+
+@dataclass(frozen=True)
+class Status:
+    manifest: dict[str, Any]
+    holder: Claim | None  # the run that is at work in the folder
+    report: dict[str, Any] | None  # of the last run, if it finished
+
+
+@dataclass(frozen=True)
+class Output:
+    root: str
+
+    def path(self, *names: str) -> str:
+        return files.join(self.root, *names)
+
+    def results(self, name: Pass, fingerprint: str) -> str:
+        return self.path("store", f"{name}-{fingerprint}")
+
+    def scratch(self, run: str) -> str:
+        return self.path("work", run)
+
+    def manifest(self) -> dict[str, Any]:
+        """Empty for a new folder. Refuses a folder that is not ours to write in."""
+        try:
+            names = {entry.base_name for entry in files.entries(self.root)}
+            manifest = (
+                files.read_json(self.path("manifest.json")) if "manifest.json" in names else {}
+            )
+        except (OSError, ValueError) as error:
+            raise JobError(f"Cannot use {self.root} as the output folder: {error}") from error
+        if all(name == _CLAIMS or files.is_draft(name) for name in names):
+            return {}
+        if not isinstance(manifest, dict) or manifest.get("tool") != "raybatch":
+            raise JobError(
+                f"{self.root} holds files, and is not a raybatch output folder. "
+                "Choose a new or empty one."
+            )
+        check_format(manifest, FORMAT, self.root)
+        return manifest
+
+    def record(self, **changes: Any) -> None:
+        manifest = {"tool": "raybatch", "format": FORMAT} | self.manifest() | changes
+        files.publish_json(self.path("manifest.json"), manifest)
+
+    @contextmanager
+    def open(self, **manifest: Any) -> Iterator[Lease]:
+        """Hold the folder for one run, and record how the run ends."""
+        with Lease(self.path(_CLAIMS), self.root) as lease:
+            self.record(
+                state="running", run=lease.run, started=now(), ended=None, error=None, **manifest
+            )
+            self._tidy()
+            try:
+                yield lease
+            except BaseException as error:
+                if not lease.lost:
+                    self._record_failure(error)
+                raise
+            lease.check()
+            self._tidy()
+            self.record(state="done", ended=now())
+
+    def status(self) -> Status:
+        manifest = self.manifest()
+        if not manifest:
+            raise JobError(f"No run has been started in {self.root}.")
+        holder = next((c for c in read_claims(self.path(_CLAIMS)).values() if c.is_live()), None)
+        done = manifest["state"] == "done"
+        return Status(manifest, holder, files.read_json(self.path("report.json")) if done else None)
+
+    def known_counts(self) -> dict[str, list[list[int]]]:
+        """The row counts of the shards of each source that the last run had, by its digest."""
+        path = self.path("store", "sources.json")
+        return dict(files.read_json(path)["shards"]) if files.exists(path) else {}
+
+    def remember_counts(self, counts: dict[str, list[list[int]]]) -> None:
+        files.publish_json(self.path("store", "sources.json"), {"format": FORMAT, "shards": counts})
+
+    def _record_failure(self, error: BaseException) -> None:
+        cause = str(error) if isinstance(error, Exception) else "The run was interrupted."
+        try:
+            self._tidy()  # first, as it frees space on a full disk
+            self.record(state="failed", ended=now(), error=cause)
+        except OSError as second:
+            log.warning("Cannot record the failure in %s: %s", self.root, second)
+
+    def _tidy(self) -> None:
+        files.remove(self.path("work"))
+        files.remove_drafts(self.root, spare=_CLAIMS)
+
+
+def check_format(stored: dict[str, Any], newest: int, where: str) -> None:
+    if stored.get("format") not in range(1, newest + 1):
+        raise JobError(
+            f"{where} is in format {stored.get('format')}, and this raybatch reads formats up to "
+            f"{newest}. Upgrade raybatch; nothing was changed."
+        )
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
