@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -88,32 +87,39 @@ class S3:
     bucket: str  # s3://name
 
 
+# It ends when its input closes, so it cannot outlive a test run that is killed.
+_MOTO = f"""
+import sys
+from moto.server import ThreadedMotoServer
+server = ThreadedMotoServer("{LOOPBACK}", port=0, verbose=False)
+server.start()
+print(server.get_host_and_port()[1], flush=True)
+sys.stdin.read()
+"""
+
+
 @contextmanager
 def s3_server():
     """Moto's S3 server, with one empty bucket. Enter it before starting the Ray that uses it."""
-    port, bucket = free_port(), f"test-{uuid.uuid4().hex[:8]}"
     env = {
-        "AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{port}",
-        "AWS_ENDPOINT_URL_S3": f"http://{LOOPBACK}:{port}",
         "AWS_REGION": "us-east-1",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-    command = [sys.executable, "-m", "moto.server", "--host", LOOPBACK, "--port", str(port)]
-    with (
-        patch.dict(os.environ, env),
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-    ):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", _MOTO], env=os.environ | env, **pipes) as server:
         try:
-            _wait_for(server, port)
-            fs.S3FileSystem(
-                endpoint_override=env["AWS_ENDPOINT_URL"],
-                region=env["AWS_REGION"],
-                allow_bucket_creation=True,
-            ).create_dir(bucket)
-            yield S3(env, f"s3://{bucket}")
+            port = server.stdout.readline()
+            assert port, "moto's server did not start: install the `dev` extra"
+            url, bucket = f"http://{LOOPBACK}:{int(port)}", f"test-{uuid.uuid4().hex[:8]}"
+            env |= {"AWS_ENDPOINT_URL": url, "AWS_ENDPOINT_URL_S3": url}
+            with patch.dict(os.environ, env):
+                fs.S3FileSystem(
+                    endpoint_override=url, region=env["AWS_REGION"], allow_bucket_creation=True
+                ).create_dir(bucket)
+                yield S3(env, f"s3://{bucket}")
         finally:
             server.kill()
 
@@ -129,12 +135,3 @@ def closed_port():
     with socket.socket() as holder:
         holder.bind((LOOPBACK, 0))
         yield holder.getsockname()[1]
-
-
-def _wait_for(server, port):
-    while server.poll() is None:
-        with socket.socket() as probe:
-            if probe.connect_ex((LOOPBACK, port)) == 0:
-                return
-        time.sleep(0.1)
-    raise RuntimeError(f"{' '.join(server.args)} ended with status {server.returncode}")

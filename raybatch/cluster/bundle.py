@@ -1,0 +1,118 @@
+"""What a submitted job takes with it: the package, the job, and the files it names relatively."""
+
+import json
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import raybatch
+from raybatch import files
+from raybatch.corpus import find_files
+from raybatch.errors import JobError
+from raybatch.job import Job, load_job, read_job
+from raybatch.job.schema import Key
+
+JOB_FILE = "job.json"
+MAX_BYTES = 90_000_000  # Ray's job server takes 100 MiB at most
+
+
+@dataclass(frozen=True)
+class Bundle:
+    job: Job  # with its paths as the cluster will see them
+    contents: dict[str, Path]  # the local file behind each name in the archive
+
+    def write(self, archive: Path) -> None:
+        settings = self.job.model_dump(mode="json", exclude_unset=True)
+        with zipfile.ZipFile(archive, "w") as target:
+            # Entries carry no dates, so that Ray knows a bundle that it has been sent before.
+            target.writestr(zipfile.ZipInfo(JOB_FILE), json.dumps(settings, indent=1))
+            for name, path in sorted(self.contents.items()):
+                try:
+                    content = path.read_bytes()
+                except OSError as error:
+                    raise JobError(f"Cannot read {path}: {error.strerror}.") from error
+                target.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+
+
+def bundle(job_file: str, overrides: Sequence[str] = (), output: str | None = None) -> Bundle:
+    written, located = read_job(job_file, overrides, output), load_job(job_file, overrides, output)
+    if not written.output or not _is_the_clusters(written.output):
+        given = f"'{written.output}' is relative" if written.output else "there is none"
+        raise JobError(
+            f"output: {given}, and a submitted job's working folder is deleted when it ends. "
+            "Give -o a URI, or an absolute path that all the cluster's nodes share."
+        )
+    places = iter(_paths(located))
+    contents: dict[str, Path] = {}
+
+    def relocate(key: Key, path: str) -> str:
+        here = next(places)
+        if key == ("data",):
+            return "."  # every path below it is rewritten
+        if _is_the_clusters(path) or path == here:  # a relative path that stays is a hub id
+            return path
+        is_under_data = key[-1] == "path" and here == files.absolute(path, located.data or "/")
+        if is_under_data and written.data and _is_the_clusters(written.data):
+            return files.join(written.data, path)
+        found = _find(key, here)
+        root = next(folder for folder in Path(here).parents if folder.is_dir())
+        # Named for the folder it came from, so that like names in two folders stay apart.
+        folder = Path("files", files.digest(str(root))[:8])
+        contents.update({str(folder / file.relative_to(root)): file for file in found})
+        return f"./{folder / Path(here).relative_to(root)}"
+
+    job = written.map_paths(relocate)
+    _check_size(list(contents.values()))
+    package = Path(raybatch.__file__).parent
+    code = {str(file.relative_to(package.parent)): file for file in _files_in(package)}
+    return Bundle(job, contents | code)
+
+
+def _is_the_clusters(path: str) -> bool:
+    return files.is_uri(path) or path.startswith(("/", "~"))
+
+
+def _paths(job: Job) -> list[str]:
+    found = []
+
+    def collect(_: Key, path: str) -> str:
+        found.append(path)
+        return path
+
+    job.map_paths(collect)
+    return found
+
+
+def _find(key: Key, path: str) -> list[Path]:
+    """The files of a corpus, a model or a detector."""
+    try:
+        if key[-1] == "path":
+            return [Path(file.path) for file in find_files([path])]
+        if not Path(path).is_dir():
+            raise JobError(f"There is no folder {path}.")
+    except JobError as error:
+        raise JobError(
+            f"{'.'.join(key)}: {error} A relative path is sent from this machine; name what is "
+            "on the cluster by its absolute path or URI."
+        ) from error
+    return _files_in(Path(path))
+
+
+def _files_in(path: Path) -> list[Path]:
+    """Hidden files stay behind: no job reads them, and they are where secrets are kept."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+    shown = [p for p in path.iterdir() if not p.name.startswith((".", "__pycache__"))]
+    return [file for inner in shown for file in _files_in(inner)]
+
+
+def _check_size(paths: list[Path]) -> None:
+    sizes = {path: path.stat().st_size for path in paths}
+    if sum(sizes.values()) > MAX_BYTES:
+        raise JobError(
+            f"The files that the job names by relative paths come to "
+            f"{sum(sizes.values()) / 1e6:,.0f} MB, and {MAX_BYTES / 1e6:.0f} MB can travel with "
+            f"it. Put the largest, {max(sizes, key=sizes.__getitem__)}, in object storage or on "
+            "the cluster's shared disk, and name it by its URI or absolute path."
+        )

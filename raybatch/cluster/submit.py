@@ -1,0 +1,102 @@
+"""Running a job through Ray's job server."""
+
+import asyncio
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import aiohttp
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from raybatch.cluster.bundle import JOB_FILE, Bundle
+from raybatch.cluster.join import CONNECT_TIMEOUT_S, token_refused
+from raybatch.cluster.private import reload_settings
+from raybatch.errors import JobError, RunError
+
+ENTRY_POINT = f"python -m raybatch run {JOB_FILE} --address auto"
+ANSWER_TIMEOUT_S = 120
+
+
+@dataclass(frozen=True)
+class Submission:
+    client: JobSubmissionClient
+    id: str
+
+    @property
+    def hint(self) -> str:
+        where = f"--address {self.client.get_address()} {self.id}"
+        return f"Follow it: ray job logs --follow {where}\nStop it:   ray job stop {where}"
+
+    def follow(self, show: Callable[[str], None]) -> int:
+        """Pass the job's log to `show` until the job ends, and return its exit status."""
+        try:
+            asyncio.run(self._stream(show))
+            while not (info := self.client.get_job_info(self.id)).status.is_terminal():
+                time.sleep(1)
+        except (OSError, RuntimeError, aiohttp.ClientError) as error:
+            raise RunError(
+                f"Lost the job server ({error}). The job may still be running.\n{self.hint}"
+            ) from error
+        if info.status == JobStatus.STOPPED:
+            raise RunError(f"The job {self.id} was stopped. The same command resumes it.")
+        if info.driver_exit_code is None:
+            raise RunError(f"The cluster could not run the job {self.id}: {info.message}")
+        code = int(info.driver_exit_code)
+        return code if code >= 0 else 128 - code  # killed by a signal, as a shell would put it
+
+    async def _stream(self, show: Callable[[str], None]) -> None:
+        async for text in self.client.tail_job_logs(self.id):
+            show(text)
+
+
+def submit(bundle: Bundle, url: str) -> Submission:
+    """Start the job. Nothing of this process's environment goes with it."""
+    if not url.startswith(("http://", "https://")):
+        raise JobError(
+            f"'{url}' is not a job server's URL, such as http://127.0.0.1:8265. "
+            "To join a cluster by its host:port, use `raybatch run --address`."
+        )
+    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as scratch, _explained(url):
+        archive = Path(scratch, "bundle.zip")
+        bundle.write(archive)
+        client = _Client(url)
+        sent = client.submit_job(entrypoint=ENTRY_POINT, runtime_env={"working_dir": str(archive)})
+    return Submission(client, sent)
+
+
+class _Client(JobSubmissionClient):
+    """Ray's client, held to the address that it is given and to a time limit."""
+
+    def __init__(self, url: str) -> None:
+        reload_settings()
+        with patch.dict(os.environ, RAY_API_SERVER_ADDRESS=url):
+            super().__init__(url)
+
+    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+        answer_s = CONNECT_TIMEOUT_S if endpoint == "/api/version" else ANSWER_TIMEOUT_S
+        options.setdefault("timeout", (CONNECT_TIMEOUT_S, answer_s))
+        return super()._do_request(method, endpoint, **options)
+
+
+@contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except AuthenticationError as error:
+        raise token_refused(url) from error
+    except ConnectionError as error:
+        raise RunError(
+            f"No job server answers at {url}. Its port is usually 8265, on the cluster's head or "
+            f"at the near end of a tunnel. The cause: {error.__context__ or error}"
+        ) from error
+    except (OSError, RuntimeError, KeyError, ValueError) as error:
+        raise RunError(f"{url} did not take the job. Is it Ray's job server? {error}") from error

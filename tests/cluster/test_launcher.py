@@ -1,0 +1,80 @@
+"""The example clusters, checked without launching them."""
+
+import json
+import shlex
+import socket
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from raybatch.cli import main
+from raybatch.job import load_job
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    for owner, name in [(socket.socket, "connect"), (socket, "getaddrinfo")]:
+        monkeypatch.setattr(owner, name, lambda *_: pytest.fail("the check went on the network"))
+
+
+@pytest.fixture
+def config():
+    """With Ray's defaults filled in, as `ray up` would see it."""
+    return prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
+
+
+def test_rays_schema_takes_the_file_and_would_notice_a_typo(config):
+    validate_config(config)
+    with pytest.raises(jsonschema.ValidationError):
+        validate_config(config | {"max_worker": 1})
+
+
+def test_the_head_runs_no_model_and_gpu_workers_scale_from_nothing(config):
+    types = config["available_node_types"]
+    head = types.pop(config["head_node_type"])
+    (worker,) = types.values()
+
+    assert head["resources"] == {"CPU": 0}
+    assert worker["resources"]["GPU"] > 0
+    assert worker["min_workers"] == 0 < worker["max_workers"]
+
+
+def test_nothing_is_open_to_the_internet(config):
+    assert config["auth_mode"] == "token"
+    assert config["provider"]["use_internal_ips"]
+    assert "0.0.0.0" not in json.dumps(config)
+    for node in config["available_node_types"].values():
+        assert node["node_config"]["SecurityGroupIds"], "Ray's own group opens SSH to everyone"
+
+
+def test_the_nodes_are_given_the_packages_dependencies(config):
+    listing = next(command for command in config["head_setup_commands"] if "tomllib" in command)
+    project = (ROOT / config["file_mounts"]["~/raybatch/pyproject.toml"]).read_text()
+
+    command = [sys.executable, *shlex.split(listing)[1:3]]
+    listed = subprocess.check_output(command, input=project, text=True)
+
+    assert listed.splitlines() == tomllib.loads(project)["project"]["dependencies"]
+
+
+def test_the_nightly_job_is_a_valid_job_run_by_a_valid_command(tmp_path):
+    files, nightly = yaml.safe_load_all((ROOT / "docs" / "rayjob.yaml").read_text())
+    spec = nightly["spec"]["jobTemplate"]
+    head = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
+    ((name, text),) = files["data"].items()
+    (tmp_path / name).write_text(text)
+
+    _python, _m, _raybatch, command, *arguments = shlex.split(spec["entrypoint"])
+    given = main.commands[command].make_context(command, arguments).params
+
+    assert load_job(tmp_path / name).output.startswith("s3://")
+    assert given["job"] == f"{head['containers'][0]['volumeMounts'][0]['mountPath']}/{name}"
+    assert head["volumes"][0]["configMap"]["name"] == files["metadata"]["name"]
