@@ -1,0 +1,45 @@
+import gzip
+
+import pyarrow as pa
+import pytest
+
+from raybatch import files
+from raybatch.corpus import Layout, find_files, inspect, read
+from raybatch.errors import JobError
+from tests.corpus.support import FORMATS, load, write
+from tests.servers import s3_server
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("upload")
+    with s3_server() as server:
+        for extension in FORMATS:
+            path = write(folder / f"a.{extension}", {"text": [extension]})
+            files.publish(f"{server.bucket}/logs/day=1/{path.name}", path.read_bytes())
+        files.publish(f"{server.bucket}/logs/day=2/b.txt.gz", gzip.compress(b"packed"))
+        files.publish(f"{server.bucket}/logs/_SUCCESS", b"")
+        files.publish(f"{server.bucket}/logs/out/report.json", b"{}")
+        yield server.bucket
+
+
+def test_a_folder_in_a_bucket_reads_like_a_local_one(bucket):
+    found = find_files([f"{bucket}/logs/"], outside=f"{bucket}/logs/out")
+    layout = Layout(keep=("day",))
+    table = pa.Table.from_batches(read(found, layout, inspect(found, layout)))
+    assert table["text"].to_pylist() == [*sorted(FORMATS), "packed"]
+    assert table.to_pylist()[-1] == {
+        "id": "day=2/b.txt.gz:1",
+        "text": "packed",
+        "error": None,
+        "keep.day": "2",
+    }
+
+
+def test_a_glob_matches_objects(bucket):
+    assert load(f"{bucket}/*/day=?/*.?sv")["text"].to_pylist() == ["csv", "tsv"]
+
+
+def test_a_missing_object_is_named(bucket):
+    with pytest.raises(JobError, match=f"no file or folder {bucket}/logs/none.csv"):
+        find_files([f"{bucket}/logs/none.csv"])
