@@ -54,7 +54,7 @@ def _read_file(file: CorpusFile, layout: Layout, schema: pa.Schema) -> Iterator[
                 else pa.nulls(count, field.type)
                 for field in schema
             }
-            yield pa.RecordBatch.from_pydict(typed | _mark_errors(typed), schema=schema)
+            yield pa.RecordBatch.from_pydict(typed | mark_errors(typed), schema=schema)
             done += count
 
 
@@ -83,7 +83,8 @@ def _singletons(texts: pa.Array) -> pa.Array:
     )
 
 
-def _mark_errors(columns: Columns) -> Columns:
+def mark_errors(columns: Columns) -> Columns:
+    """`text` and `error`, with an error in place of each text that cannot be scored."""
     text = columns["text"]
     size = pc.binary_length(text)
     faults = {

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raybatch import files
 from raybatch.checkpoints import locate_model
-from raybatch.corpus.reading import _mark_errors as mark_errors
+from raybatch.corpus.reading import mark_errors
 from raybatch.detector.scorer import Scorer
 from raybatch.detector.storage import SavedDetector
 

@@ -25,7 +25,7 @@ class Method:
     @classmethod
     def bind(cls, recipe: Recipe, revisions: Mapping[str, str | None]) -> "Method":
         """Find the recipe's models; `revisions` pins those that the recipe does not."""
-        assert recipe.model
+        assert recipe.model and recipe.model.name
         model = resolve(
             recipe.model.name, recipe.model.revision or revisions.get(recipe.model.name)
         )

@@ -64,7 +64,7 @@ class Section(BaseModel):
 class Model(Section):
     shorthand = "name"
 
-    name: Text
+    name: Text | None = None  # a job's detector may supply it
     revision: Text | None = None
     prompt: str = "{text}"
     max_input_tokens: PositiveInt | None = None
@@ -111,10 +111,12 @@ class Generation(Section):
     bad_words_ids: list[list[NonNegativeInt]] | None = None
     suppress_tokens: list[NonNegativeInt] | None = None
     begin_suppress_tokens: list[NonNegativeInt] | None = None
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    renormalize_logits: bool | None = None
     do_sample: bool | None = None
 
     def for_transformers(self) -> dict[str, Any]:
-        given = self.model_dump(exclude_unset=True, exclude={"beams"})
+        given = self.model_dump(mode="json", exclude_unset=True, exclude={"beams"})
         return given | {"num_beams": self.beams, "max_new_tokens": self.max_new_tokens}
 
 
@@ -167,7 +169,7 @@ class Corpus(Section):
 
     @model_validator(mode="after")
     def _names_its_rows(self) -> Self:
-        if not self.path and "permute" not in self.model_fields_set:
+        if not self.path and getattr(self, "permute", None) is None:
             raise ValueError("give a `path`")
         if self.rows and self.sample:
             raise ValueError("give either `rows` or `sample`, not both")
@@ -231,8 +233,8 @@ class Job(Recipe):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not (self.model or self.detector):
-            raise ValueError("give a `model`, or a `detector` that an earlier run saved")
+        if not ((self.model and self.model.name) or self.detector):
+            raise ValueError("give `model.name`, or a `detector` that an earlier run saved")
         if self.detector and (self.fit or self.calibration):
             raise ValueError("a `detector` is fitted already, so remove `fit` and `calibration`")
         if not (self.datasets or self.fit or self.calibration):

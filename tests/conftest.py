@@ -1,0 +1,30 @@
+import os
+
+# A Ray call outside a session would otherwise start Ray with its defaults, which talk to others.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+# Tiny models gain nothing from threads, and lose much when other processes hold the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+
+from tests import jobs
+from tests.tiny import save_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_members(tmp_path_factory):
+    """Three tiny T5 checkpoints with one vocabulary."""
+    return [save_tiny(tmp_path_factory.mktemp("t5"), seed=seed) for seed in range(3)]
+
+
+@pytest.fixture
+def job(tmp_path, tiny_members):
+    """A small job, as a mapping that a test may change. Its corpora are in `tmp_path`."""
+    return jobs.small_job(tmp_path, tiny_members[0])
+
+
+@pytest.fixture
+def in_process():
+    """Runs do all their work in this process. Gives the list of (passes, texts) computed."""
+    with jobs.without_ray() as computed:
+        yield computed

@@ -1,0 +1,119 @@
+"""Small jobs on generated text, and ways to run and compare them."""
+
+import json
+import random
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raybatch.models.engine import Engine
+
+WORDS = ["the", "parcel", "is", "late", "my", "order", "was", "lost", "send", "a", "new", "lid"]
+
+
+def sentences(count, seed):
+    """Distinct texts. Those of different seeds are drawn alike, and never the same."""
+    draw = random.Random(seed)
+    return [
+        " ".join(draw.choices(WORDS, k=draw.randint(2, 5)) + ["".join(draw.choices("aeiou", k=9))])
+        for _ in range(count)
+    ]
+
+
+def numbers(count, seed):
+    draw = random.Random(seed)
+    return [f"#{draw.randrange(10**9)}/{draw.randrange(10**6)}" for _ in range(count)]
+
+
+def write(path, texts, ids=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ids = range(len(texts)) if ids is None else ids
+    columns = {"id": pa.array(ids, pa.int64()), "text": pa.array(texts, pa.string())}
+    pq.write_table(pa.table(columns), path)
+    return str(path)
+
+
+def small_job(folder, model):
+    return {
+        "model": {"name": model, "prompt": "say: {text}"},
+        "generation": {"beams": 2, "max_new_tokens": 6},
+        "fit": {"path": write(folder / "fit.parquet", sentences(120, 1))},
+        "calibration": {"path": write(folder / "dev.parquet", sentences(39, 2))},
+        "datasets": {"new": {"path": write(folder / "new.parquet", sentences(40, 3))}},
+        "scores": ["md_enc", "msp"],
+        "flag": {"rate": 0.1},
+        "precision": "float32",
+        "shard_rows": 16,
+        "output": str(folder / "out"),
+    }
+
+
+def scores(output, dataset="new"):
+    return pq.read_table(Path(output, "scores", dataset))
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    assert actual.schema == expected.schema
+    for field in expected.schema:
+        ours, theirs = actual[field.name], expected[field.name]
+        if field.type == pa.float64() and field.name != "p_value":
+            np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=field.name)
+        else:
+            assert ours.to_pylist() == theirs.to_pylist(), field.name
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def command(job, *arguments, verb="run"):
+    """The command line that runs a job, which is saved beside its corpora."""
+    path = Path(job["fit"]["path"]).with_name("job.json")
+    path.write_text(json.dumps(job))
+    return [sys.executable, "-m", "raybatch", verb, str(path), *arguments]
+
+
+def finish(arguments):
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=300, check=False)
+
+
+@contextmanager
+def without_ray():
+    """Stands in for the cluster alone: the store, the engine and the reducer are the real ones."""
+    computed = []
+
+    class WatchedEngine(Engine):
+        def run(self, texts, passes, **options):
+            computed.append((set(passes), list(texts)))
+            return super().run(texts, passes, **options)
+
+    class OneProcess(nullcontext):
+        seatings, rebuilt = (), 0
+
+        def __init__(self, members, resources):
+            super().__init__(self)
+
+        def native_precision(self):
+            return "float32"
+
+        def get_ready(self, make_spec, passes, items):
+            computed.append((set(passes), []))  # weights are loaded
+            self.engine = WatchedEngine(make_spec())
+
+        def map(self, work, items, on_progress):
+            return ((item, work.run(work.read(item), self.engine, leader=True)) for item in items)
+
+    with patch.multiple(
+        "raybatch.pipeline.run",
+        session=nullcontext,
+        check_visible=lambda paths: None,
+        run_tasks=map,
+        Pool=OneProcess,
+    ):
+        yield computed

@@ -1,0 +1,116 @@
+"""Whatever happens to a run, its output folder stays sound; other folders stay untouched."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import raybatch
+from raybatch import files
+from raybatch.store.output import Output
+from tests.jobs import assert_same, contents, scores, sentences, write
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1"
+
+
+def test_a_disk_that_fills_at_any_write_costs_only_the_shard_in_flight(
+    job, tmp_path, in_process, monkeypatch
+):
+    job |= {"scores": ["md_enc"], "shard_rows": 30}
+    raybatch.run(job, tmp_path / "yesterday")
+    write(tmp_path / "new.parquet", sentences(20, 3) + sentences(50, 4))
+    raybatch.run(job, tmp_path / "undisturbed")
+    publish = files.publish
+
+    def fill_the_disk_after(writes):
+        left = iter(range(writes))
+
+        def failing(path, content, **options):
+            if next(left, None) is None:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            publish(path, content, **options)
+
+        monkeypatch.setattr(files, "publish", failing)
+
+    for writes in range(100):
+        shutil.rmtree(job["output"], ignore_errors=True)
+        shutil.copytree(tmp_path / "yesterday", job["output"])
+        in_process.clear()
+        fill_the_disk_after(writes)
+        try:
+            raybatch.run(job)
+            break
+        except raybatch.RunError as error:
+            assert "No space left" in str(error)
+        ids = [i for p in Path(job["output"]).glob("scores/new/*") for i in pq.read_table(p)["id"]]
+        assert len(ids) == len(set(ids))
+        monkeypatch.setattr(files, "publish", publish)
+        raybatch.run(job)
+        assert_same(scores(job["output"]), scores(tmp_path / "undisturbed"))
+        assert sum(len(texts) for _, texts in in_process) <= 50 + 30
+    assert 15 < writes < 99
+
+
+def test_a_second_run_on_a_folder_in_use_is_refused_and_status_names_the_first(job):
+    output = Output(job["output"])
+    with output.open():
+        with pytest.raises(raybatch.JobError, match="in use by another run"):
+            raybatch.run(job)
+        assert output.status().holder
+        assert output.manifest()["state"] == "running"
+
+
+def test_a_dataset_that_leaves_the_job_leaves_the_output(job):
+    raybatch.run(job | {"datasets": job["datasets"] | {"old": job["calibration"]}})
+    Path(job["output"], "scores", "new", ".left-by-a-kill.tmp").write_text("half")
+    raybatch.run(job)
+    assert [p.name for p in Path(job["output"], "scores").iterdir()] == ["new"]
+    assert not list(Path(job["output"]).rglob("*.tmp"))
+    assert not Path(job["output"], "work").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("thesis.txt", "mine", "not a raybatch output folder"),
+        ("manifest.json", '{"format": 1, "name": "an app"}', "not a raybatch output folder"),
+        ("manifest.json", "<html>", "Cannot use"),
+        ("manifest.json", '{"tool": "raybatch", "format": 2}', "format 2.*Upgrade"),
+    ],
+)
+def test_a_foreign_or_newer_folder_is_refused_untouched(job, name, content, cause):
+    path = Path(job["output"], name)
+    path.parent.mkdir()
+    path.write_text(content)
+    with pytest.raises(raybatch.JobError, match=cause):
+        raybatch.run(job)
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_text() == content
+
+
+def test_no_pickle_is_written(job):
+    raybatch.run(job)
+    suffixes = {path.suffix for path in contents(job["output"])}
+    assert suffixes == {".json", ".parquet", ".arrow", ".safetensors"}
+
+
+def test_a_stored_folder_of_format_1_is_reused_whole(tmp_path, in_process):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "format1")
+    stored = scores(folder / "out")
+    report = raybatch.run(folder / "job.yaml")
+    assert in_process == []
+    assert report["datasets"]["new"]["reused"] == 6
+    assert len(report["drift"]["new"]["earlier"]) == 1
+    assert_same(scores(folder / "out"), stored)
+
+
+def test_a_stored_detector_of_format_1_gives_its_stored_scores(tmp_path, monkeypatch):
+    monkeypatch.chdir(FORMAT_1)
+    texts = [json.loads(line)["text"] for line in Path("new.jsonl").read_text().splitlines()]
+    table = raybatch.Detector.load("out/detector", model="model").score(texts)
+    assert_same(table.drop_columns("id"), scores("out").drop_columns("id"), 1e-3)

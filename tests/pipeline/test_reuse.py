@@ -1,0 +1,191 @@
+"""A rerun computes what is new and nothing else, and equals a fresh run."""
+
+import os
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import raybatch
+from raybatch.job import load_job
+from raybatch.pipeline.preview import preview
+from tests.jobs import assert_same, contents, scores, sentences, small_job, without_ray, write
+
+
+def computed_texts(calls):
+    return sorted(text for _, texts in calls for text in texts)
+
+
+def assert_equals_a_fresh_run(job):
+    with tempfile.TemporaryDirectory() as fresh:
+        raybatch.run(job, fresh)
+        assert {p.name for p in Path(job["output"], "scores").iterdir()} == set(job["datasets"])
+        for dataset in job["datasets"]:
+            assert_same(scores(job["output"], dataset), scores(fresh, dataset))
+
+
+def test_scattered_edits_in_a_shuffled_renamed_file_cost_only_those_rows(job, tmp_path, in_process):
+    texts = sentences(300, 5)
+    write(tmp_path / "new.parquet", texts)
+    raybatch.run(job)
+    edits = sentences(3, 6)
+    texts[::100] = edits
+    del texts[7]
+    random.Random(0).shuffle(texts)
+    job["datasets"]["new"]["path"] = write(tmp_path / "renamed.parquet", texts)
+    in_process.clear()
+
+    figures = raybatch.run(job)["datasets"]["new"]
+    assert [figures[key] for key in ("rows", "computed", "reused")] == [299, 3, 296]
+    assert computed_texts(in_process) == sorted(edits)
+    assert_equals_a_fresh_run(job)
+
+
+def test_an_unchanged_file_is_not_read_even_when_its_position_moves(
+    job, tmp_path, in_process, monkeypatch
+):
+    write(tmp_path / "logs" / "b.parquet", sentences(20, 5))
+    job["datasets"]["new"]["path"] = str(tmp_path / "logs")
+    raybatch.run(job)
+    write(tmp_path / "logs" / "a.parquet", sentences(5, 6))
+    read, seen = raybatch.corpus.read, []
+    monkeypatch.setattr(
+        "raybatch.corpus.read", lambda f, *a, **k: seen.extend(f) or read(f, *a, **k)
+    )
+    figures = raybatch.run(job)["datasets"]["new"]
+    assert [file.name for file in seen] == ["a.parquet"]
+    assert (figures["computed"], figures["reused"]) == (5, 20)
+    assert_equals_a_fresh_run(job)
+
+
+def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(job, tmp_path, in_process):
+    path = tmp_path / "new.txt"
+    path.write_text("my lid\n")
+    job["datasets"]["new"]["path"] = str(path)
+    raybatch.run(job)
+    before = path.stat()
+    path.write_text("my lad\n")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert raybatch.run(job)["datasets"]["new"]["computed"] == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "seed=0",
+        "flag.rate=0.5",
+        "flag.score=msp",
+        "alert.flagged_share=0.9",
+        "datasets.new.domain=out",
+        "shard_rows=5",
+        "scores=[msp]",
+        "fit.rows=100",
+        "precision=auto",
+    ],
+)
+def test_a_change_that_needs_no_model_loads_no_weights(job, in_process, change):
+    raybatch.run(job)
+    in_process.clear()
+    figures = raybatch.run(job, overrides=[change])["datasets"]["new"]
+    assert in_process == []
+    assert (figures["computed"], figures["reused"]) == (0, 40)
+    assert_equals_a_fresh_run(load_job(job, [change]).model_dump(exclude_unset=True))
+
+
+@pytest.mark.parametrize(
+    ("change", "passes", "why"),
+    [
+        ("model.prompt=tell: {text}", {"encoder", "decoder"}, "prompt changed"),
+        ("model.max_input_tokens=12", {"encoder", "decoder"}, "max_input_tokens changed"),
+        ("pooling.tokens=max", {"encoder", "decoder"}, "pooling changed"),
+        ("precision=bfloat16", {"encoder", "decoder"}, "precision changed"),
+        ("generation.min_new_tokens=4", {"decoder"}, "generation changed"),
+    ],
+)
+def test_a_changed_setting_is_never_answered_with_old_results(job, in_process, change, passes, why):
+    raybatch.run(job)
+    in_process.clear()
+    planned = preview(load_job(job, [change]))
+    assert {p.name for p in planned.passes if why in p.why} == passes
+    assert raybatch.run(job, overrides=[change])["datasets"]["new"]["computed"] == 40
+    assert set().union(*(ran for ran, texts in in_process if texts)) == passes
+
+
+def test_new_weights_in_the_same_folder_are_noticed_and_a_moved_folder_is_not(
+    job, tiny_members, tmp_path, in_process
+):
+    raybatch.run(job)
+    job["model"]["name"] = str(shutil.copytree(tiny_members[0], tmp_path / "model"))
+    assert raybatch.run(job)["datasets"]["new"]["computed"] == 0
+    shutil.copy(Path(tiny_members[1], "model.safetensors"), tmp_path / "model")
+    assert raybatch.run(job)["datasets"]["new"]["computed"] == 40
+    assert_equals_a_fresh_run(job)
+
+
+def test_plan_counts_what_the_run_then_computes_and_writes_nothing(job, tmp_path, in_process):
+    raybatch.run(job)
+    write(tmp_path / "new.parquet", [*sentences(30, 3), None, *sentences(4, 9)])
+    before = contents(job["output"])
+    [corpus] = preview(load_job(job)).corpora
+    assert contents(job["output"]) == before
+    assert (corpus.rows, corpus.compute, corpus.reuse, corpus.unreadable) == (35, 4, 30, 1)
+    figures = raybatch.run(job)["datasets"]["new"]
+    assert (figures["computed"], figures["reused"]) == (4, 30)
+
+
+def test_reclaiming_leaves_the_store_of_a_fresh_run(job, tmp_path, in_process):
+    def stored_rows(output):
+        from raybatch.store.tables import read_table
+
+        return sum(len(read_table(str(path))) for path in Path(output, "store").glob("*/*.arrow"))
+
+    raybatch.run(job, overrides=["model.prompt=old: {text}"])
+    raybatch.run(job)
+    write(tmp_path / "new.parquet", sentences(40, 3)[::4])
+    raybatch.run(job, reclaim=True)
+    assert stored_rows(job["output"]) == 120 + 2 * (39 + 10)
+    in_process.clear()
+    raybatch.run(job | {"shard_rows": 9})
+    assert in_process == []
+
+
+POOL = [*sentences(12, 7), None]
+CORPUS_EDITS = st.tuples(st.sampled_from("abc"), st.lists(st.sampled_from(POOL), max_size=7))
+SETTING_EDITS = st.sampled_from(
+    [
+        {"generation": {"beams": 1, "max_new_tokens": 4}},
+        {"pooling": {"layers": "all"}},
+        {"scores": ["md_enc"]},
+        {"scores": ["entropy", "md_dec"]},
+        {"flag": {"rate": 0.3}},
+        {"shard_rows": 3},
+        {"seed": 1},
+        {"calibration": None},
+    ]
+)
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(CORPUS_EDITS, st.none() | SETTING_EDITS, st.booleans()), min_size=2, max_size=4
+    )
+)
+def test_after_any_edits_a_rerun_equals_a_fresh_run(tiny_members, steps):
+    with tempfile.TemporaryDirectory() as name, without_ray():
+        folder = Path(name)
+        job = small_job(folder, tiny_members[0]) | {"shard_rows": 50}
+        write(folder / "logs" / "z.parquet", POOL[:2])
+        job["datasets"] = {"new": {"path": str(folder / "logs")}, "mixed": {"permute": "new"}}
+        for (file, texts), setting, reclaim in steps:
+            path = folder / "logs" / f"{file}.parquet"
+            path.unlink(missing_ok=True)
+            if texts:
+                write(path, texts)
+            job |= setting or {}
+            raybatch.run(job, reclaim=reclaim)
+        assert_equals_a_fresh_run(job)

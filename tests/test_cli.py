@@ -1,0 +1,95 @@
+"""The command line, as a user meets it."""
+
+import json
+import logging
+import signal
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from raybatch.cli import main
+from tests.jobs import assert_same, command, numbers, scores, write
+from tests.tiny import save_tiny
+
+
+@pytest.fixture
+def cli(monkeypatch):
+    log = logging.getLogger("raybatch")
+    for setting in ("handlers", "propagate"):  # restored afterwards
+        monkeypatch.setattr(log, setting, getattr(log, setting))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    return lambda *arguments: CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def test_run_prints_results_to_stdout_and_progress_to_stderr(cli, job, in_process):
+    job["datasets"]["new"]["domain"] = "in"
+    job["datasets"]["[red]\x1b[2Jmixed"] = {"permute": "new"}
+    result = cli(*command(job)[3:])
+    row = json.loads(Path(job["output"], "report.json").read_text())["detection"][0]
+    assert result.exit_code == 0
+    assert f"{row['auroc']:.3f} ± {row['auroc_std']:.3f}" in result.stdout
+    assert r"[red]\x1b[2Jmixed" in result.stdout
+    assert "Scoring: 80/80 rows" in result.stderr
+    assert "State: done" in cli("status", job["output"]).stdout
+
+
+def test_an_alert_exits_3_with_the_scores_written(cli, job, tmp_path, in_process):
+    write(tmp_path / "new.parquet", numbers(10, 0))
+    result = cli(*command(job, "--set", "alert.flagged_share=0.5")[3:])
+    assert (result.exit_code, len(scores(job["output"]))) == (3, 10)
+    assert "ALERT: 100.0% of new flagged" in result.stdout
+
+
+def test_score_needs_no_job_file_and_its_detector_repeats_it(
+    cli, job, tmp_path, in_process, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    fitted = ("--model", job["model"]["name"], "--fit", "fit.parquet", "--set", "flag.rate=0.1")
+    assert cli("score", "new.parquet", *fitted, "-o", "first").exit_code == 0
+    assert cli("score", "new.parquet", "--detector", "first/detector", "-o", "next").exit_code == 0
+    assert_same(scores("next", "corpus"), scores("first", "corpus"))
+
+
+def test_plan_prints_passes_rows_and_actors(cli, job):
+    words = " ".join(cli(*command(job, verb="plan")[3:]).stdout.split())
+    assert "decoder every row: nothing is stored yet msp" in words
+    assert "new 40 40 0 0" in words
+    assert "Actors: 1" in words
+    assert not Path(job["output"]).exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("datasets.new.path=/no/such.csv", "/no/such.csv"),
+        ("fit.text=body", "body"),
+        ("model.name=./no-model", "no model at"),
+        ("model.name=not/a/model", "not/a/model is not a folder"),
+        ("score=[msp]", "'scores'"),
+        ("scores=[mps]", "'msp'"),
+        ("scores=[pe_t_mi]", "needs an ensemble"),
+        ("ensemble.dropout=1", "at least two members"),
+        ("fit=null", "md_enc is fitted on in-domain rows"),
+        ("flag.score=nsp", "add it to `scores`"),
+        ("datasets.new.keep=[id]", "its own column `id`"),
+        ("output=null", "no output folder"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message_before_ray_starts(cli, job, monkeypatch, change, cause):
+    monkeypatch.setattr("raybatch.pipeline.run.session", None)
+    result = cli(*command(job, "--set", change)[3:])
+    assert (result.exit_code, result.stdout) == (2, "")
+    [message] = result.stderr.splitlines()
+    assert cause in message
+    assert not Path(job["output"]).exists()
+
+
+def test_members_with_different_vocabularies_exit_2(cli, job, tmp_path, monkeypatch):
+    monkeypatch.setattr("raybatch.pipeline.run.session", None)
+    other = save_tiny(tmp_path / "other", vocab_size=200)
+    job |= {"ensemble": {"members": [job["model"]["name"], other]}, "scores": ["pe_t_mi"]}
+    result = cli(*command(job)[3:])
+    assert result.exit_code == 2
+    assert other in result.stderr
+    assert "different vocabularies" in result.stderr
