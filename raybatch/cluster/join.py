@@ -15,7 +15,6 @@ from urllib.parse import urlsplit
 import ray
 from ray._private import services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray._raylet import GcsClient
 from ray.exceptions import AuthenticationError, RpcError
 
 import raybatch
@@ -107,7 +106,7 @@ def _check_this_is_a_node(address: str) -> None:
     try:
         with patch.dict(os.environ, _IMPATIENT):
             reload_settings()
-            nodes = GcsClient(address=address).get_all_node_info(timeout=CONNECT_TIMEOUT_S)
+            nodes = services.GcsClient(address=address).get_all_node_info(timeout=CONNECT_TIMEOUT_S)
     except RpcError as error:
         raise RunError(
             f"What answers at {address} is not a Ray head, whose port is usually 6379. "

@@ -13,13 +13,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 LOOPBACK = "127.0.0.1"
 
@@ -99,7 +100,8 @@ def _no_extras() -> AbstractContextManager[object]:
     `ray.init` has no switch for them. Should Ray rename one, it merely starts again.
     """
     starters = ("start_api_server", "start_monitor", "start_log_monitor")
-    return patch.multiple(Node, create=True, **dict.fromkeys(starters, lambda *_, **__: None))
+    skipped: dict[str, Any] = dict.fromkeys(starters, lambda *_, **__: None)
+    return patch.multiple(Node, create=True, **skipped)
 
 
 def reload_settings() -> None:
@@ -126,7 +128,7 @@ def scratch_folder() -> Iterator[Path]:
 @contextmanager
 def _agents_listed(folder: Path) -> Iterator[None]:
     """The kernel ends Ray's daemons with us, but their children would linger for over a minute."""
-    raylet = ray._private.worker._global_node.all_processes["raylet"][0].process
+    raylet = ray._private.worker.global_worker.node.all_processes["raylet"][0].process
     listing = folder / "agents"
     # Not the workers: they come and go, so their ids could be another process's by then.
     agents = [p for p in psutil.Process(raylet.pid).children() if "Agent" in p.name()]

@@ -64,7 +64,8 @@ def submit(bundle: Bundle, url: str) -> Submission:
             f"'{url}' is not a job server's URL, such as http://127.0.0.1:8265. "
             "To join a cluster by its host:port, use `raybatch run --address`."
         )
-    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+    for chatty in ("dashboard_sdk", "job.sdk"):
+        logging.getLogger(f"ray.dashboard.modules.{chatty}").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch, _explained(url):
         archive = Path(scratch, "bundle.zip")
         bundle.write(archive)

@@ -27,8 +27,8 @@ def side_by_side(
     Ray runs a task again if its process or node is lost. Any other failure ends them all.
     """
     cpus, gpus = _share(len(seeds), wait)
-    mailbox = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Mailbox).remote()
-    shared = ray.put(work)  # it holds the training data, which should be stored once
+    mailbox: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Mailbox).remote()
+    shared: Any = ray.put(work)  # it holds the training data, which should be stored once
     # A worker ends with its task, so that it gives its memory back.
     task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(_run)
     running = {task.remote(shared, seed, cpus, mailbox): seed for seed in seeds}

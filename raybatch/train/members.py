@@ -3,12 +3,13 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
 from raybatch import __version__, files
 from raybatch.errors import JobError
+from raybatch.models.lesson import Lesson
 
 FORMAT = 1
 RECORD = "training.json"
@@ -36,6 +37,20 @@ class Recipe:
     learning_rate: float
     batch_size: int
     max_tokens: int | None
+
+    @classmethod
+    def of(cls, kind: str, model: str, lesson: Lesson) -> Self:
+        return cls(
+            kind,
+            model,
+            files.digest(lesson.training.texts, lesson.training.references),
+            files.digest(lesson.validation.texts, lesson.validation.references),
+            lesson.prompt,
+            lesson.epochs,
+            lesson.learning_rate,
+            lesson.batch_size,
+            lesson.max_tokens,
+        )
 
 
 @dataclass(frozen=True)

@@ -53,10 +53,7 @@ def train(
     sides = (pairs, read_pairs(_located(validation), layout)) if validation else hold_out(pairs)
     lesson = Lesson(*sides, prompt, epochs, learning_rate, batch_size, max_tokens)
     base = _base(os.fspath(model))
-    digests = [files.digest(side.texts, side.references) for side in sides]
-    recipe = Recipe(
-        kind, base.fingerprint, *digests, prompt, epochs, learning_rate, batch_size, max_tokens
-    )
+    recipe = Recipe.of(kind, base.fingerprint, lesson)
     root, run = _located(output), uuid.uuid4().hex
     folders = [MemberFolder(files.join(root, f"seed{n}"), n, recipe) for n in range(seeds)]
     try:

@@ -155,6 +155,7 @@ class TestOnACluster:
         scores = pq.read_table(tmp_path / "out" / "scores" / "rows")
         assert [score is None for score in scores["md_enc"].to_pylist()] == [False, False, True]
         assert str(tmp_path / "out") in done.stderr, "the job's own log"
+        assert "WebSocket" not in done.stderr
         record = repr(JobSubmissionClient(nodes.url).get_job_info(done.stdout.strip()))
         assert "hunter2" not in record
         assert nodes.env["RAY_AUTH_TOKEN"] not in record
@@ -167,7 +168,8 @@ class TestOnACluster:
         assert json.loads((tmp_path / "out" / "manifest.json").read_text())["state"] == "failed"
 
     def test_a_job_whose_alert_fires_exits_3(self, command):
-        done = subprocess.run(command("--set", "alert.failed_share=0.01"), capture_output=True)
+        alerted = command("--set", "alert.failed_share=0.01", flag={"rate": 0.5})
+        done = subprocess.run(alerted, capture_output=True, text=True)
 
         assert done.returncode == 3, done.stderr
 
