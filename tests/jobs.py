@@ -21,7 +21,7 @@ def sentences(count, seed):
     """Distinct texts. Those of different seeds are drawn alike, and never the same."""
     draw = random.Random(seed)
     return [
-        " ".join(draw.choices(WORDS, k=draw.randint(2, 5)) + ["".join(draw.choices("aeiou", k=9))])
+        " ".join([*draw.choices(WORDS, k=draw.randint(2, 5)), "".join(draw.choices("aeiou", k=9))])
         for _ in range(count)
     ]
 

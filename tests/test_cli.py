@@ -67,6 +67,7 @@ def test_plan_prints_passes_rows_and_actors(cli, job):
         ("model.name=./no-model", "no model at"),
         ("model.name=not/a/model", "not/a/model is not a folder"),
         ("score=[msp]", "'scores'"),
+        ("generation.lenght_penalty=2", "`length_penalty`"),
         ("scores=[mps]", "'msp'"),
         ("scores=[pe_t_mi]", "needs an ensemble"),
         ("ensemble.dropout=1", "at least two members"),

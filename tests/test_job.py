@@ -50,6 +50,22 @@ def test_a_windows_file_and_names_that_look_like_values_survive(load):
     assert (job.datasets["null"].permute, job.flag.rate, job.embeddings) == ("007", 0.001, True)
 
 
+def test_generation_settings_get_the_types_that_transformers_expects(load):
+    given = (
+        "{max_length: 9, length_penalty: 1e-1, early_stopping: never, "
+        "bad_words_ids: [[5]], do_sample: False}"
+    )
+    assert load(f"{BASE}generation: {given}").generation.for_transformers() == {
+        "num_beams": 4,
+        "max_new_tokens": None,
+        "max_length": 9,
+        "length_penalty": 0.1,
+        "early_stopping": "never",
+        "bad_words_ids": [[5]],
+        "do_sample": False,
+    }
+
+
 def test_set_takes_dotted_keys_and_yaml_values(load):
     job = load(BASE, "scores=[msp, nsp]", "generation.beams=1", "model.prompt=Say: {text}")
     assert (job.scores, job.generation.beams) == (["msp", "nsp"], 1)
@@ -73,6 +89,8 @@ def test_set_takes_dotted_keys_and_yaml_values(load):
         ("fit: {path: f, rows: 1, sample: 1}", "either `rows` or `sample`"),
         ("output: s3://key:secret@bucket/x", "holds credentials"),
         ("seed: " + "[" * 5000, "nested more than"),
+        ("seed: &again [*again]", "more than 100,000 values"),
+        ("generation: {num_beams: 2}", "set with `beams`"),
         ("#" * 2**20, "1 MB at most"),
         ("seed: !!python/object/apply:os.getpid []", "Cannot read the job file"),
     ],

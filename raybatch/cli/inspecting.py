@@ -50,8 +50,8 @@ def status(output: str) -> None:
         say(f"State: done at {manifest['ended']}\n")
         print_datasets(found.report)
     else:
-        died = f"The run that started at {manifest['started']} was killed, or lost its machine."
-        say(
-            f"State: {'failed' if manifest['error'] else 'interrupted'}. {manifest['error'] or died}"
-        )
+        if manifest["error"]:
+            say(f"State: failed. {manifest['error']}")
+        else:
+            say(f"State: interrupted. The run of {manifest['started']} is no longer alive.")
         say("The same command resumes it.")

@@ -19,6 +19,7 @@ JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
+MAX_VALUES = 100_000
 
 
 def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | None = None) -> Job:
@@ -66,14 +67,24 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, rule) for tag, rule in rules if tag.endswith((":null", ":merge"))]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-    depth = 0
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        self._sizes: dict[int, int] = {}  # values within each node, with aliases written out
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
+        is_alias, before = self.check_event(yaml.AliasEvent), self._values
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
             raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} levels deep")
         node = super().compose_node(parent, index)
-        self.depth -= 1
+        self._depth -= 1
+        # An alias of a node that is not finished yet would repeat for ever.
+        self._values += self._sizes.get(id(node), MAX_VALUES) if is_alias else 1
+        self._sizes.setdefault(id(node), self._values - before)
+        if self._values > MAX_VALUES:
+            raise yaml.YAMLError(f"it holds more than {MAX_VALUES:,} values")
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -89,11 +100,6 @@ class _Loader(yaml.SafeLoader):
             if key.value != "<<":
                 key.tag = self.DEFAULT_SCALAR_TAG
         return node
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        super().flatten_mapping(node)
-        # Merges of merges would otherwise multiply their repeated keys without bound.
-        node.value = list({str(key.value): (key, value) for key, value in node.value}.values())
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Every key of a job file, with its type, its default and the rules between keys."""
 
 import difflib
+import json
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -94,30 +95,38 @@ class Ensemble(Section):
         return len(self.members) or self.dropout
 
 
-class Generation(Section):
-    """A setting that is left out is the model's own; null switches it off."""
+class Generation(BaseModel):
+    """Further keys go by transformers' names, over the model's own. The engine checks them."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
 
     beams: PositiveInt = 4
-    max_new_tokens: PositiveInt = 64
-    min_length: NonNegativeInt | None = None
-    min_new_tokens: NonNegativeInt | None = None
-    length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
-    repetition_penalty: PositiveFloat | None = None
-    no_repeat_ngram_size: NonNegativeInt | None = None
-    decoder_start_token_id: NonNegativeInt | None = None
-    forced_bos_token_id: NonNegativeInt | None = None
-    forced_eos_token_id: NonNegativeInt | None = None
-    bad_words_ids: list[list[NonNegativeInt]] | None = None
-    suppress_tokens: list[NonNegativeInt] | None = None
-    begin_suppress_tokens: list[NonNegativeInt] | None = None
-    exponential_decay_length_penalty: tuple[int, float] | None = None
-    renormalize_logits: bool | None = None
-    do_sample: bool | None = None
+    max_new_tokens: PositiveInt | None = 64
+
+    @model_validator(mode="before")
+    @classmethod
+    def _type_the_values(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if "num_beams" in given or "beam" in given:
+            raise ValueError("the number of beams is set with `beams`")
+        replaced = {"max_new_tokens": None} if given.get("max_length") else {}
+        return replaced | {key: _typed(value) for key, value in given.items()}
 
     def for_transformers(self) -> dict[str, Any]:
-        given = self.model_dump(mode="json", exclude_unset=True, exclude={"beams"})
-        return given | {"num_beams": self.beams, "max_new_tokens": self.max_new_tokens}
+        return self.model_dump(mode="json", exclude={"beams"}) | {"num_beams": self.beams}
+
+
+def _typed(value: Any) -> Any:
+    """A job file's scalars arrive as text, and no field here says what they should become."""
+    if isinstance(value, list):
+        return [_typed(inner) for inner in value]
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower())
+    except ValueError:
+        return value  # a word, such as `never`
 
 
 class Pooling(Section):
@@ -213,10 +222,7 @@ class Recipe(Section):
 
     def settings(self) -> dict[str, Any]:
         """As a job file would give them, with the defaults written out."""
-        return self.model_dump(mode="json") | {
-            "generation": self.generation.model_dump(mode="json", exclude_unset=True)
-            | {"beams": self.generation.beams, "max_new_tokens": self.generation.max_new_tokens}
-        }
+        return self.model_dump(mode="json")
 
 
 class Job(Recipe):

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 from raybatch import files
@@ -18,6 +17,7 @@ from raybatch.store.output import Output
 
 log = logging.getLogger("raybatch")
 
+FILES_CHECKED = 100  # of each corpus, on each node
 KEEP = "keep."  # the prefix of copied columns within a shard
 
 
@@ -59,11 +59,12 @@ class Plan:
         return {name: output.results(name, self.method.fingerprint(name)) for name in passes}
 
     def inputs(self) -> list[str]:
-        """The model folders, and a file from each folder of a corpus: what workers must see."""
-        sources = chain(self.fit, self.calibration, *self.datasets.values())
-        by_folder = {f.path.rpartition("/")[0]: f.path for s in sources for f in s.files}
-        models = (self.method.model, *self.method.members)
-        return [model.name for model in models if model.revision is None] + list(by_folder.values())
+        """What workers must see: the model folders, and files from all over each corpus."""
+        paths = [m.name for m in (self.method.model, *self.method.members) if m.revision is None]
+        for sources in (self.fit, self.calibration, *self.datasets.values()):
+            found = [file.path for source in sources for file in source.files]
+            paths += found[:: 1 + len(found) // FILES_CHECKED]
+        return list(dict.fromkeys(paths))
 
     def at_precision(self, precision: str) -> "Plan":
         return replace(self, method=self.method.having(precision=precision))

@@ -1,0 +1,168 @@
+"""The whole product, through its command line: reruns, growth with the corpus, and more actors.
+
+    python -m benchmarks.pipeline --data DIR [--parts scores rerun scale actors]
+
+DIR holds the corpora that docs/results.md lists. `scale` needs none of them.
+"""
+
+import argparse
+import multiprocessing
+import random
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import torch
+
+from benchmarks import engine_trials as trials
+from benchmarks.pipeline_runs import Run, run, write_corpus
+from raybatch.models.engine import native_precision
+from raybatch.passes import Pass
+from tests.tiny import save_tiny
+
+T5 = {"name": "google-t5/t5-small", "prompt": "translate English to German: {text}"}
+EIGHT = ["md_enc", "md_dec", "rde_enc", "rde_dec", "usp", "msp", "nsp", "entropy"]
+SENTENCES = [
+    "clinc150",
+    "simplequestions",
+    "mintaka",
+    "sst2",
+    "reddit_goemotions",
+    "mnli",
+    "hans_regenerated",
+]
+
+
+def scores(data: Path, scratch: Path) -> None:
+    """All eight scores (`score_s`) against length-sorted float32 `generate`, which gives none"""
+    path = str(data / "wmt_en_de/test.parquet")
+    texts = pq.read_table(path)["text"][:256].to_pylist()
+    job = {
+        "model": T5,
+        "fit": {"path": str(data / "wmt_en_de/train.parquet"), "rows": 50},
+        "datasets": {"news": {"path": path, "rows": len(texts)}},
+        "scores": EIGHT,
+    }
+    threads = torch.get_num_threads()
+    baseline = trials.apart(trials.generate, trials.Workload(T5["name"], texts, "cpu", threads, 16))
+    print(f"  generate, float32   {len(texts) / baseline.seconds:6.2f} rows/s")
+    for precision in sorted({"float32", native_precision("cpu")}, reverse=True):
+        done = run(job | {"precision": precision}, scratch / precision)
+        outputs = pq.read_table(scratch / precision / "scores/news")["output"].to_pylist()
+        equal = sum(a == b for a, b in zip(outputs, baseline.outputs, strict=True))
+        print(
+            f"  raybatch, {precision:9} {len(texts) / done.score_s:6.2f} rows/s"
+            f"  {baseline.seconds / done.score_s:.2f}x  actor's peak {done.actor_gb:.2f} GB"
+            f"  {equal} of {len(texts)} outputs equal"
+        )
+
+
+def rerun(data: Path, scratch: Path) -> None:
+    """100,000 sentences with t5-small; then 1% of them edited, and the file shuffled"""
+    texts = _sentences(data)[:100_000]
+    job = {
+        "model": T5["name"],
+        "fit": {"path": str(data / "clinc150/train.parquet"), "sample": 3000},
+        "datasets": {"corpus": write_corpus(scratch / "corpus", texts)},
+        "precision": "float32",
+    }
+    first = run(job, scratch / "out")
+    _show("first run", first, first)
+    print(f"  the output takes {first.stored_bytes / len(texts):,.0f} bytes a row")
+    write_corpus(scratch / "corpus", _edited(texts))
+    _show("1% rerun", run(job, scratch / "out"), first)
+    _show("unchanged rerun", run(job, scratch / "out"), first)
+
+
+def scale(data: Path, scratch: Path) -> None:
+    """A tiny model on 100,000 and 1,000,000 rows; then 1% of them edited, and all shuffled"""
+    job = {
+        "model": save_tiny(scratch / "model"),
+        "fit": write_corpus(scratch / "fit", [f"fit {n}" for n in range(1000)]),
+        "precision": "float32",
+    }
+    for files in (1, 1000):
+        small: dict[str, Run] = {}
+        for rows in (100_000, 1_000_000):
+            texts = [f"row {n}" for n in range(rows)]
+            for name, version in (("first run", texts), ("1% rerun", _edited(texts))):
+                corpus = write_corpus(scratch / f"corpus-{files}-{rows}", version, files)
+                done = run(job | {"datasets": {"corpus": corpus}}, scratch / f"out-{files}-{rows}")
+                _show(f"{rows:,} in {files:,}, {name}", done, small.setdefault(name, done))
+
+
+def actors(data: Path, scratch: Path) -> None:
+    """Two one-core actors against one, beside two independent one-core processes against one"""
+    texts = _sentences(data)[:4096]
+    job = {
+        "model": T5["name"],
+        "fit": {"path": str(data / "clinc150/train.parquet"), "rows": 100},
+        "datasets": {"corpus": write_corpus(scratch / "corpus", texts)},
+        "precision": "float32",
+        "shard_rows": 256,
+    }
+    one, two = (
+        run(job | {"resources": {"actors": count, "cpus_per_actor": 1}}, scratch / f"out{count}")
+        for count in (1, 2)
+    )
+    print(
+        f"  actors:    {len(texts) / one.score_s:.0f} rows/s, then {one.score_s / two.score_s:.2f}x"
+    )
+    work = trials.Workload(T5["name"], texts[:2048], "cpu", 1, 16)
+    alone, together = (_independently(work, count) for count in (1, 2))
+    print(f"  processes: {2 * alone / together:.2f}x")
+
+
+PARTS = {part.__name__: part for part in (scores, rerun, scale, actors)}
+
+
+def _independently(work: trials.Workload, count: int) -> float:
+    """The seconds that the slowest of `count` processes takes, each doing all of the work."""
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+        return max(
+            t.seconds for t in pool.map(trials.engine, [work] * count, [[Pass.ENCODER]] * count)
+        )
+
+
+def _sentences(data: Path) -> list[str]:
+    """Distinct sentences, in a seeded order."""
+    texts: set[str] = set()
+    for path in (path for name in SENTENCES for path in (data / name).glob("*.parquet")):
+        table = pq.read_table(path)
+        for column in {"text", "text_pair"}.intersection(table.column_names):
+            texts.update(table[column].drop_null().to_pylist())
+    return random.Random(0).sample(sorted(texts), len(texts))
+
+
+def _edited(texts: list[str]) -> list[str]:
+    edited = [f"{text} again" if number % 100 == 0 else text for number, text in enumerate(texts)]
+    random.Random(1).shuffle(edited)
+    return edited
+
+
+def _show(name: str, done: Run, base: Run) -> None:
+    print(
+        f"  {name:34}{done.computed:10,} computed"
+        f"{done.seconds:7.1f} s {done.seconds / base.seconds:6.3f}x"
+        f"   score_s{done.score_s:7.1f} {done.score_s / base.score_s:6.3f}x"
+        f"   driver {done.driver_gb:.2f} GB {done.driver_gb / base.driver_gb:.2f}x",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", type=Path, default=Path("data"))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    options = parser.parse_args()
+    for name in options.parts:
+        print(PARTS[name].__doc__, flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            PARTS[name](options.data.absolute(), Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
