@@ -34,6 +34,7 @@ class Gang:
         bundle = {"CPU": shape.cpus} | ({"GPU": shape.gpus} if shape.gpus else {})
         self._group = placement_group([bundle] * shape.actors, strategy="PACK")
         self._actors: list[Any] = []
+        self._calls: list[Any] = []
         self._steps: deque[Callable[[], None]] = deque([self._spawn, self._join])
         self.seats: list[Seat] = []
         self.results: list[Any] = []  # of the last call, for each actor

@@ -42,7 +42,7 @@ class Pulse:
     rows: int  # that the engine has finished of the current item
 
 
-@ray.remote(concurrency_groups={"watch": 1})
+@ray.remote(concurrency_groups={"watch": 1})  # type: ignore[call-overload]
 class Member:
     def __init__(self) -> None:
         # By default torch's idle threads spin for so long that, on a machine with other work to

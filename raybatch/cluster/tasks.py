@@ -15,7 +15,7 @@ R = TypeVar("R")
 
 # No CPU is reserved, so that these run even while actors hold every one.
 @ray.remote(num_cpus=0, scheduling_strategy="SPREAD")
-def _call(function: Callable[[T], R], item: T) -> R:
+def _call(function: Any, item: Any) -> Any:
     return function(item)
 
 

@@ -20,7 +20,9 @@ Keys = NDArray[np.uint64]
 
 def held_out_keys(batches: Iterable[pa.RecordBatch]) -> Keys:
     """The smallest keys, whose rows make up a fifth of all and 2,000 at most."""
-    keys, counts, rows = np.empty(0, np.uint64), np.empty(0), 0
+    keys: Keys = np.empty(0, np.uint64)
+    counts: np.ndarray = np.empty(0)
+    rows = 0
     for batch in batches:
         new = _keys(batch)
         rows += len(new)

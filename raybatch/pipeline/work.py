@@ -65,7 +65,7 @@ class ShardWork(Generic[T]):
         # Rows that lack the same passes go together, so that those share one encoding.
         groups: dict[frozenset[Pass], list[int]] = {}
         computed = np.any(list(missing.values()), axis=0)
-        for row in np.flatnonzero(computed):
+        for row in np.flatnonzero(computed).tolist():
             lacking = frozenset(name for name in missing if missing[name][row]) - {Pass.ENSEMBLE}
             groups.setdefault(lacking, []).append(row)
         for passes, rows in groups.items():
