@@ -57,7 +57,9 @@ def spread(work: Workload) -> None:
     work = _with_members(replace(work, texts=work.texts[:32], threads=1), GANG)
     packed = apart(trials.engine, work, (Pass.ENSEMBLE,))
     gang = side_by_side(trials.gang_rank, work, GANG)
-    ideal, actual = 1000 * packed.seconds / packed.steps / GANG, 1000 * gang.seconds / gang.steps
+    ideal, actual = (
+        1000 * seconds / gang.steps for seconds in (packed.seconds / GANG, gang.seconds)
+    )
     _show(f"{GANG} packed", work, packed, packed)
     _show(f"{GANG} spread", work, gang, packed)
     print(f"  {actual:.1f} ms a step, {actual - ideal:.1f} ms more than an even split of packed")

@@ -75,13 +75,15 @@ class _SlotLayer(DynamicLayer):
         super().__init__()
         self._beams, self._steps, self._filled = beams, steps, 0
 
-    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        sequences, heads, _one, width = key.shape
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        sequences, heads, _one, width = key_states.shape
         inputs = sequences // self._beams
         if self._filled == 0:
-            self._buffer = key.new_empty(2, inputs, heads, self._steps, self._beams, width)
+            self._buffer = key_states.new_empty(2, inputs, heads, self._steps, self._beams, width)
         buffer = self._buffer[:, :inputs]
-        for part, states in zip(buffer, (key, value), strict=True):
+        for part, states in zip(buffer, (key_states, value_states), strict=True):
             part[:, :, self._filled] = states.reshape(inputs, -1, heads, width).transpose(1, 2)
         self._filled += 1
         self.keys, self.values = buffer[:, :, :, : self._filled].flatten(-2)

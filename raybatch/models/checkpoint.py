@@ -53,13 +53,12 @@ def read_tokenizer(weights: Weights) -> PreTrainedTokenizerBase:
 
 def read_generation(weights: Weights) -> dict[str, Any]:
     """The checkpoint's own generation settings. Older checkpoints keep them in config.json."""
+    location, revision = weights.location, weights.revision or "main"
     with _reading("generation settings", weights):
         try:
-            config = GenerationConfig.from_pretrained(weights.location, revision=weights.revision)
-        except OSError:
-            fields, _ = PreTrainedConfig.get_config_dict(
-                weights.location, revision=weights.revision
-            )
+            config = GenerationConfig.from_pretrained(location, revision=revision)
+        except OSError:  # as `from_pretrained` does for a model
+            fields, _ = PreTrainedConfig.get_config_dict(location, revision=revision)
             config = GenerationConfig.from_model_config(fields)
     return {name: value for name, value in config.to_dict().items() if value is not None}
 

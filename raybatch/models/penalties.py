@@ -1,6 +1,7 @@
 """Penalties, bans and forced tokens: transformers' own processors, in `generate`'s order."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from transformers import generation
@@ -13,7 +14,8 @@ _START_TOKENS = 1
 def penalties(settings: Settings, device: torch.device) -> Iterator[generation.LogitsProcessor]:
     where, ends = str(device), list(settings.eos_token_id)
     if settings.sequence_bias:
-        biases = {tuple(ids): float(bias) for ids, bias in settings.sequence_bias}
+        # As a dictionary, since older transformers refuse token 0 in the list form.
+        biases: Any = {tuple(ids): float(bias) for ids, bias in settings.sequence_bias}
         yield generation.SequenceBiasLogitsProcessor(biases)
     if settings.repetition_penalty != 1:
         yield generation.RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty))

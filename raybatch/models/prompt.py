@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
@@ -109,8 +110,8 @@ class Prompt:
         spelled: list[int] = []
         for token in ids:
             if token in self._special:
-                characters = list(self.tokenizer.convert_ids_to_tokens(token))
-                spelled += self.tokenizer.convert_tokens_to_ids(characters)
+                characters = self.tokenizer.convert_ids_to_tokens(token)
+                spelled += [cast(int, self.tokenizer.convert_tokens_to_ids(c)) for c in characters]
             else:
                 spelled.append(token)
         return spelled

@@ -49,8 +49,8 @@ class Reducer:
         )
 
     def _of_model(self, logits: Tensor, prefixes: Tensor) -> Candidates:
-        log_p = logits.log_softmax(-1, dtype=torch.float32)
-        entropy = -torch.linalg.vecdot(_exp(log_p), log_p)
+        p, log_p = _softmax(logits)
+        entropy = -p.mul_(log_p).sum(-1)
         # Greedy `generate` penalises the logits, and its beam search the log-probabilities.
         greedy = self._settings.num_beams == 1
         score, token = self._choose(logits.float() if greedy else log_p, prefixes)
@@ -59,12 +59,11 @@ class Reducer:
 
     def _of_members(self, logits: Tensor, prefixes: Tensor, weights: Tensor) -> Candidates:
         """`logits` are [rows, members, vocabulary], and `weights` [rows, weightings, members]."""
-        log_p = logits.log_softmax(-1, dtype=torch.float32)
-        p = _exp(log_p)
+        p, log_p = _softmax(logits)
         mean = weights @ p
         log_mean = mean.clamp(min=torch.finfo(mean.dtype).tiny).log_()
         total = -torch.linalg.vecdot(mean, log_mean)
-        data = -torch.linalg.vecdot(weights, torch.linalg.vecdot(p, log_p)[:, None])
+        data = -torch.linalg.vecdot(weights, p.mul_(log_p).sum(-1)[:, None])
         # Σ_ij w_i w_j KL(p_i ‖ p_j) = -Σ_i w_i H(p_i) - (Σ_i w_i p_i) · (Σ_j w_j log p_j)
         pairwise = -data - torch.linalg.vecdot(mean, weights @ log_p)
 
@@ -101,9 +100,12 @@ def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return best.values, tokens.gather(1, best.indices)
 
 
-def _exp(values: Tensor) -> Tensor:
-    """On a CPU, `exp2` takes half the time of `exp`."""
-    return values.exp() if values.is_cuda else (values * math.log2(math.e)).exp2_()
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Probabilities and their logarithms in float32, for the price of one exponential."""
+    shifted = logits.float() - logits.amax(-1, keepdim=True)
+    powers = (shifted * math.log2(math.e)).exp2_()  # faster than `exp` on a CPU
+    total = powers.sum(-1, keepdim=True)
+    return powers.div_(total), shifted.sub_(total.log())
 
 
 def _concatenate(chunks: Iterable[Candidates]) -> Candidates:

@@ -118,7 +118,7 @@ def test_any_other_exception_propagates(checkpoint):
         Engine(spec_of(checkpoint())).run(TEXTS, SINGLE)
 
 
-@pytest.mark.parametrize("passes", [*({name} for name in Pass), set(Pass)], ids=str)
+@pytest.mark.parametrize("passes", [*([name] for name in Pass), list(Pass)], ids="+".join)
 def test_a_row_with_non_finite_values_fails_alone(tmp_path, passes):
     spec = spec_of(save_tiny(tmp_path, "bart", tie_word_embeddings=False), dropout_members=2)
     expected = Engine(spec).run(TEXTS, passes).results
