@@ -1,7 +1,7 @@
 """The engine against length-sorted float32 `generate`, with no Ray.
 
-    python benchmarks/engine.py --data DIR [--parts model ensemble]
-    python benchmarks/engine.py --random
+    python -m benchmarks.engine --data DIR [--parts model ensemble]
+    python -m benchmarks.engine --random
 
 DIR holds wmt_en_de/test.parquet. `--random` downloads nothing: it makes up a model of t5-small's
 shape and inputs of that corpus's lengths. Such a model never ends an output early.
@@ -14,12 +14,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import engine_trials as trials
 import numpy as np
 import pyarrow.parquet as pq
 import torch
-from engine_trials import Trial, Workload, apart, side_by_side
 
+from benchmarks import engine_trials as trials
+from benchmarks.engine_trials import Trial, Workload, apart, side_by_side
 from raybatch.models.engine import native_precision
 from raybatch.passes import Pass
 

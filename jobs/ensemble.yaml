@@ -7,7 +7,7 @@ ensemble:
   members: [../runs/members/seed0, ../runs/members/seed1, ../runs/members/seed2]
 generation: {beams: 4, max_new_tokens: 64}
 data: ../data
-fit: {path: wmt_en_de/train.parquet, rows: 1000}
+fit: {path: wmt_en_de/train.parquet, rows: 600}
 calibration: {path: wmt_en_de/dev.parquet, rows: 20}
 datasets:
   news: {path: wmt_en_de/test.parquet, rows: 80, domain: in}
@@ -15,5 +15,6 @@ datasets:
   french: {path: wmt14_fr/test.parquet, rows: 80, domain: out}
   reddit: {path: reddit_goemotions/test.parquet, rows: 80, domain: out}
 scores: all
+bleuvar: {samples: 4}
 flag: {rate: 0.05}
 output: ../runs/ensemble

@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+import socket
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from raybatch import files
-from raybatch.errors import JobError
+from raybatch.errors import JobError, RunError
 from raybatch.models.spec import Weights
 
 _WEIGHTS = (".safetensors", ".bin")
@@ -26,8 +27,7 @@ class Checkpoint:
         """Where transformers can load it. From object storage it is copied, once a machine."""
         if not files.is_uri(self.name):
             return Weights(self.name, self.revision)
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = cache / "raybatch" / "checkpoints" / self.fingerprint
+        folder = self._copy
         folder.mkdir(parents=True, exist_ok=True)
         for name in _model_files(self.name):
             if not (folder / name).exists() and (weights or name.endswith(_SETTINGS)):
@@ -36,6 +36,20 @@ class Checkpoint:
                         source.download(f"{scratch}/{name}")
                     Path(scratch, name).replace(folder / name)
         return Weights(str(folder))
+
+    def confirm(self) -> None:
+        """Call after loading. Results of other weights must not be stored under this name."""
+        if self.revision is None and resolve(self.name).fingerprint != self.fingerprint:
+            files.remove(str(self._copy))
+            raise RunError(
+                f"The files of {self.name} on {socket.gethostname()} are not those that this run "
+                "began with. Let nothing write to the folder during a run, and run again."
+            )
+
+    @property
+    def _copy(self) -> Path:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return cache / "raybatch" / "checkpoints" / self.fingerprint
 
 
 def locate_model(name: str, base: str) -> str:

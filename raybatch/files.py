@@ -36,7 +36,7 @@ def absolute(path: str, base: str) -> str:
                 "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
             )
         return uri["path"] if uri["scheme"] == "file" else path
-    local = Path(path).expanduser()
+    local = Path(os.path.expanduser(path))  # noqa: PTH111 (`Path` raises for `~name` of no user)
     if is_uri(base) and not local.is_absolute():
         return join(base, path)
     return os.path.normpath(Path(base).absolute() / local)

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raybatch.models.engine import Engine
@@ -64,6 +65,10 @@ def assert_same(actual, expected, tolerance=1e-4):
         ours, theirs = actual[field.name], expected[field.name]
         if field.type == pa.float64() and field.name != "p_value":
             np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=field.name)
+        elif field.name.startswith("embedding"):
+            np.testing.assert_allclose(
+                pc.list_flatten(ours), pc.list_flatten(theirs), atol=tolerance
+            )
         else:
             assert ours.to_pylist() == theirs.to_pylist(), field.name
 
@@ -88,10 +93,11 @@ def without_ray():
     """Stands in for the cluster alone: the store, the engine and the reducer are the real ones."""
     computed = []
 
-    class WatchedEngine(Engine):
-        def run(self, texts, passes, **options):
-            computed.append((set(passes), list(texts)))
-            return super().run(texts, passes, **options)
+    run = Engine.run
+
+    def watched(self, texts, passes, **options):
+        computed.append((set(passes), list(texts)))
+        return run(self, texts, passes, **options)
 
     class OneProcess(nullcontext):
         seatings, rebuilt = (), 0
@@ -102,18 +108,21 @@ def without_ray():
         def native_precision(self):
             return "float32"
 
-        def get_ready(self, make_spec, passes, items):
+        def get_ready(self, load_engine, passes, items):
             computed.append((set(passes), []))  # weights are loaded
-            self.engine = WatchedEngine(make_spec())
+            self.engine = load_engine(passes, "cpu")
 
         def map(self, work, items, on_progress):
             return ((item, work.run(work.read(item), self.engine, leader=True)) for item in items)
 
-    with patch.multiple(
-        "raybatch.pipeline.run",
-        session=nullcontext,
-        check_visible=lambda paths: None,
-        run_tasks=map,
-        Pool=OneProcess,
+    with (
+        patch.object(Engine, "run", watched),
+        patch.multiple(
+            "raybatch.pipeline.run",
+            session=nullcontext,
+            check_visible=lambda paths: None,
+            run_tasks=map,
+            Pool=OneProcess,
+        ),
     ):
         yield computed

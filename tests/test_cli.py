@@ -86,6 +86,12 @@ def test_a_mistake_exits_2_with_one_message_before_ray_starts(cli, job, monkeypa
     assert not Path(job["output"]).exists()
 
 
+def test_an_unknown_generation_key_is_refused_on_a_rerun_too(cli, job, in_process):
+    job["scores"] = ["md_enc"]
+    assert cli(*command(job)[3:]).exit_code == 0
+    assert cli(*command(job, "--set", "generation.max_new_tokns=3")[3:]).exit_code == 2
+
+
 def test_members_with_different_vocabularies_exit_2(cli, job, tmp_path, monkeypatch):
     monkeypatch.setattr("raybatch.pipeline.run.session", None)
     other = save_tiny(tmp_path / "other", vocab_size=200)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import raybatch
-from tests.jobs import assert_same, finish, scores, sentences, write
+from tests.jobs import assert_same, contents, finish, scores, sentences, write
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -41,6 +41,24 @@ def test_a_job_with_a_detector_fits_nothing_and_gives_the_same_scores(
     raybatch.run({"detector": detector, "datasets": job["datasets"]}, tmp_path / "again")
     assert sum(len(texts) for _, texts in in_process) == 40
     assert_same(scores(tmp_path / "again"), scores(job["output"]))
+
+
+def test_a_job_with_a_detector_permutes_by_the_detectors_seed(job, tmp_path):
+    job["datasets"]["mixed"] = {"permute": "new"}
+    raybatch.run(job | {"seed": 5})
+    again = {"detector": f"{job['output']}/detector", "datasets": job["datasets"]}
+    raybatch.run(again, tmp_path / "again")
+    assert_same(scores(tmp_path / "again", "mixed"), scores(job["output"], "mixed"))
+    report = raybatch.run(again | {"seed": 0}, tmp_path / "again")
+    assert report["datasets"]["mixed"]["computed"] == 40
+
+
+def test_scoring_into_the_detectors_own_output_leaves_the_detector_whole(job, detector):
+    before = contents(detector)
+    raybatch.run(
+        {"detector": detector, "datasets": job["datasets"], "scores": ["msp"]}, job["output"]
+    )
+    assert contents(detector) == before
 
 
 def test_a_job_may_flag_at_another_rate_than_its_detector(job, detector, tmp_path):

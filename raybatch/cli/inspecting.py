@@ -54,4 +54,4 @@ def status(output: str) -> None:
             say(f"State: failed. {manifest['error']}")
         else:
             say(f"State: interrupted. The run of {manifest['started']} is no longer alive.")
-        say("The same command resumes it.")
+        say("What it computed is kept for the next run.")

@@ -94,7 +94,8 @@ class Gang:
             ).remote()
             for bundle in range(self._shape.actors)
         ]
-        self._begin([a.seat.remote() for a in self._actors], self._timeout_s * SETUP_FACTOR)
+        calls = [actor.seat.remote(max(1, int(self._shape.cpus))) for actor in self._actors]
+        self._begin(calls, self._timeout_s * SETUP_FACTOR)
 
     def _join(self) -> None:
         self.seats = self.results

@@ -1,5 +1,6 @@
 """The actor: one process of a gang, with its engine."""
 
+import errno
 import os
 import socket
 from collections.abc import Callable
@@ -9,11 +10,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import ray
 
-from raybatch.models.spec import EngineSpec, Precision
+from raybatch.errors import RunError
+from raybatch.models.spec import Precision
 from raybatch.passes import Pass
 
 if TYPE_CHECKING:
     from raybatch.models.engine import Engine
+
+Loader = Callable[..., "Engine"]  # from the passes, the device and the engine's options
 
 
 class Work(Protocol):
@@ -55,10 +59,11 @@ class Member:
         self._reader = ThreadPoolExecutor(1)
         self._ahead: tuple[Any, Future[Any]] | None = None
 
-    def seat(self) -> Seat:
-        from raybatch.models.device import default_device
+    def seat(self, threads: int) -> Seat:
+        from raybatch.models.device import default_device, use_threads
         from raybatch.models.engine import native_precision
 
+        use_threads(threads)
         gpus = ray.get_gpu_ids()
         self._device = default_device() if gpus else "cpu"
         return Seat(
@@ -76,13 +81,16 @@ class Member:
         self._rank, self._size = rank, size
         self._store = join_group(leader, rank, size, backend, timeout_s)
 
-    def load(self, make_spec: Callable[[], EngineSpec], passes: frozenset[Pass]) -> None:
-        from raybatch.models.engine import Engine, Spread
+    def load(self, load_engine: Loader, passes: frozenset[Pass]) -> None:
+        from raybatch.models.engine import Spread
 
-        if self._engine is None:
-            spread = Spread(self._rank, self._size) if self._size > 1 else None
-            self._engine = Engine(make_spec(), self._device, spread=spread, on_progress=self._beat)
-        self._engine.load(passes if self._rank == 0 else passes & {Pass.ENSEMBLE})
+        self._engine = None  # its memory is needed for the next one
+        self._engine = load_engine(
+            passes if self._rank == 0 else passes & {Pass.ENSEMBLE},
+            self._device,
+            spread=Spread(self._rank, self._size) if self._size > 1 else None,
+            on_progress=self._beat,
+        )
 
     def run(self, work: Work, item: Any, upcoming: Any | None) -> Any:
         """Do `item`, and meanwhile read `upcoming`."""
@@ -92,7 +100,12 @@ class Member:
         loaded = ahead[1].result() if ahead and ahead[0] == item else work.read(item)
         if upcoming is not None:
             self._ahead = upcoming, self._reader.submit(work.read, upcoming)
-        return work.run(loaded, self._engine, leader=self._rank == 0)
+        try:
+            return work.run(loaded, self._engine, leader=self._rank == 0)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a new gang would fare no better
+                raise RunError(f"{error}. Make room, and the same command resumes.") from error
+            raise
 
     def _beat(self, rows: int) -> None:
         self._pulse = Pulse(self._pulse.beats + 1, self._pulse.rows + rows)

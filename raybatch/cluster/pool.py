@@ -11,12 +11,12 @@ import numpy as np
 import ray
 
 from raybatch.cluster.gang import Gang, GangFailure
-from raybatch.cluster.member import Work
+from raybatch.cluster.member import Loader, Work
 from raybatch.cluster.placement import live_nodes
 from raybatch.cluster.shape import choose_shape
 from raybatch.errors import RunError
 from raybatch.job.schema import Resources
-from raybatch.models.spec import EngineSpec, Precision
+from raybatch.models.spec import Precision
 from raybatch.passes import Pass
 
 log = logging.getLogger("raybatch")
@@ -42,11 +42,11 @@ class Pool:
         self._members, self._resources = members, resources
         self._shape = choose_shape(members, resources, list(live_nodes().values()))
         self._posts: list[_Post] = []
-        self._setup: tuple[Callable[[], EngineSpec], frozenset[Pass]] | None = None
+        self._setup: tuple[Loader, frozenset[Pass]] | None = None
         self._queue: deque[int] = deque()
         self._failures: Counter[int | None] = Counter()  # by item; None for starts in a row
         self._room, self._counted, self._waiting_since = 0, 0.0, 0.0
-        self._said_waiting = False
+        self._most, self._said_waiting = 0, False
         self.rebuilt = 0
         self.seatings: list[dict[str, Any]] = []  # of every gang that has started
 
@@ -67,11 +67,9 @@ class Pool:
             self._tend(1)
         return "bfloat16" if all(s.precision == "bfloat16" for s in seats) else "float32"
 
-    def get_ready(
-        self, make_spec: Callable[[], EngineSpec], passes: frozenset[Pass], items: int
-    ) -> None:
+    def get_ready(self, load_engine: Loader, passes: frozenset[Pass], items: int) -> None:
         """Return once the gangs that can start now have loaded their weights."""
-        self._setup = make_spec, passes
+        self._setup = load_engine, passes
         for post in self._posts:
             post.gang.call("load", *self._setup, setup=True)
         self._tend(items)
@@ -135,10 +133,14 @@ class Pool:
         self._queue.extendleft(reversed(post.items))
         blamed = post.items[0] if post.items else None
         self._failures[blamed] += 1
-        # One lost node can end the start of many gangs at once.
-        if self._failures[blamed] >= TRIES * (1 if post.items else max(1, self._room)):
+        # One lost node can end many gangs at once.
+        if self._failures[blamed] >= TRIES * (1 if post.items else self._most):
             raise RunError(f"Gave up after {self._failures[blamed]} tries. {failure}") from failure
         log.warning("%s. Rebuilding the gang.", str(failure).rstrip("."))
+        # Idle gangs that were lost with it must not use up the item's other tries.
+        for other in (other for other in self._posts if other.idle and not other.items):
+            other.gang.call("pulse")
+            other.idle = False
         self.rebuilt += 1
         self._counted = 0
 
@@ -154,6 +156,7 @@ class Pool:
             self._posts.append(_Post(Gang(self._shape, wanted.timeout_s)))
             if self._setup:
                 self._posts[-1].gang.call("load", *self._setup, setup=True)
+        self._most = max(self._most, len(self._posts))
         self._mind_waiting(now)
 
     def _mind_waiting(self, now: float) -> None:

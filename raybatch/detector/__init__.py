@@ -17,11 +17,9 @@ class Detector:
 
     def __init__(self, scorer: Scorer, device: str | None = None) -> None:
         from raybatch.models.device import default_device  # imports torch
-        from raybatch.models.engine import Engine
 
         self._scorer = scorer
-        self._engine = Engine(scorer.method.engine_spec(), device or default_device())
-        self._engine.load(scorer.method.passes)
+        self._engine = scorer.method.load_engine(scorer.method.passes, device or default_device())
 
     @classmethod
     def load(
@@ -43,7 +41,7 @@ class Detector:
         """One row for each text, with the columns of a run's scores. `id` is its position."""
         if isinstance(texts, str):
             raise TypeError("`score` takes a list of texts; wrap a single one in a list.")
-        given = pa.array(texts, pa.string())
+        given = pa.array(texts, pa.string(), from_pandas=True)  # NaN is a missing text
         checked = mark_errors({"text": given, "error": pa.nulls(len(given), pa.string())})
         rows, errors = checked["text"].to_pylist(), checked["error"].to_pylist()
         usable = [position for position, error in enumerate(errors) if error is None]

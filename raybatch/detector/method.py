@@ -1,8 +1,8 @@
 """A recipe bound to exact weights: which passes it needs, and what shapes each one's results."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raybatch import files
 from raybatch.checkpoints import Checkpoint, resolve
@@ -11,6 +11,9 @@ from raybatch.job import Flag, Recipe
 from raybatch.models.spec import EngineSpec
 from raybatch.passes import Pass
 from raybatch.scores import SCORES, Fitted
+
+if TYPE_CHECKING:
+    from raybatch.models.engine import Engine
 
 # Raise a pass's version whenever its results change for the same inputs.
 VERSIONS = {Pass.ENCODER: 1, Pass.DECODER: 1, Pass.ENSEMBLE: 1, Pass.SAMPLES: 1}
@@ -111,6 +114,15 @@ class Method:
             precision="float32" if recipe.precision == "auto" else recipe.precision,
             seed=recipe.seed,
         )
+
+    def load_engine(self, passes: Collection[Pass], device: str, **options: Any) -> "Engine":
+        from raybatch.models.engine import Engine  # imports torch
+
+        engine = Engine(self.engine_spec(), device, **options)
+        engine.load(passes)
+        for checkpoint in {self.model, *self.members}:
+            checkpoint.confirm()
+        return engine
 
     def check_scores(self) -> None:
         needing = [name for name in self.recipe.scores if SCORES[name].needs == Pass.ENSEMBLE]

@@ -1,12 +1,14 @@
 """The `detector/` folder: `detector.json`, and one safetensors file that it names."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from pydantic import ValidationError
 
 from raybatch import files
 from raybatch.detector.method import Method
@@ -15,6 +17,8 @@ from raybatch.errors import JobError
 from raybatch.job import Recipe
 from raybatch.scores import Density
 from raybatch.store.output import check_format
+
+log = logging.getLogger("raybatch")
 
 FORMAT = 1
 _INDEX = "detector.json"
@@ -96,7 +100,11 @@ class SavedDetector:
             if value not in ("auto", ["all"]):
                 merged[key] = (own[key] or {}) | value if isinstance(value, dict) else value
         revisions = {name: found["revision"] for name, found in self.index["checkpoints"].items()}
-        method = Method.bind(Recipe.model_validate(merged), revisions)
+        try:
+            method = Method.bind(Recipe.model_validate(merged), revisions)
+        except ValidationError as error:
+            key = error.errors()[0]["loc"][0]
+            raise JobError(f"The job's `{key}` does not fit the detector {self.folder}.") from error
         if unknown := [name for name in method.recipe.scores if name not in own["scores"]]:
             raise JobError(
                 f"The detector {self.folder} has no score {unknown[0]}. "
@@ -114,6 +122,10 @@ class SavedDetector:
         }
         if method.recipe.rde.model_dump() != self.index["recipe"]["rde"]:
             changed.add("rde")
+        if "version" in changed:
+            log.warning(
+                "%s was fitted by a release that computed otherwise. Refit it.", self.folder
+            )
         names = {"model": [method.model], "ensemble": method.members}
         for key in sorted(changed - {"version"}):
             now = ", ".join(checkpoint.name for checkpoint in names.get(key, ()))

@@ -1,7 +1,7 @@
 """Every key of a job file, with its type, its default and the rules between keys."""
 
+import contextlib
 import difflib
-import json
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -14,6 +14,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -73,8 +75,8 @@ class Model(Section):
     @field_validator("prompt")
     @classmethod
     def _has_a_place_for_the_text(cls, prompt: str) -> str:
-        if prompt.count("{text}") != 1:
-            raise ValueError("write {text} once, where each row's text goes")
+        if "{text}" not in prompt:
+            raise ValueError("write {text} where each row's text goes")
         return prompt
 
 
@@ -123,10 +125,11 @@ def _typed(value: Any) -> Any:
         return [_typed(inner) for inner in value]
     if not isinstance(value, str):
         return value
-    try:
-        return json.loads(value.lower())
-    except ValueError:
-        return value  # a word, such as `never`
+    for kind in (int, float, bool):
+        with contextlib.suppress(ValidationError):
+            if kind is not int or "." not in value:
+                return TypeAdapter(kind).validate_python(value)
+    return value  # a word, such as `never`
 
 
 class Pooling(Section):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForSeq2SeqLM,
@@ -15,13 +14,14 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import logging
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
 
 from raybatch.errors import JobError
 from raybatch.models.attention import IMPLEMENTATION
 from raybatch.models.spec import Weights
 
 FAMILIES = ("t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100")
+_DROPOUT_RATES = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
 
 
 def read_config(weights: Weights) -> PreTrainedConfig:
@@ -36,6 +36,10 @@ def read_config(weights: Weights) -> PreTrainedConfig:
                 f"Use one of: {', '.join(FAMILIES)}."
             )
         return AutoConfig.from_pretrained(weights.location, revision=weights.revision)
+
+
+def has_dropout(config: PreTrainedConfig) -> bool:
+    return any(getattr(config, rate, 0) for rate in _DROPOUT_RATES)
 
 
 def read_tokenizer(weights: Weights) -> PreTrainedTokenizerBase:
@@ -55,9 +59,14 @@ def read_generation(weights: Weights) -> dict[str, Any]:
     """The checkpoint's own generation settings. Older checkpoints keep them in config.json."""
     location, revision = weights.location, weights.revision or "main"
     with _reading("generation settings", weights):
-        try:
+        if cached_file(
+            location,
+            GENERATION_CONFIG_NAME,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+        ):
             config = GenerationConfig.from_pretrained(location, revision=revision)
-        except OSError:  # as `from_pretrained` does for a model
+        else:
             fields, _ = PreTrainedConfig.get_config_dict(location, revision=revision)
             config = GenerationConfig.from_model_config(fields)
     return {name: value for name, value in config.to_dict().items() if value is not None}
@@ -87,6 +96,7 @@ def read_model(weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
 def _reading(part: str, weights: Weights) -> Iterator[None]:
     try:
         yield
-    # A SentencePiece tokenizer whose files are absent raises TypeError.
-    except (OSError, ValueError, TypeError, SafetensorError) as error:
+    except (JobError, MemoryError):
+        raise
+    except Exception as error:  # the loaders raise every kind of exception for a damaged file
         raise JobError(f"Cannot read the {part} of {weights.location}: {error}") from error

@@ -12,7 +12,6 @@ from raybatch.passes import Pass
 
 _DEFAULT_WINDOW = 512  # T5 has no limit of its own, and was trained on inputs of this length
 _NO_LIMIT = 1_000_000  # a tokenizer that knows no limit reports a huge one
-_DROPOUT_RATES = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
 
 
 def check(spec: EngineSpec, passes: Collection[Pass]) -> None:
@@ -46,7 +45,7 @@ class Blueprint:
         if Pass.SAMPLES in passes and spec.samples < 2:
             raise JobError(f"`bleuvar` compares at least 2 samples, not {spec.samples}.")
         needs_dropout = Pass.SAMPLES in passes or (Pass.ENSEMBLE in passes and not spec.members)
-        if needs_dropout and not any(getattr(self.config, rate, 0) for rate in _DROPOUT_RATES):
+        if needs_dropout and not checkpoint.has_dropout(self.config):
             raise JobError(
                 f"{spec.model.location} has a dropout rate of 0, so its dropout members and "
                 "samples would all be the same. Use `ensemble.members`, and leave `bleuvar` out."

@@ -54,7 +54,7 @@ class Engine:
         spread: Spread | None = None,
         on_progress: Callable[[int], None] = lambda rows: None,
     ) -> None:
-        self._spec, self._device = spec, torch.device(device)
+        self._spec, self.device = spec, torch.device(device)
         self._spread, self._on_progress = spread, on_progress
         self._networks: dict[Weights, Network] = {}
         self._loaded: set[Pass] = set()
@@ -125,17 +125,17 @@ class Engine:
         if Pass.ENSEMBLE in passes:
             sizes.append(sum(self._networks[w].cache_bytes_a_token for w in self._members.values()))
         if not sizes:
-            return batching.encoder_budget(self._device)
+            return batching.encoder_budget(self.device)
         settings = self._searcher.settings
         return batching.decoder_budget(
-            self._device, settings.num_beams, settings.max_new_tokens, max(sizes)
+            self.device, settings.num_beams, settings.max_new_tokens, max(sizes)
         )
 
     def _load(self, weights: Weights, *, decodes: bool) -> None:
         held = self._networks.get(weights)
         if held is None or (decodes and not held.decodes):
             model = checkpoint.read_model(weights, getattr(torch, self._spec.precision))
-            self._networks[weights] = Network(model, self._device, decodes=decodes)
+            self._networks[weights] = Network(model, self.device, decodes=decodes)
 
     @property
     def _model(self) -> Network:
@@ -156,11 +156,11 @@ class Engine:
     def _gang(self) -> Gang | None:
         if self._spread is None or self._spread.size == 1:
             return None
-        return Gang(self._spread, self._spec.ensemble_size, self._device)
+        return Gang(self._spread, self._spec.ensemble_size, self.device)
 
     @functools.cached_property
     def _searcher(self) -> Searcher:
-        settings, device = self._blueprint.settings(), self._device
+        settings, device = self._blueprint.settings(), self.device
         beat = functools.partial(self._on_progress, 0)
         tokenizer = self._blueprint.prompt.tokenizer
         return Searcher(settings, Reducer(settings, device), tokenizer, device, beat)

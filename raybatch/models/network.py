@@ -64,7 +64,7 @@ class Network(nn.Module):
         all_layers: bool = False,
     ) -> Encoding:
         """Runs a few rows at a time, so that little of the work is padding."""
-        longest, padding = len(rows[0]), self.config.pad_token_id
+        longest, padding = len(rows[0]), self.config.pad_token_id or 0
         ids = torch.tensor([row + [padding] * (longest - len(row)) for row in rows]).to(self.device)
         lengths = torch.tensor([len(row) for row in rows])
         is_token = (torch.arange(longest) < lengths[:, None]).to(self.device)

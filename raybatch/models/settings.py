@@ -71,8 +71,8 @@ def check_overrides(overrides: Mapping[str, Any], config: PreTrainedConfig) -> N
             raise JobError(f"Unknown generation setting `{name}`. Did you mean `{nearest}`?")
         elif value not in (None, _UNSUPPORTED.get(name)):
             raise JobError(
-                f"The generation setting `{name}` is not supported: scores come from plain beam "
-                "search, with no sampling. Remove it."
+                f"The generation setting `{name}` is not supported: raybatch's own beam search "
+                "does not read it. Remove it."
             )
 
 

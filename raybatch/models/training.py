@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from raybatch.errors import RunError
+from raybatch.errors import JobError, RunError
 from raybatch.models import checkpoint
 from raybatch.models.checks import Blueprint
 from raybatch.models.lesson import Lesson, Pairs, Trained, Validated
@@ -30,7 +30,13 @@ LONGEST_REFERENCE = 512
 
 def blueprint(weights: Weights, lesson: Lesson) -> Blueprint:
     """Raises JobError for a model or prompt that cannot be trained. Reads no weights."""
-    return Blueprint(EngineSpec(weights, lesson.prompt, lesson.max_tokens))
+    plan = Blueprint(EngineSpec(weights, lesson.prompt, lesson.max_tokens))
+    if getattr(plan.prompt.tokenizer, "tgt_lang", "") is None:
+        raise JobError(
+            f"The tokenizer of {weights.location} names no target language. Save a copy of the "
+            "model with `src_lang` and `tgt_lang` set on its tokenizer, and train that."
+        )
+    return plan
 
 
 def fine_tune(

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
-from raybatch import files
+from raybatch import __version__, files
 from raybatch.detector.scorer import Scorer
 from raybatch.detector.storage import SavedDetector
 from raybatch.passes import Pass
 from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.sources import Shard, Source, cut
-from raybatch.store.lookup import Lookup, Mapper, Parcel, Request
+from raybatch.store.lookup import Lookup, Mapper, Request
 from raybatch.store.output import Output
 from raybatch.store.parts import Parts, part_name
+from raybatch.store.tables import Parcel
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,14 +36,11 @@ class Item:
         return self.rows - self.unreadable - self.stored
 
 
-def saved_detector(plan: Plan, output: Output) -> Scorer | None:
-    """The output folder's detector, if a new fit would only give the same."""
-    saved = SavedDetector.find(output.path("detector"))
-    return saved.scorer(plan.method) if saved and saved.index["identity"] == plan.identity else None
-
-
 class Backlog:
-    """Creating it reads the sources that have changed, and matches their rows with the store."""
+    """Creating it reads the sources that have changed, and matches their rows with the store.
+
+    A preview and a reclaim need only the rows' keys; for a reclaim nothing counts as finished.
+    """
 
     def __init__(
         self,
@@ -49,26 +48,26 @@ class Backlog:
         output: Output,
         scratch: str,
         run: Mapper,
-        *,
-        refit: bool,
-        redo: bool = False,
+        purpose: Literal["run", "preview", "reclaim"] = "run",
     ) -> None:
-        """Without `refit`, the saved detector is current. With `redo`, no score file counts."""
-        self._plan, self._scratch, self._redo = plan, scratch, redo
-        method = plan.method
-        self._shape = files.digest(
-            plan.identity,
-            method.recipe.scores,
-            method.flag_score,
-            method.flag_rate,
-            plan.job.embeddings,
-        )
+        self._plan, self._scratch, self._run, self._purpose = plan, scratch, run, purpose
+        self._remembered = output.known_shards()
+        self.known: dict[str, list[list[int]]] = {}  # the shards of this job's sources
         self.parts = {name: Parts(output.path("scores", name)) for name in plan.datasets}
-        self.counts = output.known_counts()
-        self._cut_sources((plan.fit + plan.calibration) if refit else [], run)
-        self.items = list(self._fit_items() if refit else ()) + list(self._dataset_items())
-        folders = plan.result_folders(output)
+
+        fitting = plan.fit + plan.calibration
+        seen = [source for source in fitting if self._recall(source)]
+        self._cut([(source, set()) for source in fitting if source.digest not in self.known])
+        self.identity = plan.detector.identity if plan.detector else self._detector_identity()
+        self.detector = plan.detector or self._saved_detector(output)  # None: one must be fitted
+        if self.detector is None:
+            self._cut([(source, set()) for source in seen])
+
+        self._shape = self._parts_shape()
+        self._cut(list(self._unfinished_sources()))
+        self.items = [*(() if self.detector else self._fit_items()), *self._dataset_items()]
         requests = [Request(item.path, item.rows, item.passes) for item in self.items]
+        folders = plan.result_folders(output)
         self.lookup = Lookup(requests, folders, files.join(scratch, "lookup"), run)
         complete = self.lookup.complete.tolist()
         self.items = [replace(i, stored=n) for i, n in zip(self.items, complete, strict=True)]
@@ -82,40 +81,64 @@ class Backlog:
         """The items of "fit", of "calibration", or of all "datasets"."""
         return [item for item in self.items if item.role.partition(".")[0] == role]
 
-    def readable(self, role: str) -> int:
-        return sum(item.rows - item.unreadable for item in self.of(role))
+    def shards(self, *sources: Source) -> list[Shard]:
+        return [Shard(n, *facts) for s in sources for n, facts in enumerate(self.known[s.digest])]
 
-    def shards(self, source: Source) -> list[Shard]:
-        return [Shard(n, *counts) for n, counts in enumerate(self.counts[source.digest])]
-
-    def rows(self, dataset: str) -> int:
-        return sum(shard.rows for _, shard, _ in self._parts_of(dataset))
+    def calibration_rows(self) -> int:
+        if self.detector:
+            return self.detector.calibration_rows
+        return sum(shard.rows - shard.unreadable for shard in self.shards(*self._plan.calibration))
 
     def part_names(self, dataset: str) -> list[str]:
         return [name for _, _, name in self._parts_of(dataset)]
 
-    def _cut_sources(self, fitting: list[Source], run: Mapper) -> None:
-        jobs: list[tuple[Source, set[int]]] = [(source, set()) for source in fitting]
+    def _detector_identity(self) -> str:
+        """By the rows' content, so that a fit file that is copied or touched changes nothing."""
+        method, contents = self._plan.method, []
+        for sources in (self._plan.fit, self._plan.calibration):
+            shards = self.shards(*sources)
+            contents.append((sum(s.rows for s in shards), sum(s.checksum for s in shards) % 2**64))
+        passes = {name: method.fingerprint(name) for name in method.passes}
+        options = sorted(method.recipe.scores), method.recipe.rde.components, method.recipe.seed
+        return files.digest(__version__, passes, options, contents)
+
+    def _saved_detector(self, output: Output) -> Scorer | None:
+        saved = SavedDetector.find(output.path("detector"))
+        current = saved and saved.index["identity"] == self.identity and self._purpose != "reclaim"
+        return saved.scorer(self._plan.method) if saved and current else None
+
+    def _parts_shape(self) -> str:
+        """All that shapes a score file, besides its rows."""
+        plan, method = self._plan, self._plan.method
+        passes = {name: method.fingerprint(name) for name in plan.passes}
+        columns = method.recipe.scores, plan.job.embeddings
+        return files.digest(self.identity, passes, columns, method.flag_score, method.flag_rate)
+
+    def _recall(self, source: Source) -> bool:
+        if source.digest in self._remembered:
+            self.known[source.digest] = self._remembered[source.digest]
+        return source.digest in self.known
+
+    def _cut(self, jobs: list[tuple[Source, set[int]]]) -> None:
+        task = partial(cut, self._scratch, self._purpose != "run")
+        for (source, _), shards in zip(jobs, self._run(task, jobs), strict=True):
+            self.known[source.digest] = shards
+
+    def _unfinished_sources(self) -> Iterator[tuple[Source, set[int]]]:
+        """Each with the numbers of the shards that are finished."""
         for dataset, sources in self._plan.datasets.items():
             for position, source in enumerate(sources):
-                known = self.shards(source) if source.digest in self.counts else []
-                names = {s.number: self._part_name(position, source, s) for s in known}
+                shards = self.shards(source) if self._recall(source) else []
+                names = {s.number: self._part_name(position, source, s) for s in shards}
                 finished = {n for n, name in names.items() if self._is_finished(dataset, name)}
-                if not known or len(finished) < len(known):
-                    jobs.append((source, finished))
-        for (source, _), counts in zip(jobs, run(partial(cut, self._scratch), jobs), strict=True):
-            self.counts[source.digest] = counts
-        current = fitting + [s for sources in self._plan.datasets.values() for s in sources]
-        self.counts = {source.digest: self.counts[source.digest] for source in current}
+                if not shards or len(finished) < len(shards):
+                    yield source, finished
 
     def _fit_items(self) -> Iterator[Item]:
         plan = self._plan
-        for sources, passes in (
-            (plan.fit, plan.fit_passes),
-            (plan.calibration, plan.method.passes),
-        ):
-            for source in sources:
-                yield from (self._item(source, s, passes, None) for s in self.shards(source))
+        for source in plan.fit + plan.calibration:
+            passes = plan.fit_passes if source.role == "fit" else plan.method.passes
+            yield from (self._item(source, shard, passes, None) for shard in self.shards(source))
 
     def _dataset_items(self) -> Iterator[Item]:
         passes = self._plan.passes
@@ -133,7 +156,7 @@ class Backlog:
         return part_name(position, shard.number, files.digest(source.digest, self._shape))
 
     def _is_finished(self, dataset: str, name: str) -> bool:
-        return not self._redo and self.parts[dataset].has(name)
+        return self._purpose != "reclaim" and self.parts[dataset].has(name)
 
     def _item(
         self, source: Source, shard: Shard, passes: frozenset[Pass], part: str | None

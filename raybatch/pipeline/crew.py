@@ -25,7 +25,7 @@ class Crew:
         if costly := [item for item in items if item.to_compute]:
             self._lease.activity = "starting the actors"
             passes = frozenset().union(*(item.passes for item in costly))
-            self._pool.get_ready(method.engine_spec, passes, len(costly))
+            self._pool.get_ready(method.load_engine, passes, len(costly))
 
     def do(
         self, title: str, items: Sequence[Item], finish: Callable[[Answered], T]

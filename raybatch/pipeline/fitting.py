@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from raybatch import files
 from raybatch.detector.method import Method
 from raybatch.detector.scorer import Scorer
 from raybatch.errors import JobError
 from raybatch.passes import FloatArray, Pass
 from raybatch.pipeline.backlog import Backlog, Item
 from raybatch.pipeline.crew import Crew
-from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.work import Answered
 from raybatch.scores import Density, Statistics, ranking
 from raybatch.store.keys import as_numbers
@@ -27,11 +27,15 @@ class _Count:
         self.failed += item.rows - scored
 
 
-def fit_detector(plan: Plan, backlog: Backlog, crew: Crew) -> Scorer:
+def fit_detector(method: Method, backlog: Backlog, crew: Crew) -> Scorer:
     fit, calibration = _Count(), _Count()
-    scorer = Scorer(plan.method, plan.identity, _fit(plan.method, backlog.of("fit"), crew, fit))
+    scorer = Scorer(method, backlog.identity, _fit(method, backlog.of("fit"), crew, fit))
     values = _calibrate(scorer, backlog.of("calibration"), crew, calibration)
     rows = {"fit": vars(fit), "calibration": vars(calibration)}
+    unreadable = sum(item.unreadable for item in backlog.of("fit") + backlog.of("calibration"))
+    if fit.failed + calibration.failed > unreadable:
+        # The model failed on some rows. Under another name, the next run tries them again.
+        scorer = replace(scorer, identity=files.digest(backlog.identity, rows))
     return replace(scorer, calibration=values, rows=rows)
 
 

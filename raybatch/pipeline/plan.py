@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raybatch import files
+from raybatch import __version__, files
 from raybatch.detector.method import Method
 from raybatch.detector.scorer import Scorer
 from raybatch.detector.storage import SavedDetector
@@ -41,18 +41,11 @@ class Plan:
         return frozenset(score.needs for score in self.method.fitted)
 
     @property
-    def identity(self) -> str:
-        """Names all that the detector depends on."""
-        if self.detector:
-            return self.detector.identity
-        recipe = self.method.recipe
-        return files.digest(
-            {name: self.method.fingerprint(name) for name in self.method.passes},
-            sorted(recipe.scores),
-            recipe.rde.components,
-            recipe.seed,
-            [source.digest for source in self.fit + self.calibration],
-        )
+    def checked(self) -> str:
+        """Names what the engine was asked whether it can run."""
+        method = self.method.having(precision="auto")
+        passes = {name: method.fingerprint(name) for name in self.passes}
+        return files.digest(__version__, passes, method.recipe.generation.for_transformers())
 
     def result_folders(self, output: Output) -> dict[Pass, str]:
         passes = (name for name in Pass if name in self.passes)
@@ -87,18 +80,9 @@ class Plan:
 
 def make_plan(job: Job) -> Plan:
     earlier = Output(job.output).manifest() if job.output else {}
-    given = {name: d for name, d in job.datasets.items() if d.permute is None}
-    read = {name: whole(f"datasets.{name}", dataset, job) for name, dataset in given.items()}
-    datasets = {
-        name: by_file(
-            read[name]
-            if dataset.permute is None
-            else replace(read[dataset.permute], role=f"datasets.{name}", permute=True)
-        )
-        for name, dataset in job.datasets.items()
-    }
     settings = job.model_dump(exclude_unset=True, include=set(Recipe.model_fields))
     detector = SavedDetector.open(job.detector).restore(settings) if job.detector else None
+    datasets = _dataset_sources(job, detector.method.recipe.seed if detector else job.seed)
     method = detector.method if detector else _bind(Recipe.model_validate(settings), job, earlier)
     plan = Plan(job, earlier, method, detector, *_fit_sources(job, method), datasets)
     if detector or not plan.calibration:
@@ -127,16 +111,13 @@ def _bind(recipe: Recipe, job: Job, earlier: dict[str, Any]) -> Method:
 
 
 def _allowed_scores(method: Method, job: Job) -> list[str]:
+    from raybatch.models.checkpoint import has_dropout, read_config  # imports torch
+
     passes = {Pass.ENCODER, Pass.DECODER}
     if job.ensemble:
         passes.add(Pass.ENSEMBLE)
-    from raybatch.models.checks import check
-
-    try:
-        check(method.engine_spec(weights=False), {Pass.SAMPLES})
+    if has_dropout(read_config(method.model.fetch(weights=False))):
         passes.add(Pass.SAMPLES)
-    except JobError:
-        pass
     return [
         name
         for name, score in SCORES.items()
@@ -144,12 +125,24 @@ def _allowed_scores(method: Method, job: Job) -> list[str]:
     ]
 
 
+def _dataset_sources(job: Job, seed: int) -> dict[str, list[Source]]:
+    read = {
+        name: whole(f"datasets.{name}", dataset, job, seed)
+        for name, dataset in job.datasets.items()
+        if dataset.permute is None
+    }
+    for name, dataset in job.datasets.items():
+        if dataset.permute is not None:
+            read[name] = replace(read[dataset.permute], role=f"datasets.{name}", permute=True)
+    return {name: by_file(read[name]) for name in job.datasets}
+
+
 def _fit_sources(job: Job, method: Method) -> tuple[list[Source], list[Source]]:
     """The rows to fit on, and the rows to calibrate on."""
-    fit = whole("fit", job.fit, job) if job.fit else None
+    fit = whole("fit", job.fit, job, job.seed) if job.fit else None
     if job.calibration:
         fitted = by_file(fit) if fit and method.fitted else []
-        calibration = whole("calibration", job.calibration, job)
+        calibration = whole("calibration", job.calibration, job, job.seed)
         return fitted, [replace(calibration, apart_from=tuple(fitted))]
     if fit is None:
         return [], []
@@ -168,11 +161,8 @@ def _check_kept_columns(plan: Plan) -> None:
 
 
 def _check_models(plan: Plan) -> None:
-    checked = plan.earlier.get("passes", {})
-    if all(
-        name in checked and not plan.method.changes(name, checked[name]) for name in plan.passes
-    ):
-        return  # an earlier run checked the same, so a rerun is spared importing torch
+    if plan.earlier.get("checked") == plan.checked:
+        return  # a rerun is spared importing torch
     from raybatch.models.checks import check
 
     check(plan.method.engine_spec(weights=False), plan.passes)

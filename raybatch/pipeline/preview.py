@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raybatch import files
 from raybatch.job import Job
-from raybatch.pipeline.backlog import Backlog, saved_detector
+from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.plan import Plan, make_plan
 from raybatch.scores import SCORES
 from raybatch.store.output import Output
@@ -43,15 +43,14 @@ def preview(job: Job) -> Preview:
     plan = make_plan(job)
     with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
         output = Output(job.output or files.join(scratch, "output"))
-        scorer = plan.detector or saved_detector(plan, output)
-        backlog = Backlog(plan, output, scratch, map, refit=scorer is None)
+        backlog = Backlog(plan, output, scratch, map, "preview")
         passes = _passes(plan, output)
-    corpora = _corpora(plan, backlog, fitting=scorer is None)
-    if scorer:
+    corpora = _corpora(plan, backlog)
+    if backlog.detector:
         detector = f"{job.detector or 'the saved one'}, with no new fit"
     else:
         detector = "fitted anew" + (
-            ": its scores, settings or files changed" if plan.earlier else ""
+            ": its scores, settings or rows changed" if plan.earlier else ""
         )
     return Preview(
         model=plan.method.model.name,
@@ -60,9 +59,7 @@ def preview(job: Job) -> Preview:
         corpora=corpora,
         detector=detector,
         actors=_actors(plan) if any(corpus.compute for corpus in corpora) else "none",
-        warning=plan.require_calibration(
-            scorer.calibration_rows if scorer else backlog.readable("calibration")
-        ),
+        warning=plan.require_calibration(backlog.calibration_rows()),
     )
 
 
@@ -81,12 +78,12 @@ def _passes(plan: Plan, output: Output) -> list[PassPreview]:
     return previews
 
 
-def _corpora(plan: Plan, backlog: Backlog, fitting: bool) -> list[CorpusPreview]:
-    groups = [plan.fit, plan.calibration] if fitting else []
+def _corpora(plan: Plan, backlog: Backlog) -> list[CorpusPreview]:
+    groups = [] if backlog.detector else [plan.fit, plan.calibration]
     previews = []
     for sources in filter(None, [*groups, *plan.datasets.values()]):
         role = sources[0].role
-        shards = [shard for source in sources for shard in backlog.shards(source)]
+        shards = backlog.shards(*sources)
         rows, unreadable = sum(s.rows for s in shards), sum(s.unreadable for s in shards)
         compute = sum(item.to_compute for item in backlog.items if item.role == role)
         name = role.removeprefix("datasets.") if "." in role else f"({role})"

@@ -5,6 +5,7 @@ import logging
 from raybatch import files
 from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.plan import Plan
+from raybatch.store.lease import Lease
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output
 from raybatch.store.segments import list_segments
@@ -12,12 +13,15 @@ from raybatch.store.segments import list_segments
 log = logging.getLogger("raybatch")
 
 
-def reclaim_results(plan: Plan, output: Output, scratch: str, run: Mapper) -> None:
+def reclaim_results(plan: Plan, output: Output, lease: Lease, run: Mapper) -> None:
     """Drop the results of other settings, and of rows that no corpus holds."""
+    scratch = files.join(output.scratch(lease.run), "reclaim")
+    lookup = Backlog(plan, output, scratch, run, "reclaim").lookup
+    lease.check()
     before = _sizes(output)
     for folder in before.keys() - set(plan.result_folders(output).values()):
         files.remove(folder)
-    Backlog(plan, output, scratch, run, refit=True, redo=True).lookup.prune()
+    lookup.prune()
     freed = sum(before.values()) - sum(_sizes(output).values())
     log.info("Reclaimed %s bytes of stored results.", f"{freed:,}")
 

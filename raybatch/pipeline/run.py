@@ -12,7 +12,7 @@ from raybatch.cluster.tasks import run_tasks
 from raybatch.detector import storage
 from raybatch.errors import JobError, RunError
 from raybatch.job import Job
-from raybatch.pipeline.backlog import Backlog, saved_detector
+from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.clock import Clock
 from raybatch.pipeline.crew import Crew
 from raybatch.pipeline.fitting import fit_detector
@@ -45,15 +45,17 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> d
                 plan = _settle_precision(plan, output, pool)
                 agreement = verify_gang(pool, plan.method) if job.resources.verify else None
                 report = _score(plan, output, lease, pool, clock)
-            if reclaim:
+            failure = _unscorable_dataset(report)
+            if reclaim and not failure:  # a broken export must not cost the stored results
                 lease.activity = "reclaiming stored results"
-                scratch = files.join(output.scratch(lease.run), "reclaim")
-                reclaim_results(plan, output, scratch, run_tasks)
+                reclaim_results(plan, output, lease, run_tasks)
+            lease.check()
             cluster = {"gangs": pool.seatings, "rebuilt": pool.rebuilt, "agreement": agreement}
             report |= {"cluster": cluster, "timing": clock.read()}
             files.publish_json(output.path("report.json"), report)
             drift.record_run(output.path("history"), report)
-            _refuse_to_call_it_done(report)
+            if failure:
+                raise RunError(failure)
     except OSError as error:
         raise RunError(
             f"{error}. Once that is mended, the same command resumes the run."
@@ -66,32 +68,31 @@ def _settle_precision(plan: Plan, output: Output, pool: Pool) -> Plan:
     if plan.method.recipe.precision == "auto":
         plan = plan.at_precision(pool.native_precision())
     passes = {name: plan.method.ingredients(name) for name in sorted(plan.passes)}
-    output.record(precision=plan.method.recipe.precision, passes=passes)
+    output.record(precision=plan.method.recipe.precision, passes=passes, checked=plan.checked)
     return plan
 
 
 def _score(plan: Plan, output: Output, lease: Lease, pool: Pool, clock: Clock) -> dict[str, Any]:
-    scorer = plan.detector or saved_detector(plan, output)
-
     lease.activity = "reading the corpora"
     with clock.charge("score_s"):
-        backlog = Backlog(plan, output, output.scratch(lease.run), run_tasks, refit=scorer is None)
-        output.remember_counts(backlog.counts)
-        if scorer is None:  # too few rows are refused now, and not after the fit
-            plan.require_calibration(backlog.readable("calibration"))
+        backlog = Backlog(plan, output, output.scratch(lease.run), run_tasks)
+        output.remember_shards(backlog.known)
+        plan.require_calibration(backlog.calibration_rows())  # now, and not only after the fit
         backlog.deliver()
 
     crew = Crew(pool, run_tasks, plan.result_folders(output), lease)
     crew.get_ready(plan.method, backlog.items)
 
     with clock.charge("fit_s"):
-        scorer = scorer or fit_detector(plan, backlog, crew)
+        scorer = backlog.detector or fit_detector(plan.method, backlog, crew)
         if warning := plan.require_calibration(scorer.calibration_rows):
             log.warning("%s", warning)
-        storage.save(scorer, output.path("detector"))
+        lease.check()
+        if plan.job.detector != output.path("detector"):
+            storage.save(scorer, output.path("detector"))
 
     with clock.charge("score_s"):
-        scored = score_datasets(scorer, plan.job.embeddings, backlog, crew, output)
+        scored = score_datasets(plan, scorer, backlog, crew, output)
 
     lease.activity = "reporting"
     with clock.charge("report_s"):
@@ -102,8 +103,9 @@ def _score(plan: Plan, output: Output, lease: Lease, pool: Pool, clock: Clock) -
     return head | {"precision": plan.method.recipe.precision} | found
 
 
-def _refuse_to_call_it_done(report: dict[str, Any]) -> None:
+def _unscorable_dataset(report: dict[str, Any]) -> str | None:
     for name, figures in report["datasets"].items():
         if figures["rows"] and figures["failed"] == figures["rows"]:
             reason = max(figures["errors"], key=figures["errors"].get)
-            raise RunError(f"No row of the dataset {name} could be scored. Most often: {reason}.")
+            return f"No row of the dataset {name} could be scored. Most often: {reason}."
+    return None

@@ -11,7 +11,7 @@ from raybatch import files
 from raybatch.detector.scorer import Scorer
 from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.crew import Crew
-from raybatch.pipeline.plan import KEEP
+from raybatch.pipeline.plan import KEEP, Plan
 from raybatch.pipeline.work import Answered
 from raybatch.store.output import Output
 from raybatch.store.parts import Parts, provisional, write_part
@@ -25,7 +25,7 @@ class Scored:
 
 
 def score_datasets(
-    scorer: Scorer, embeddings: bool, backlog: Backlog, crew: Crew, output: Output
+    plan: Plan, scorer: Scorer, backlog: Backlog, crew: Crew, output: Output
 ) -> dict[str, Scored]:
     names = {dataset: backlog.part_names(dataset) for dataset in backlog.parts}
     # Outdated files go first, so that no reader ever meets a row twice.
@@ -37,7 +37,9 @@ def score_datasets(
 
     computed: dict[str, Counter[str]] = {dataset: Counter() for dataset in names}
     written = {}
-    finish = partial(_write_scores, scorer, embeddings)
+    finish = partial(
+        _write_scores, scorer, plan.job.embeddings, scorer.identity == backlog.identity
+    )
     for item, (path, counts) in crew.do("Scoring", backlog.of("datasets"), finish):
         written[item.part] = path
         computed[item.role.partition(".")[2]].update(counts)
@@ -48,11 +50,14 @@ def score_datasets(
         paths = [written.get(path, path) for path in planned]
         # A try that was given up on may have left its own version of a file.
         Parts(parts.folder).keep_only([files.inner_path(p).rpartition("/")[2] for p in paths])
-        scored[dataset] = Scored(backlog.rows(dataset), paths, computed[dataset])
+        rows = sum(shard.rows for shard in backlog.shards(*plan.datasets[dataset]))
+        scored[dataset] = Scored(rows, paths, computed[dataset])
     return scored
 
 
-def _write_scores(scorer: Scorer, embeddings: bool, shard: Answered) -> tuple[str, dict[str, int]]:
+def _write_scores(
+    scorer: Scorer, embeddings: bool, whole_fit: bool, shard: Answered
+) -> tuple[str, dict[str, int]]:
     table = scorer.table(shard.results, shard.errors, embeddings)
     table = table.add_column(0, "id", shard.rows["id"])
     for name in shard.rows.column_names:
@@ -61,7 +66,7 @@ def _write_scores(scorer: Scorer, embeddings: bool, shard: Answered) -> tuple[st
     new = table.select(["error", "flagged"]).filter(pa.array(shard.computed))
     failed = len(new) - new["error"].null_count
     assert shard.item.part
-    path = provisional(shard.item.part) if failed else shard.item.part
+    path = shard.item.part if whole_fit and not failed else provisional(shard.item.part)
     write_part(path, table)
     return path, {
         "rows": len(new),

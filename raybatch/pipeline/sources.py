@@ -13,9 +13,10 @@ from functools import cached_property
 import pyarrow as pa
 
 from raybatch import __version__, corpus, files
+from raybatch.errors import JobError
 from raybatch.job import Corpus, Job
 from raybatch.pipeline.holdout import held_out_keys, rows_among, shared_keys
-from raybatch.store.keys import KEY, row_keys
+from raybatch.store.keys import KEY, as_numbers, row_keys
 from raybatch.store.tables import write_table
 
 
@@ -67,9 +68,10 @@ class Shard:
     number: int  # within its source
     rows: int
     unreadable: int  # rows with an error, such as a blank text
+    checksum: int  # the sum of the keys, which no order of the rows changes
 
 
-def whole(role: str, given: Corpus, job: Job) -> Source:
+def whole(role: str, given: Corpus, job: Job, seed: int) -> Source:
     """A corpus as one source. Checks that its files and columns are there."""
     layout = corpus.Layout(
         text=given.text,
@@ -82,11 +84,14 @@ def whole(role: str, given: Corpus, job: Job) -> Source:
     )
     found = tuple(corpus.find_files(given.path, outside=job.output))
     # Stamped before anything is read: a file that changes meanwhile is read again next time.
-    with ThreadPoolExecutor(16) as pool:
-        stamps = tuple(pool.map(files.stamp, (file.path for file in found)))
+    try:
+        with ThreadPoolExecutor(16) as pool:
+            stamps = tuple(pool.map(files.stamp, (file.path for file in found)))
+    except OSError as error:
+        raise JobError(f"Cannot read a file of {role}: {error}") from error
     schema = corpus.inspect(found, layout)
     return Source(
-        role, found, stamps, layout, schema, given.rows, given.sample, job.seed, job.shard_rows
+        role, found, stamps, layout, schema, given.rows, given.sample, seed, job.shard_rows
     )
 
 
@@ -98,17 +103,20 @@ def by_file(source: Source) -> list[Source]:
     return [replace(source, files=(file,), stamps=(stamp,)) for file, stamp in pairs]
 
 
-def cut(scratch: str, job: tuple[Source, Collection[int]]) -> list[list[int]]:
+def cut(scratch: str, keys_only: bool, job: tuple[Source, Collection[int]]) -> list[list[int]]:
     """Write a source's shards, except those numbered as finished.
 
-    Returns each shard's count of rows and of unreadable rows.
+    Returns each shard's rows, unreadable rows and checksum.
     """
     source, finished = job
     counts = []
     for number, table in enumerate(_in_tables_of(source.shard_rows, source.read(), source.schema)):
-        counts.append([len(table), table["key"].null_count])
+        keys = table["key"]
+        counts.append([len(keys), keys.null_count, int(as_numbers(keys.drop_null()).sum())])
         if number not in finished:
-            write_table(source.shard_path(scratch, number), table)
+            write_table(
+                source.shard_path(scratch, number), table.select(["key"]) if keys_only else table
+            )
     return counts
 
 

@@ -33,13 +33,10 @@ class _Comparison:
         return _TEXTS
 
     def run(self, loaded: tuple[str, ...], engine: "Engine", leader: bool) -> float | None:
-        from raybatch.models.device import default_device
-        from raybatch.models.engine import Engine
-
         spread = engine.run(loaded, {Pass.ENSEMBLE})
         if not leader:
             return None
-        packed = Engine(self.method.engine_spec(), default_device()).run(loaded, {Pass.ENSEMBLE})
+        packed = self.method.load_engine((), str(engine.device)).run(loaded, {Pass.ENSEMBLE})
         if errors := spread.errors or packed.errors:
             raise RunError(f"The gang cannot be verified: {next(iter(errors.values()))}.")
         scores = [s for s in SCORES.values() if isinstance(s, Formula) and s.needs == Pass.ENSEMBLE]
@@ -57,7 +54,7 @@ def verify_gang(pool: Pool, method: Method) -> dict[str, Any]:
             "resources.verify compares spread members with packed ones, and this job's are not "
             "spread. Give an `ensemble`, one of its scores, and `resources.members_per_actor: 1`."
         )
-    pool.get_ready(method.engine_spec, frozenset({Pass.ENSEMBLE}), 1)
+    pool.get_ready(method.load_engine, frozenset({Pass.ENSEMBLE}), 1)
     [(_, difference)] = pool.map(_Comparison(method), [0], lambda _: None)
     tolerance = TOLERANCE[method.recipe.precision]
     if not difference <= tolerance:

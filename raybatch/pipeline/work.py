@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from raybatch.passes import RESULT_TYPES, Pass, PassResult
 from raybatch.pipeline.backlog import Item
 from raybatch.store.segments import write_segment
-from raybatch.store.tables import read_table
+from raybatch.store.tables import gather, read_table
 
 if TYPE_CHECKING:
     from raybatch.models.engine import Engine
@@ -44,7 +44,9 @@ class ShardWork(Generic[T]):
 
     def read(self, item: Item) -> Loaded:
         parcels = item.parcels or {}
-        stored = {name: [parcels[name].open()] if name in parcels else [] for name in item.passes}
+        stored = {
+            name: [gather([parcels[name]])] if name in parcels else [] for name in item.passes
+        }
         return Loaded(item, read_table(item.path), stored)
 
     def from_store(self, item: Item) -> T:

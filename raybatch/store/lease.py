@@ -8,11 +8,13 @@ import logging
 import os
 import random
 import socket
+import sys
 import threading
 import time
 import uuid
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 import psutil
 
@@ -29,13 +31,14 @@ TRIES = 3
 @dataclass(frozen=True)
 class Claim:
     host: str
+    namespace: str  # of `pid`: containers can share a host's name and not its processes
     pid: int
     process_started: float  # tells the holder from a later process with the same id
     renewed: float
     activity: str
 
     def is_live(self) -> bool:
-        if self.host != socket.gethostname():
+        if (self.host, self.namespace) != (socket.gethostname(), pid_namespace()):
             return time.time() - self.renewed < EXPIRY_S
         try:
             holder = psutil.Process(self.pid)
@@ -43,6 +46,13 @@ class Claim:
             return bool(same and holder.status() != psutil.STATUS_ZOMBIE)
         except psutil.NoSuchProcess:
             return False
+
+
+def pid_namespace() -> str:
+    if sys.platform != "linux":
+        return ""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
 
 
 def read_claims(folder: str) -> dict[str, Claim]:
@@ -71,7 +81,12 @@ class Lease:
 
     def __enter__(self) -> "Lease":
         for _ in range(TRIES):
-            self._write()
+            try:
+                self._write()
+            except (NotADirectoryError, PermissionError) as error:
+                raise JobError(
+                    f"Cannot use {self._output} as the output folder: {error}"
+                ) from error
             others = {p: claim for p, claim in read_claims(self._folder).items() if p != self.path}
             holder = next((claim for claim in others.values() if claim.is_live()), None)
             if holder is None:
@@ -112,5 +127,7 @@ class Lease:
 
     def _write(self) -> None:
         started = psutil.Process().create_time()
-        claim = Claim(socket.gethostname(), os.getpid(), started, time.time(), self.activity)
+        claim = Claim(
+            socket.gethostname(), pid_namespace(), os.getpid(), started, time.time(), self.activity
+        )
         files.publish_json(self.path, asdict(claim))

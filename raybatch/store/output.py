@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from raybatch import files
-from raybatch.errors import JobError
+from raybatch.errors import JobError, RunError
 from raybatch.passes import Pass
 from raybatch.store.lease import Claim, Lease, read_claims
 
@@ -87,13 +87,16 @@ class Output:
         done = manifest["state"] == "done"
         return Status(manifest, holder, files.read_json(self.path("report.json")) if done else None)
 
-    def known_counts(self) -> dict[str, list[list[int]]]:
-        """The row counts of the shards of each source that the last run had, by its digest."""
+    def known_shards(self) -> dict[str, list[list[int]]]:
+        """Facts about the shards of each source that the last run had, by the source's digest."""
         path = self.path("store", "sources.json")
-        return dict(files.read_json(path)["shards"]) if files.exists(path) else {}
+        try:
+            return dict(files.read_json(path)["shards"]) if files.exists(path) else {}
+        except ValueError as error:
+            raise RunError(f"{path} is damaged ({error}). Delete it and run again.") from error
 
-    def remember_counts(self, counts: dict[str, list[list[int]]]) -> None:
-        files.publish_json(self.path("store", "sources.json"), {"format": FORMAT, "shards": counts})
+    def remember_shards(self, shards: dict[str, list[list[int]]]) -> None:
+        files.publish_json(self.path("store", "sources.json"), {"format": FORMAT, "shards": shards})
 
     def _record_failure(self, error: BaseException) -> None:
         cause = str(error) if isinstance(error, Exception) else "The run was interrupted."

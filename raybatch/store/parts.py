@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch import files
+from raybatch.errors import RunError
 
 FORMAT = 1
 
@@ -19,7 +20,7 @@ def part_name(source: int, shard: int, identity: str) -> str:
 
 
 def provisional(path: str) -> str:
-    """The name for a file with rows that the model failed on: the next run tries them again."""
+    """The name for a file that a failure of the model shaped: the next run writes it again."""
     folder, _, rest = path.rpartition(".parquet")
     return f"{folder}-retry.parquet{rest}"
 
@@ -55,7 +56,10 @@ def write_part(path: str, table: pa.Table) -> None:
 
 def read_part(path: str, columns: list[str]) -> pa.Table:
     with files.open_file(path) as file:
-        return pq.ParquetFile(file).read(columns, use_threads=False)
+        try:
+            return pq.ParquetFile(file).read(columns, use_threads=False)
+        except pa.ArrowInvalid as error:
+            raise RunError(f"{path} is damaged ({error}). Delete it and run again.") from error
 
 
 def _identity(name: str) -> str:

@@ -1,9 +1,11 @@
-"""Stored results: for each pass fingerprint, a folder of Arrow files.
+"""Stored results: for each pass fingerprint, a folder of Arrow files that never change.
 
-A segment holds the rows that one shard computed: `key`, then the fields of the pass's result.
+A segment holds `key`, then the fields of the pass's result, for the rows that one shard computed.
+It is named `<hash of its keys>-<rows>.arrow`, so a shard that is run twice leaves one segment.
 """
 
 import hashlib
+import re
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -13,27 +15,26 @@ from raybatch.store.keys import as_numbers
 from raybatch.store.tables import write_table
 
 FORMAT = 1
+_NAME = re.compile(r"\w+-(?P<rows>\d+)\.arrow")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Segment:
     path: str
+    rows: int
     size: int  # bytes
 
 
-def write_segment(folder: str, results: pa.Table) -> None:
-    """Named by its keys, so a shard that is run twice leaves one segment."""
+def write_segment(folder: str, results: pa.Table) -> str:
     name = hashlib.blake2b(as_numbers(results["key"]).tobytes(), digest_size=12).hexdigest()
-    rewrite_segment(files.join(folder, f"{name}.arrow"), results)
-
-
-def rewrite_segment(path: str, results: pa.Table) -> None:
+    path = files.join(folder, f"{name}-{len(results)}.arrow")
     write_table(path, results.replace_schema_metadata({"format": str(FORMAT)}), durable=True)
+    return path
 
 
 def list_segments(folder: str) -> list[Segment]:
     return [
-        Segment(files.join(folder, entry.base_name), entry.size)
+        Segment(files.join(folder, entry.base_name), int(name["rows"]), entry.size)
         for entry in files.entries(folder)
-        if entry.base_name.endswith(".arrow")
+        if (name := _NAME.fullmatch(entry.base_name))
     ]

@@ -1,6 +1,7 @@
 """Arrow files: whole tables, and tables dealt into buckets for other tasks to pick up."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -23,21 +24,53 @@ def read_table(path: str, *, first_column_only: bool = False) -> pa.Table:
             raise RunError(f"{path} is damaged ({error}). Delete it and run again.") from error
 
 
-def scatter(path: str, table: pa.Table, bucket_of_row: IntArray, buckets: int) -> None:
-    """Write one file whose record batch number b holds the rows of bucket b."""
-    order = np.argsort(bucket_of_row, kind="stable")
-    bounds = np.searchsorted(bucket_of_row[order], np.arange(buckets + 1))
-    columns = [column.combine_chunks() for column in table.take(order).columns]
-    rows = pa.record_batch(columns, schema=table.schema)
-    _write(path, table.schema, (rows[bounds[b] : bounds[b + 1]] for b in range(buckets)), False)
+@dataclass(frozen=True)
+class Scattered:
+    """A file with a record batch for each bucket that got any rows."""
+
+    path: str
+    buckets: IntArray
 
 
-def gather(paths: Sequence[str], bucket: int) -> pa.Table:
-    """One bucket's rows from each of the files, without reading their other buckets."""
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    """One bucket's rows within such a file."""
+
+    path: str
+    batch: int
+
+
+def scatter(path: str, table: pa.Table, bucket_of_row: IntArray) -> Scattered:
+    buckets, counts = np.unique(bucket_of_row, return_counts=True)
+    if len(table):
+        ordered = table.take(np.argsort(bucket_of_row, kind="stable"))
+        rows = pa.record_batch([c.combine_chunks() for c in ordered.columns], schema=table.schema)
+        spans = zip(counts.cumsum() - counts, counts, strict=True)
+        _write(path, table.schema, (rows.slice(*span) for span in spans), durable=False)
+    return Scattered(path, buckets.astype(np.int32))
+
+
+def by_bucket(scattered: Iterable[Scattered]) -> Iterator[tuple[int, list[Parcel]]]:
+    """Each bucket that has rows, with where they are."""
+    sources = list(scattered)
+    if not sources:
+        return
+    buckets = np.concatenate([source.buckets for source in sources])
+    starts = np.cumsum([0, *(len(source.buckets) for source in sources)])
+    order = np.argsort(buckets, kind="stable")
+    names, firsts = np.unique(buckets[order], return_index=True)
+    for bucket, places in zip(names.tolist(), np.split(order, firsts)[1:], strict=True):
+        owners = np.searchsorted(starts, places, "right") - 1
+        batches = (places - starts[owners]).tolist()
+        yield bucket, [Parcel(sources[o].path, b) for o, b in zip(owners, batches, strict=True)]
+
+
+def gather(parcels: Sequence[Parcel]) -> pa.Table:
+    """Reads nothing of the files' other buckets."""
     batches = []
-    for path in paths:
-        with files.open_file(path) as file:
-            batches.append(pa.ipc.open_file(file).get_batch(bucket))
+    for parcel in parcels:
+        with files.open_file(parcel.path) as file:
+            batches.append(pa.ipc.open_file(file).get_batch(parcel.batch))
     return pa.Table.from_batches(batches)
 
 

@@ -75,8 +75,8 @@ def train(
 def _check_settings(kind: str, prompt: str, **amounts: float | None) -> None:
     if kind != "seq2seq":
         raise JobError(f"--kind {kind}: the kind of model that can be trained is seq2seq.")
-    if prompt.count("{text}") != 1:
-        raise JobError("--prompt: write {text} once, where each row's text goes.")
+    if "{text}" not in prompt:
+        raise JobError("--prompt: write {text} where each row's text goes.")
     for name, amount in amounts.items():
         if amount is not None and not 0 < amount < math.inf:
             raise JobError(f"--{name.replace('_', '-')} {amount}: give a number above 0.")
@@ -87,8 +87,7 @@ def _located(path: Location) -> str:
 
 
 def _base(model: str) -> Checkpoint:
-    is_hub_id = not model.startswith((".", "~")) and ":" not in model and not Path(model).is_dir()
-    return checkpoints.resolve(model if is_hub_id else _located(model))
+    return checkpoints.resolve(checkpoints.locate_model(model, "."))
 
 
 def _check_trainable(base: Checkpoint, lesson: Lesson) -> None:

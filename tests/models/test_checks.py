@@ -116,3 +116,14 @@ def test_a_window_that_cannot_work_is_refused(checkpoint):
     with refused("handles only 64 tokens"):
         members = [checkpoint("bart"), checkpoint("bart", max_position_embeddings=64)]
         check(spec_of(members[0], members=members), {Pass.ENSEMBLE})
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("generation_config.json", '{"repetition_penalty": 3'), ("tokenizer.json", "{}")],
+)
+def test_a_damaged_file_is_refused_and_not_passed_over(tmp_path, name, content):
+    folder = save_tiny(tmp_path)
+    (tmp_path / name).write_text(content)
+    with refused("Cannot read", folder):
+        check(spec_of(folder), {Pass.DECODER})

@@ -7,12 +7,15 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raybatch
 from raybatch.job import load_job
+from raybatch.models.engine import Engine
 from raybatch.pipeline.preview import preview
+from raybatch.store.tables import read_table
 from tests.jobs import assert_same, contents, scores, sentences, small_job, without_ray, write
 
 
@@ -139,8 +142,6 @@ def test_plan_counts_what_the_run_then_computes_and_writes_nothing(job, tmp_path
 
 def test_reclaiming_leaves_the_store_of_a_fresh_run(job, tmp_path, in_process):
     def stored_rows(output):
-        from raybatch.store.tables import read_table
-
         return sum(len(read_table(str(path))) for path in Path(output, "store").glob("*/*.arrow"))
 
     raybatch.run(job, overrides=["model.prompt=old: {text}"])
@@ -148,9 +149,65 @@ def test_reclaiming_leaves_the_store_of_a_fresh_run(job, tmp_path, in_process):
     write(tmp_path / "new.parquet", sentences(40, 3)[::4])
     raybatch.run(job, reclaim=True)
     assert stored_rows(job["output"]) == 120 + 2 * (39 + 10)
+    assert len(list(Path(job["output"], "store").glob("*/*"))) == 2  # a segment for each pass
     in_process.clear()
     raybatch.run(job | {"shard_rows": 9})
     assert in_process == []
+
+
+def test_a_run_that_fails_reclaims_nothing(job, tmp_path, in_process):
+    raybatch.run(job)
+    write(tmp_path / "new.parquet", [None] * 40)
+    with pytest.raises(raybatch.RunError):
+        raybatch.run(job, reclaim=True)
+    write(tmp_path / "new.parquet", sentences(40, 3))
+    assert raybatch.run(job)["datasets"]["new"]["computed"] == 0
+
+
+def test_a_fit_file_with_the_same_rows_rewrites_no_score_file(job, tmp_path, in_process):
+    raybatch.run(job)
+    before = contents(Path(job["output"], "scores"))
+    job["fit"]["path"] = write(tmp_path / "copy.parquet", sentences(120, 1)[::-1])
+    raybatch.run(job)
+    assert contents(Path(job["output"], "scores")) == before
+
+
+def test_fit_rows_that_the_model_failed_on_are_tried_again(job, tmp_path, in_process, monkeypatch):
+    write(tmp_path / "fit.parquet", [*sentences(120, 1), "x" * 100])
+    run_batch = Engine._run_batch
+
+    def small_device(self, rows, passes):
+        if any(len(row.ids) > 90 for row in rows):
+            raise torch.OutOfMemoryError
+        return run_batch(self, rows, passes)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "_run_batch", small_device)
+        assert raybatch.run(job)["fit"]["failed"] == 1
+    assert raybatch.run(job)["fit"] == {"rows": 121, "failed": 0, "computed": 1}
+    assert_equals_a_fresh_run(job)
+
+
+def test_weights_that_change_during_a_run_store_nothing(
+    job, tiny_members, tmp_path, in_process, monkeypatch
+):
+    job["model"]["name"] = str(shutil.copytree(tiny_members[0], tmp_path / "model"))
+
+    def retrain(paths):
+        shutil.copy(Path(tiny_members[1], "model.safetensors"), tmp_path / "model")
+
+    with monkeypatch.context() as patch, pytest.raises(raybatch.RunError, match="began with"):
+        patch.setattr("raybatch.pipeline.run.check_visible", retrain)
+        raybatch.run(job)
+    assert not list(Path(job["output"], "store").glob("*/*"))
+
+
+def test_embeddings_follow_the_pooling_when_no_score_reads_them(job, in_process):
+    job |= {"scores": ["pe_t_mi"], "ensemble": {"dropout": 2}, "embeddings": True}
+    raybatch.run(job)
+    job["pooling"] = {"tokens": "max"}
+    raybatch.run(job)
+    assert_equals_a_fresh_run(job)
 
 
 POOL = [*sentences(12, 7), None]
@@ -164,12 +221,16 @@ SETTING_EDITS = st.sampled_from(
         {"flag": {"rate": 0.3}},
         {"shard_rows": 3},
         {"seed": 1},
+        {"embeddings": True},
+        {"ensemble": {"dropout": 2}, "scores": ["ep_t_mi"]},
+        "model.prompt=tell: {text}",
+        "fit.rows=110",
         {"calibration": None},
     ]
 )
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(
         st.tuples(CORPUS_EDITS, st.none() | SETTING_EDITS, st.booleans()), min_size=2, max_size=4
@@ -186,6 +247,9 @@ def test_after_any_edits_a_rerun_equals_a_fresh_run(tiny_members, steps):
             path.unlink(missing_ok=True)
             if texts:
                 write(path, texts)
-            job |= setting or {}
+            if isinstance(setting, str):
+                job = load_job(job, [setting]).model_dump(exclude_unset=True)
+            else:
+                job |= setting or {}
             raybatch.run(job, reclaim=reclaim)
         assert_equals_a_fresh_run(job)

@@ -58,7 +58,7 @@ def test_no_score_depends_on_the_shard(job, tmp_path):
     raybatch.run(job | {"shard_rows": 7}, tmp_path / "small")
     raybatch.run(job | {"shard_rows": 1000}, tmp_path / "large")
     for dataset in ("new", "mixed"):
-        assert_same(scores(tmp_path / "small", dataset), scores(tmp_path / "large", dataset), 1e-3)
+        assert_same(scores(tmp_path / "small", dataset), scores(tmp_path / "large", dataset))
     plain, mixed = scores(tmp_path / "small"), scores(tmp_path / "small", "mixed")
     assert mixed["n_tokens"] == plain["n_tokens"]
     assert not np.isclose(mixed["md_enc"], plain["md_enc"]).any()

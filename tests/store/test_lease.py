@@ -12,8 +12,15 @@ from raybatch.store import lease
 from raybatch.store.lease import Claim, Lease
 
 
-def leave_claim(folder, host, pid=1, age=0):
-    claim = Claim(host, pid, process_started=0, renewed=time.time() - age, activity="")
+def leave_claim(folder, host, pid=1, age=0, namespace=None):
+    claim = Claim(
+        host,
+        namespace or lease.pid_namespace(),
+        pid,
+        process_started=0,
+        renewed=time.time() - age,
+        activity="",
+    )
     files.publish_json(f"{folder}/other.json", asdict(claim))
 
 
@@ -33,6 +40,12 @@ def test_another_hosts_claim_holds_until_it_expires(tmp_path):
     leave_claim(tmp_path, "elsewhere", age=lease.EXPIRY_S + 1)
     with Lease(str(tmp_path), "out") as ours:
         assert list(lease.read_claims(str(tmp_path))) == [ours.path]
+
+
+def test_a_claim_from_a_container_with_this_hosts_name_holds(tmp_path):
+    leave_claim(tmp_path, socket.gethostname(), namespace="another")
+    with pytest.raises(JobError, match="in use"), Lease(str(tmp_path), "out"):
+        pass
 
 
 def test_runs_that_start_together_never_hold_the_folder_together(tmp_path):

@@ -9,7 +9,7 @@ from raybatch.passes import Pass
 from raybatch.store import lookup
 from raybatch.store.keys import row_keys
 from raybatch.store.segments import list_segments, write_segment
-from raybatch.store.tables import read_table, write_table
+from raybatch.store.tables import gather, read_table, write_table
 
 PASSES = [Pass.ENCODER, Pass.DECODER]
 TEXT = st.sampled_from([str(number) for number in range(25)])
@@ -44,7 +44,7 @@ def test_the_join_finds_what_a_set_would_however_it_is_split(shards, segments, s
         ):
             assert complete == sum(all(text in stored[name] for name in passes) for text in texts)
             for name in passes:
-                found = parcels[name].open()["value"].to_pylist() if name in parcels else []
+                found = gather([parcels[name]])["value"].to_pylist() if name in parcels else []
                 assert sorted(found) == sorted(stored[name] & set(texts))
 
         join.prune()

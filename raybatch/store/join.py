@@ -1,0 +1,97 @@
+"""The tasks of the join that `lookup` directs. Each takes one job, and holds a bounded share."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybatch import files
+from raybatch.passes import IntArray, Pass
+from raybatch.store.keys import as_numbers
+from raybatch.store.segments import Segment, write_segment
+from raybatch.store.tables import Parcel, Scattered, gather, read_table, scatter
+
+Group = tuple[int, Sequence[Segment], Sequence[Parcel]]  # first number, segments, their hits
+
+
+def list_keys(folder: str, buckets: int, job: tuple[int, Sequence[str]]) -> Scattered:
+    """The keys of some shards or segments, each with its file's number, by key."""
+    first, paths = job
+    tables = [read_table(path, first_column_only=True).replace_schema_metadata() for path in paths]
+    numbers = np.repeat(np.arange(first, first + len(tables)), [len(table) for table in tables])
+    keys = pa.concat_tables(tables).append_column("file", pa.array(numbers)).drop_null()
+    return scatter(files.join(folder, str(first)), keys, as_numbers(keys["key"]) % buckets)
+
+
+def match(
+    folder: str,
+    needs: Mapping[Pass, np.ndarray],  # [requests], whether each needs the pass
+    group_starts: Mapping[Pass, IntArray],
+    job: tuple[int, Sequence[Parcel], Mapping[Pass, Sequence[Parcel]]],
+) -> tuple[IntArray, dict[Pass, Scattered]]:
+    """One bucket of keys. Returns each request's rows that lack nothing, and the hits by group."""
+    bucket, wanted_parcels, stored_parcels = job
+    wanted = gather(wanted_parcels)
+    request = wanted["file"].to_numpy()
+    lacking, scattered = np.zeros(len(wanted), bool), {}
+    for name, needed in needs.items():
+        found = np.zeros(len(wanted), bool)
+        if stored_parcels[name]:
+            stored = gather(stored_parcels[name]).rename_columns(["key", "segment"])
+            position = pc.index_in(wanted["key"], stored["key"])
+            found = needed[request] & position.is_valid().to_numpy()
+            hits = stored.take(position.filter(found)).append_column("request", [request[found]])
+            groups = _run_of(group_starts[name], hits["segment"])
+            scattered[name] = scatter(files.join(folder, f"{name}-{bucket}"), hits, groups)
+        lacking |= needed[request] & ~found
+    return np.bincount(request[~lacking], minlength=len(needed)), scattered
+
+
+def fetch(folder: str, request_starts: IntArray, group: Group) -> Scattered:
+    """The results that were hit in one group of segments, by run of requests."""
+    found = _hit_rows(group, ["request", "key"])
+    return scatter(
+        files.join(folder, str(group[0])), found, _run_of(request_starts, found["request"])
+    )
+
+
+def deliver(folder: str, job: tuple[int, Sequence[Parcel]]) -> Scattered:
+    """The results for one run of requests, by request."""
+    run, parcels = job
+    found = gather(parcels)
+    return scatter(
+        files.join(folder, str(run)), found.drop_columns("request"), found["request"].to_numpy()
+    )
+
+
+def compact(folder: str, group: Group) -> None:
+    """Replace a group of segments by one that holds only the rows that were hit."""
+    _, segments, hits = group
+    kept = None
+    if hits:
+        live = _hit_rows(group, ["key"])
+        if [len(live)] == [segment.rows for segment in segments]:
+            return
+        kept = write_segment(folder, live)
+    for segment in segments:
+        if segment.path != kept:
+            files.remove(segment.path)
+
+
+def _hit_rows(group: Group, distinct_by: list[str]) -> pa.Table:
+    first, segments, parcels = group
+    hits = gather(parcels).group_by(["segment", *distinct_by]).aggregate([]).sort_by("segment")
+    tables = []
+    spans = np.unique(hits["segment"], return_index=True, return_counts=True)
+    for number, start, count in zip(*spans, strict=True):
+        own, stored = hits.slice(start, count), read_table(segments[number - first].path)
+        rows = stored.take(pc.index_in(own["key"], stored["key"]))
+        tables.append(
+            rows.append_column("request", own["request"]) if "request" in distinct_by else rows
+        )
+    return pa.concat_tables(tables)
+
+
+def _run_of(starts: IntArray, numbers: pa.ChunkedArray) -> IntArray:
+    return np.searchsorted(starts, numbers.to_numpy(), "right") - 1

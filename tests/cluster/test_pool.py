@@ -1,0 +1,54 @@
+"""The pool's bookkeeping, on gangs that stand in for actors and fail on demand."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from raybatch import RunError
+from raybatch.cluster import pool
+from raybatch.cluster.gang import GangFailure
+from raybatch.cluster.shape import Node
+from raybatch.job.schema import Resources
+
+
+@pytest.fixture
+def gangs(monkeypatch):
+    """The gangs started on a cluster of eight GPUs. A dead one fails at its next call."""
+    started = []
+
+    class Gang:
+        placed, seats, waiting, rows_done, dead, called = True, (), (), 0, False, False
+
+        def __init__(self, shape, timeout_s):
+            started.append(self)
+
+        def call(self, method, *arguments, setup=False):
+            self.called, self.results = True, arguments[1:2]
+
+        def poll(self):
+            if self.called and self.dead:
+                raise GangFailure("lost")
+            self.called = False
+            return True
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(pool, "Gang", Gang)
+    monkeypatch.setattr(pool, "live_nodes", lambda: {"a": Node(8, 4), "b": Node(8, 4)})
+    monkeypatch.setattr(pool, "ray", SimpleNamespace(put=lambda work: work))
+    return SimpleNamespace(started=started, kind=Gang)
+
+
+def test_idle_gangs_on_a_lost_node_do_not_use_up_a_shards_tries(gangs):
+    with pool.Pool(1, Resources()) as gang_pool:
+        gang_pool.get_ready(None, frozenset(), items=8)
+        for gang in gangs.started[:4]:
+            gang.dead = True
+        assert list(gang_pool.map(None, ["shard"], lambda _: None)) == [("shard", "shard")]
+
+
+def test_a_start_that_always_fails_is_tried_three_times_however_large_the_cluster(gangs):
+    gangs.kind.dead = True
+    with pool.Pool(1, Resources()) as gang_pool, pytest.raises(RunError, match="after 3 tries"):
+        gang_pool.get_ready(None, frozenset(), items=1)
