@@ -22,6 +22,13 @@ class Pass(StrEnum):
     DECODER = "decoder"
     ENSEMBLE = "ensemble"
     SAMPLES = "samples"
+    PROFILE = "profile"
+    CHARACTERS = "characters"
+    CLASSES = "classes"  # of the classifier's main checkpoint: the first seed's last epoch
+    CLASS_DROPOUT = "class_dropout"  # of that checkpoint too
+    EPOCHS = "epochs"
+    LANGUAGE = "language"
+    SENTENCE = "sentence"
 
 
 @dataclass(frozen=True)
@@ -83,17 +90,62 @@ class Samples(PassResult):
     outputs: TextArray  # [rows, samples], each decoded alone with dropout on
 
 
+@dataclass(frozen=True)
+class Profile(PassResult):
+    """The input as the encoder sees it, from several sides. No pooling option changes it."""
+
+    ids: NDArray[np.object_]  # [rows], each an int32 array: the prompted input's tokens
+    mean: FloatArray  # [rows, width], float32: the mean of the last layer's states
+    end: FloatArray  # [rows, width], float32: the last token's state
+
+
+@dataclass(frozen=True)
+class Characters(PassResult):
+    lost: TextArray  # [rows], the distinct characters that the model loses, in code point order
+    lost_share: FloatArray  # [rows], of the row's characters, white space aside
+
+
+@dataclass(frozen=True)
+class Classes(PassResult):
+    log_probability: FloatArray  # [rows, classes], float32, from one checkpoint
+
+
+@dataclass(frozen=True)
+class ClassSamples(PassResult):
+    log_probability: FloatArray  # [rows, samples, classes], float32, each with dropout on
+
+
+@dataclass(frozen=True)
+class Epochs(PassResult):
+    """Every checkpoint's `Classes`. Those are what is computed and stored, one by one."""
+
+    log_probability: FloatArray  # [rows, seeds, epochs, classes]
+
+
+@dataclass(frozen=True)
+class Predicted(PassResult):
+    log_probability: FloatArray  # [rows], float64: summed over the tokens that were predicted
+    length: IntArray  # [rows], how many those are; at least 1
+
+
 RESULT_TYPES: dict[Pass, type[PassResult]] = {
     Pass.ENCODER: Encoded,
     Pass.DECODER: Beam,
     Pass.ENSEMBLE: EnsembleBeam,
     Pass.SAMPLES: Samples,
+    Pass.PROFILE: Profile,
+    Pass.CHARACTERS: Characters,
+    Pass.CLASSES: Classes,
+    Pass.CLASS_DROPOUT: ClassSamples,
+    Pass.EPOCHS: Epochs,
+    Pass.LANGUAGE: Predicted,
+    Pass.SENTENCE: Encoded,  # of unit length
 }
 
 
 def to_arrow(values: np.ndarray) -> pa.Array:
     """One Arrow value a row; further axes become fixed-size lists."""
-    array = pa.array(values.reshape(-1), pa.string() if values.dtype == object else None)
+    array = pa.array(values.reshape(-1))
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array

@@ -70,7 +70,11 @@ class Model(Section):
     name: Text | None = None  # a job's detector may supply it
     revision: Text | None = None
     prompt: str = "{text}"
+    chat: bool = False
+    source_language: Text | None = None
+    target_language: Text | None = None
     max_input_tokens: PositiveInt | None = None
+    vocabulary: Text | None = None
 
     @field_validator("prompt")
     @classmethod
@@ -78,6 +82,14 @@ class Model(Section):
         if "{text}" not in prompt:
             raise ValueError("write {text} where each row's text goes")
         return prompt
+
+
+class Companion(Section):
+    shorthand = "name"
+
+    name: Text
+    revision: Text | None = None
+    max_input_tokens: PositiveInt | None = None
 
 
 class Ensemble(Section):
@@ -155,6 +167,10 @@ class Alert(Section):
     failed_share: Share | None = None
 
 
+class Report(Section):
+    examples: Annotated[int, Field(ge=0, le=100)] = 10
+
+
 class Resources(Section):
     actors: PositiveInt | Literal["auto"] = "auto"
     members_per_actor: PositiveInt | Literal["auto"] = "auto"
@@ -172,7 +188,9 @@ class Corpus(Section):
     rows: PositiveInt | None = None
     sample: PositiveInt | None = None
     text: Text = "text"
+    text_pair: Text | None = None
     id: Text | None = None
+    label: Text | None = None
     reference: Text | None = None
     keep: Texts = []
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
@@ -191,6 +209,7 @@ class Corpus(Section):
 class Dataset(Corpus):
     domain: Literal["in", "out"] | None = None
     permute: str | None = None
+    top_up: Texts = []
 
     @property
     def known_domain(self) -> str | None:
@@ -209,6 +228,10 @@ class Recipe(Section):
 
     model: Model | None = None
     ensemble: Ensemble | None = None
+    classifier: Companion | None = None
+    language_model: Companion | None = None
+    sentence_encoder: Companion | None = None
+    trust_remote_code: bool = False
     generation: Generation = Generation()
     pooling: Pooling = Pooling()
     rde: Rde = Rde()
@@ -235,6 +258,9 @@ class Job(Recipe):
     calibration: Corpus | None = None
     datasets: dict[Annotated[str, AfterValidator(_folder_name)], Dataset] = {}
     alert: Alert | None = None
+    report: Report = Report()
+    metric: Literal["bleu", "rouge2", "exact_match"] = "bleu"
+    repeats: Annotated[int, Field(ge=1, le=100)] = 1
     embeddings: bool = False
     shard_rows: Annotated[int, Field(ge=1, le=1_000_000)] = 1024
     resources: Resources = Resources()

@@ -14,12 +14,13 @@ from raybatch.models import reduction
 from raybatch.models.dropout import row_keys
 from raybatch.models.gang import Gang
 from raybatch.models.network import Decoding, Encoding, Network
+from raybatch.models.profile import profile
 from raybatch.models.prompt import Row
 from raybatch.models.search import Paths, Source, beam_search
 from raybatch.models.settings import Settings
 from raybatch.models.sources import EnsembleSource, ModelSource
 from raybatch.models.spec import EngineSpec
-from raybatch.passes import Beam, Encoded, EnsembleBeam, Samples
+from raybatch.passes import Beam, Encoded, EnsembleBeam, Profile, Samples
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ class Batch:
     def encoder(self, model: Network) -> Encoded:
         encoding = self._encode(model)
         return Encoded(**self._inputs, embedding=self._pool(encoding.features, encoding.is_token))
+
+    def profile(self, model: Network) -> Profile:
+        found = Profile(**self._inputs, **profile(self._ids, self._encode(model).states))
+        self.unsound |= ~np.isfinite(found.mean).all(axis=1)
+        return found
 
     def decoder(self, model: Network, searcher: Searcher) -> Beam:
         encoding = self._encode(model)

@@ -36,7 +36,7 @@ class Blueprint:
 
     def check(self, passes: Collection[Pass]) -> None:
         spec = self._spec
-        if set(passes) - {Pass.ENCODER}:
+        if set(passes) - {Pass.ENCODER, Pass.PROFILE}:
             steps = self.settings().max_new_tokens
         if Pass.ENSEMBLE in passes:
             self._check_ensemble_size()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ _FOREIGN_TOKEN = "the tokenizer gave a token that the model does not have"
 class Outcome:
     results: dict[Pass, PassResult]  # the rows that did not fail, in input order; {} if none
     errors: dict[int, str]  # by input position; a row fails for all passes or for none
+    seconds: dict[Pass, float] = field(default_factory=dict)  # what each pass would take alone
 
 
 def native_precision(device: str) -> Precision:
@@ -69,7 +70,7 @@ class Engine:
             for weights in self._members.values():
                 self._load(weights, decodes=True)
         if own := new - {Pass.ENSEMBLE}:
-            self._load(self._spec.model, decodes=own != {Pass.ENCODER})
+            self._load(self._spec.model, decodes=bool(own - {Pass.ENCODER, Pass.PROFILE}))
         self._loaded |= new
 
     def run(
@@ -107,6 +108,8 @@ class Engine:
         results: dict[Pass, PassResult] = {}
         if Pass.ENCODER in passes:
             results[Pass.ENCODER] = batch.encoder(self._model)
+        if Pass.PROFILE in passes:
+            results[Pass.PROFILE] = batch.profile(self._model)
         if Pass.DECODER in passes:
             results[Pass.DECODER] = batch.decoder(self._model, self._searcher)
         if Pass.SAMPLES in passes:

@@ -13,12 +13,16 @@ class Weights:
 
     location: str  # a hub id or a local folder
     revision: str | None = None
+    trust_remote_code: bool = False
 
 
 @dataclass(frozen=True)
 class EngineSpec:
     model: Weights
     prompt: str = "{text}"
+    chat: bool = False  # the prompt is a user's message in the tokenizer's chat template
+    source_language: str | None = None  # as the tokenizer names it
+    target_language: str | None = None
     max_input_tokens: int | None = None  # None: the model's own window
     pool_tokens: Literal["mean", "max"] = "mean"
     pool_layers: Literal["last", "all"] = "last"
@@ -32,3 +36,13 @@ class EngineSpec:
     @property
     def ensemble_size(self) -> int:
         return len(self.members) or self.dropout_members
+
+
+@dataclass(frozen=True)
+class CompanionSpec:
+    """A classifier's checkpoint, a language model or a sentence encoder."""
+
+    weights: Weights
+    max_input_tokens: int | None = None  # None: the model's own window
+    precision: Precision = "float32"
+    seed: int = 0

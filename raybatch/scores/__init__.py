@@ -10,10 +10,21 @@ import pyarrow as pa
 from raybatch.passes import FloatArray
 from raybatch.scores import bleuvar, ensemble, mahalanobis, probability, robust
 from raybatch.scores.density import Density
-from raybatch.scores.kinds import Fitted, Formula
+from raybatch.scores.kinds import Fit, Fitted, Formula, Learned, Rows
 from raybatch.scores.statistics import Statistics
 
-__all__ = ["SCORES", "Density", "Fitted", "Formula", "Statistics", "column_names", "ranking"]
+__all__ = [
+    "SCORES",
+    "Density",
+    "Fit",
+    "Fitted",
+    "Formula",
+    "Learned",
+    "Rows",
+    "Statistics",
+    "column_names",
+    "ranking",
+]
 
 _FAMILIES = (mahalanobis, robust, probability, ensemble, bleuvar)  # in display order
 

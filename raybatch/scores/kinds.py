@@ -1,10 +1,13 @@
-"""The two kinds of score. Each names the model pass that it needs, so that scores share passes."""
+"""The kinds of score. Each names the model passes that it needs, so that scores share passes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from raybatch.passes import FloatArray, Pass, PassResult
+import numpy as np
+from numpy.typing import NDArray
+
+from raybatch.passes import FloatArray, Pass, PassResult, TextArray
 from raybatch.scores.density import Density, FitOptions, Precision
 from raybatch.scores.statistics import Statistics
 
@@ -53,3 +56,35 @@ class Fitted:
         """`precision` is the one at which the model computed the embeddings."""
         statistics.check_fittable()
         return self.estimate(statistics, FitOptions(components, seed, precision))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows, with the results of several passes."""
+
+    keys: NDArray[np.uint64]  # [rows], a hash of each row's content
+    results: Mapping[Pass, Any]
+    labels: TextArray | None = None  # [rows], of fit rows only; None for a row that has none
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a `Learned` score keeps of its fit rows. A detector saves it."""
+
+    arrays: Mapping[str, np.ndarray]  # numbers only
+    notes: tuple[str, ...] = ()  # for the report
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A score that is fitted on a bounded sample of distinct fit rows, with all their results."""
+
+    name: str
+    needs: tuple[Pass, ...]
+    most_rows: int
+    fit: Callable[[Rows, FitOptions], Fit]
+    compute: Callable[[Fit, Rows], dict[str, FloatArray]]  # its own column, and its parts
+    # The signals that it is made of, each a further column, with the pass that gives it. One
+    # whose pass is not in `needs` takes part if the job has the model for it.
+    parts: Mapping[str, Pass] = field(default_factory=dict)
+    reads_labels: bool = False
