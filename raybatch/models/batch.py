@@ -1,6 +1,6 @@
 """The model passes over one batch of rows."""
 
-import functools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,10 +44,13 @@ class Batch:
             "n_tokens": np.array([len(row.ids) for row in rows], dtype=np.int32),
             "truncated": np.array([row.truncated for row in rows]),
         }
-        self._encode = functools.cache(
-            functools.partial(Network.encode, rows=self._ids, all_layers=self._all_layers)
-        )
+        self._encodings: dict[Network, tuple[Encoding, float]] = {}  # each with its seconds
+        self._spared = 0.0  # seconds, by encodings that were used again
         self.unsound = np.zeros(len(rows), dtype=bool)
+
+    def clock(self) -> float:
+        """Seconds, as they would have gone by if no pass shared an encoding with another."""
+        return time.perf_counter() + self._spared
 
     def encoder(self, model: Network) -> Encoded:
         encoding = self._encode(model)
@@ -100,6 +103,17 @@ class Batch:
 
         outputs = [sample(index) for index in range(self._spec.samples)]
         return Samples(**self._inputs, outputs=np.stack(outputs, axis=1))
+
+    def _encode(self, model: Network) -> Encoding:
+        if model in self._encodings:
+            encoding, seconds = self._encodings[model]
+            self._spared += seconds
+            return encoding
+        start = time.perf_counter()
+        encoding = model.encode(self._ids, all_layers=self._all_layers)
+        torch.get_device_module(model.device).synchronize(model.device)
+        self._encodings[model] = encoding, time.perf_counter() - start
+        return encoding
 
     def _drop(self, model: Network, role: str, index: int) -> Encoding:
         """The rows encoded with dropout on, which then stays on for their decoding."""

@@ -19,6 +19,14 @@ def check(spec: EngineSpec, passes: Collection[Pass]) -> None:
     Blueprint(spec).check(passes)
 
 
+def allowed_passes(spec: EngineSpec) -> frozenset[Pass]:
+    """The passes that the model can run, `Pass.ENSEMBLE` if it is given members."""
+    passes = {Pass.ENCODER, Pass.PROFILE, Pass.DECODER, Pass.ENSEMBLE}
+    if checkpoint.has_dropout(checkpoint.read_config(spec.model)):
+        passes.add(Pass.SAMPLES)
+    return frozenset(passes)
+
+
 class Blueprint:
     """What the engine knows of a spec without its weights."""
 

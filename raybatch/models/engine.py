@@ -1,6 +1,7 @@
 """Texts in, the results of model passes out. The way into this package."""
 
 import functools
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -78,7 +79,9 @@ class Engine:
     ) -> Outcome:
         """`permute` shuffles the subwords of each text, in a way that depends on no other row."""
         self.load(passes)
+        start = time.perf_counter()
         rows = self._blueprint.prompt.fill(texts, self._spec.seed if permute else None)
+        seconds = dict.fromkeys(passes, time.perf_counter() - start)
         vocabulary = self._blueprint.config.vocab_size
         errors = {i: _FOREIGN_TOKEN for i, row in enumerate(rows) if max(row.ids) >= vocabulary}
         if errors:
@@ -98,27 +101,37 @@ class Engine:
                 errors |= {positions[index]: why for index, why in outcome.errors.items()}
                 order += [position for position in positions if position not in errors]
                 parts.append(outcome.results)
+                seconds = {name: seconds[name] + outcome.seconds[name] for name in passes}
             self._on_progress(len(positions))
         results = _select(parts, np.argsort(order)) if order else {}
-        return Outcome(results, dict(sorted(errors.items())))
+        return Outcome(results, dict(sorted(errors.items())), seconds)
 
     @torch.inference_mode()
     def _run_batch(self, rows: list[Row], passes: Collection[Pass]) -> Outcome:
         batch = Batch(rows, self._spec)
         results: dict[Pass, PassResult] = {}
-        if Pass.ENCODER in passes:
-            results[Pass.ENCODER] = batch.encoder(self._model)
-        if Pass.PROFILE in passes:
-            results[Pass.PROFILE] = batch.profile(self._model)
-        if Pass.DECODER in passes:
-            results[Pass.DECODER] = batch.decoder(self._model, self._searcher)
-        if Pass.SAMPLES in passes:
-            results[Pass.SAMPLES] = batch.samples(self._model, self._searcher)
-        if Pass.ENSEMBLE in passes:
-            members = {index: self._networks[weights] for index, weights in self._members.items()}
-            results[Pass.ENSEMBLE] = batch.ensemble(members, self._searcher, self._gang)
+        seconds: dict[Pass, float] = {}
+        for name in sorted(passes):  # in one order on every rank
+            start = batch.clock()
+            results[name] = self._run_pass(batch, name)
+            seconds[name] = batch.clock() - start
         errors = dict.fromkeys(np.flatnonzero(batch.unsound).tolist(), _UNSOUND)
-        return Outcome(_select([results], ~batch.unsound), errors)
+        return Outcome(_select([results], ~batch.unsound), errors, seconds)
+
+    def _run_pass(self, batch: Batch, name: Pass) -> PassResult:
+        match name:
+            case Pass.ENCODER:
+                return batch.encoder(self._model)
+            case Pass.PROFILE:
+                return batch.profile(self._model)
+            case Pass.DECODER:
+                return batch.decoder(self._model, self._searcher)
+            case Pass.SAMPLES:
+                return batch.samples(self._model, self._searcher)
+            case Pass.ENSEMBLE:
+                members = {i: self._networks[weights] for i, weights in self._members.items()}
+                return batch.ensemble(members, self._searcher, self._gang)
+        raise ValueError(f"The {name} pass is not the engine's.")
 
     def _budget(self, passes: Collection[Pass]) -> batching.Budget:
         """The passes run one after another, so the one with the largest cache sets the budget."""
