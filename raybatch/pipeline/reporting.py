@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from raybatch import files
 from raybatch.detector.scorer import Scorer
 from raybatch.job import Job
 from raybatch.pipeline.scoring import Scored
@@ -43,6 +44,10 @@ def findings(
         "alerts": _alerts(job, datasets),
         "notes": _notes(scorer, datasets),
     }
+
+
+def publish_report(report: dict[str, Any], output: Output) -> None:
+    files.publish_json(output.path("report.json"), report)
 
 
 def _summarise(job: Job, name: str, scorer: Scorer, scored: Scored, run: Mapper) -> Summary:
