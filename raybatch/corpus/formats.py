@@ -56,6 +56,7 @@ def open_source(file: CorpusFile, layout: Layout) -> OpenedFile:
     picked, partitions = {}, {}
     for column, name in layout.wanted.items():
         optional = column.startswith(KEEP) or (column == "id" and layout.id is None)
+        optional |= column in layout.optional
         if (found := match(file, name, source.names)) is not None:
             picked[column] = found
         elif column != "text" and name in in_path:

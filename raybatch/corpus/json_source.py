@@ -28,15 +28,17 @@ class JsonSource:
         self.names = list({key: None for row in self._head for key in row})
 
     def type_of(self, name: str) -> pa.DataType:
-        if name == match(self._file, self._layout.text, self.names):
+        texts = filter(None, [self._layout.text, self._layout.text_pair])
+        if any(name == match(self._file, text, self.names) for text in texts):
             return pa.string()  # any other value makes an error row
         values = [row.get(name) for row in self._head]
         kinds = (pa.null(), pa.bool_(), pa.int64(), pa.float64(), _STRINGS)
         return next((kind for kind in kinds if all(_fits(v, kind) for v in values)), pa.string())
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
-        # A kept key may first appear after the head.
-        keys = {KEEP + name: name for name in self._layout.keep} | dict(picked)
+        # A kept or optional key may first appear after the head.
+        wanted, optional = self._layout.wanted.items(), self._layout.optional
+        keys = {c: name for c, name in wanted if c.startswith(KEEP) or c in optional} | dict(picked)
         done = 0
         for chunk in streams.chunks(records(self._file, self._layout)):
             errors = [row.reason if isinstance(row, Broken) else None for row in chunk]
@@ -44,8 +46,8 @@ class JsonSource:
             columns = {}
             for column, key in keys.items():
                 values = [row[key] if key in row else self._loosely(row, key) for row in rows]
-                if column == "text":
-                    values = _texts(values, errors)
+                if column in ("text", "text_pair"):
+                    values = _texts(column, values, errors)
                 elif column == "reference":
                     values = [_references(value) for value in values]
                 columns[column] = self._array(key, values, schema.field(column).type, done)
@@ -102,16 +104,16 @@ def _fits(value: Any, kind: pa.DataType) -> bool:
     return isinstance(value, list) and kind == _STRINGS and all(isinstance(v, str) for v in value)
 
 
-def _texts(values: list[Any], errors: list[str | None]) -> list[Any]:
+def _texts(column: str, values: list[Any], errors: list[str | None]) -> list[Any]:
     """The values that can be texts; for the others None, with the reason put in `errors`."""
     for index, value in enumerate(values):
         if isinstance(value, bool | list | dict):
-            values[index], errors[index] = None, f"the text is not a string: {value!a:.40}"
+            values[index], errors[index] = None, f"the {column} is not a string: {value!a:.40}"
         elif isinstance(value, str) and not value.isascii():
             try:
                 value.encode()
             except UnicodeEncodeError:
-                values[index], errors[index] = None, "the text holds half of a surrogate pair"
+                values[index], errors[index] = None, f"the {column} holds half of a surrogate pair"
     return values
 
 

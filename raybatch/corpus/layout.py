@@ -26,11 +26,20 @@ class Layout:
     delimiter: str | None = None
     encoding: str = "utf-8"
     skip_rows: int | None = None
+    text_pair: str | None = None
+    label: str | None = None
+    optional: frozenset[str] = frozenset()  # of "text_pair" and "label": null where a file lacks it
 
     @property
     def wanted(self) -> dict[str, str]:
         """The file's column for each column of a batch."""
-        named = {"id": self.id or "id", "text": self.text, "reference": self.reference}
+        named = {
+            "id": self.id or "id",
+            "text": self.text,
+            "text_pair": self.text_pair,
+            "label": self.label,
+            "reference": self.reference,
+        }
         kept = {KEEP + name: name for name in self.keep}
         return {column: name for column, name in named.items() if name is not None} | kept
 

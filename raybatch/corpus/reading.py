@@ -84,15 +84,31 @@ def _singletons(texts: pa.Array) -> pa.Array:
 
 
 def mark_errors(columns: Columns) -> Columns:
-    """`text` and `error`, with an error in place of each text that cannot be scored."""
+    """`text` and `error`, with an error in place of each text that cannot be scored.
+
+    `text_pair` and `label` too, if they are there. A blank one is null, and no error.
+    """
     text = columns["text"]
-    size = pc.binary_length(text)
-    faults = {
-        "the text is null": text.is_null(),
-        "the text is blank": pc.or_(pc.equal(size, 0), pc.utf8_is_space(text)),
-        f"the text is longer than {limits.TEXT_BYTES:,} bytes": pc.greater(size, limits.TEXT_BYTES),
+    extras = {
+        name: _unless(_is_blank(columns[name]), columns[name])
+        for name in ("text_pair", "label")
+        if name in columns
     }
+    faults = {"the text is null": text.is_null(), "the text is blank": _is_blank(text)}
+    texts = {name: columns[name] for name in ("text", "text_pair") if name in columns}
+    for name, values in texts.items():
+        too_long = pc.greater(pc.binary_length(values), limits.TEXT_BYTES)
+        faults[f"the {name} is longer than {limits.TEXT_BYTES:,} bytes"] = too_long
     error = pc.coalesce(columns["error"], pc.case_when(pc.make_struct(*faults.values()), *faults))
+    marked = {"text": text, **extras, "error": error}
     if error.null_count < len(error):
-        text = pc.if_else(error.is_null(), text, pa.scalar(None, pa.string()))
-    return {"text": text, "error": error}
+        marked |= {name: _unless(error.is_valid(), marked[name]) for name in texts}
+    return marked
+
+
+def _is_blank(texts: pa.Array) -> pa.Array:
+    return pc.or_(pc.equal(pc.binary_length(texts), 0), pc.utf8_is_space(texts))
+
+
+def _unless(condition: pa.Array, texts: pa.Array) -> pa.Array:
+    return pc.if_else(condition, pa.scalar(None, pa.string()), texts)

@@ -12,7 +12,13 @@ from raybatch.corpus.layout import KEEP, CorpusFile, Layout, missing_column
 from raybatch.errors import JobError
 
 # These columns have one type in every corpus. The others have the type that the files give them.
-_FIXED_TYPES = {"text": pa.string(), "error": pa.string(), "reference": pa.list_(pa.string())}
+_FIXED_TYPES = {
+    "text": pa.string(),
+    "text_pair": pa.string(),
+    "label": pa.string(),
+    "error": pa.string(),
+    "reference": pa.list_(pa.string()),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ def _read_head(file: CorpusFile, layout: Layout) -> _Head:
     types = dict.fromkeys(["id", *opened.partitions], pa.string())
     for column, name in opened.picked.items():
         kind = types[column] = _plain(opened.source.type_of(name))
+        if column == "label" and (pa.types.is_boolean(kind) or pa.types.is_floating(kind)):
+            continue  # pandas writes whole numbers as floats if one is missing
         if column in _FIXED_TYPES and not _holds_text(kind, _FIXED_TYPES[column]):
             raise JobError(
                 f"{file.path}: the column {name!r} holds {kind}, not text. "
