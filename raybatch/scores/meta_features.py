@@ -1,0 +1,66 @@
+"""The features of Meta-Crafting (Koo et al., 2024) that need no fit. Each is a score too."""
+
+import numpy as np
+
+from raybatch.passes import Classes, ClassSamples, Epochs, FloatArray, IntArray, Pass, Predicted
+from raybatch.scores.kinds import Formula
+
+
+def predicted_class(epochs: Epochs) -> IntArray:
+    """ŷ, the seeds' mean prediction at the last epoch."""
+    return np.exp(epochs.log_probability[:, :, -1], dtype=np.float64).mean(axis=1).argmax(axis=-1)
+
+
+def meta_confidence(epochs: Epochs) -> FloatArray:
+    """1 − the mean over epochs of p(ŷ), p being the seeds' mean."""
+    return _doubt(epochs).mean(axis=-1)
+
+
+def meta_variability(epochs: Epochs) -> FloatArray:
+    """The standard deviation over epochs of p(ŷ)."""
+    return _doubt(epochs).std(axis=-1)
+
+
+def meta_bald(epochs: Epochs) -> FloatArray:
+    """H(mean p) − mean H(p) over the seeds, at the last epoch."""
+    return _bald(epochs.log_probability[:, :, -1])
+
+
+def meta_mc_bald(samples: ClassSamples) -> FloatArray:
+    """H(mean p) − mean H(p) over the dropout samples."""
+    return _bald(samples.log_probability)
+
+
+def class_msp(classes: Classes) -> FloatArray:
+    """1 − the largest class probability."""
+    return -np.expm1(classes.log_probability.max(axis=-1), dtype=np.float64)
+
+
+def ppl(predicted: Predicted) -> FloatArray:
+    """Perplexity, exp(−log P(x) / L)."""
+    return np.exp(-predicted.log_probability / predicted.length, dtype=np.float64)
+
+
+def _doubt(epochs: Epochs) -> FloatArray:
+    """1 − p(ŷ), [rows, epochs]. expm1 keeps confident rows apart, where 1 − p would tie them."""
+    chosen = predicted_class(epochs)[:, None, None, None]
+    log_probability = np.take_along_axis(epochs.log_probability, chosen, axis=-1)[..., 0]
+    return -np.expm1(log_probability, dtype=np.float64).mean(axis=1)
+
+
+def _bald(log_probability: FloatArray) -> FloatArray:
+    """From [rows, members, classes], as the mean of KL(p ‖ mean p), which is the same."""
+    log_p = log_probability.astype(np.float64)
+    log_mean = np.logaddexp.reduce(log_p, axis=1, keepdims=True) - np.log(log_p.shape[1])
+    divergence = (np.exp(log_p) * (log_p - log_mean)).sum(axis=-1).mean(axis=-1)
+    return np.maximum(divergence, 0)  # where the members agree, rounding can take it below 0
+
+
+SCORES = (
+    Formula("meta_confidence", Pass.EPOCHS, meta_confidence),
+    Formula("meta_variability", Pass.EPOCHS, meta_variability),
+    Formula("meta_bald", Pass.EPOCHS, meta_bald),
+    Formula("meta_mc_bald", Pass.CLASS_DROPOUT, meta_mc_bald),
+    Formula("class_msp", Pass.CLASSES, class_msp),
+    Formula("ppl", Pass.LANGUAGE, ppl),
+)
