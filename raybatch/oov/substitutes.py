@@ -1,0 +1,61 @@
+"""Which known characters may stand in for a lost one, best first."""
+
+import bisect
+import heapq
+from collections.abc import Container, Iterable
+from unicodedata import category, is_normalized
+
+from fontTools.unicodedata import block, script
+
+# Candidates from the lost character's own block, and as many from outside it. The bound keeps the
+# work for one character of a text small, however large the vocabulary is.
+MOST = 128
+
+
+class Substitutes:
+    def __init__(self, known: Iterable[str]) -> None:
+        self._usable = sorted(filter(_stands_alone, known))
+        self._blocks: dict[str, list[str]] = {}
+        for character in self._usable:
+            self._blocks.setdefault(block(character), []).append(character)
+        self._near: dict[str, str] = {}
+        self._far: dict[tuple[str, str, str], str] = {}
+
+    def ranked(self, lost: str, in_use: Container[str]) -> list[str]:
+        """Its own block comes first, then its own kind (such as capitals), then what is not in use.
+
+        One that is not in use can serve the lost character everywhere, so that the model sees a
+        word spelled alike each time.
+        """
+        kind = category(lost)
+        return [
+            candidate
+            for tier in (self._of_own_block(lost), self._of_other_blocks(lost))
+            for candidate in sorted(tier, key=lambda c: (category(c) != kind, c in in_use))
+        ]
+
+    def _of_own_block(self, lost: str) -> str:
+        """The nearest by code point: í lies beside î, and a Hangul syllable beside its rhymes."""
+        if lost not in self._near:
+            members = self._blocks.get(block(lost), [])
+            place = bisect.bisect(members, lost)
+            around = members[max(0, place - MOST) : place + MOST]
+            nearest = sorted(around, key=lambda c: abs(ord(c) - ord(lost)))
+            self._near[lost] = "".join(nearest[:MOST])
+        return self._near[lost]
+
+    def _of_other_blocks(self, lost: str) -> str:
+        """From the start of its script, and then from the start of all that is known."""
+        home, writing, kind = group = block(lost), script(lost), category(lost)
+        if group not in self._far:
+            others = (c for c in self._usable if block(c) != home)
+            first = heapq.nsmallest(
+                MOST, others, key=lambda c: (script(c) != writing, category(c)[0] != kind[0])
+            )
+            self._far[group] = "".join(first)
+        return self._far[group]
+
+
+def _stands_alone(character: str) -> bool:
+    """No mark, which would merge with its neighbour, and nothing that tokenizers normalise."""
+    return category(character)[0] in "LNPS" and is_normalized("NFKC", character)
