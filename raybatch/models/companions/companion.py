@@ -1,0 +1,107 @@
+"""What the three models share: rows into batches, and batches into one outcome."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from raybatch.models import batching, linear
+from raybatch.models.companions import loading
+from raybatch.models.companions.inputs import Input, Reader
+from raybatch.models.engine import Outcome, _select
+from raybatch.models.spec import CompanionSpec
+from raybatch.passes import RESULT_TYPES, Pass, PassResult
+
+_OUT_OF_MEMORY = "out of memory, even alone; lower max_input_tokens"
+_UNSOUND = "the model gave non-finite values"
+_FOREIGN_TOKEN = "the tokenizer gave a token that the model does not have"
+_NO_TOKEN = "the tokenizer gave no token for the text"
+_MOST_ROWS = 256
+
+
+class Companion(ABC):
+    """`on_progress` gets the number of rows whenever some finish."""
+
+    auto_class: ClassVar[Any]  # the transformers class that loads it
+    unused_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of those that may be missing
+
+    def __init__(self, spec: CompanionSpec, device: str, on_progress: Callable[[int], None]):
+        self.spec, self.device, self._on_progress = spec, torch.device(device), on_progress
+        config, self._reader = self.prepare(spec)
+        dtype = getattr(torch, spec.precision)
+        model = loading.read_model(self.auto_class, spec.weights, dtype, self.unused_weights)
+        self._vocabulary = config.get_text_config().vocab_size
+        self.model: Any = model.to(self.device).eval().requires_grad_(False)
+        self.model.config.use_cache = False
+        if linear.can_pack(self.device, dtype):
+            linear.pack_linear_layers(self.model)
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, spec: CompanionSpec) -> tuple[PreTrainedConfig, Reader]:
+        """All but the weights. Raises JobError for a checkpoint of another kind."""
+
+    @abstractmethod
+    def compute(self, name: Pass, rows: list[Input]) -> dict[str, np.ndarray]:
+        """The pass's own fields for one batch, whose longest row is first."""
+
+    def run(
+        self,
+        texts: Sequence[str],
+        pairs: Sequence[str | None],
+        passes: Collection[Pass],
+        *,
+        permute: bool = False,
+    ) -> Outcome:
+        """`permute` shuffles the subwords of each text, in a way that depends on no other row."""
+        start = time.perf_counter()
+        rows = self._reader.read(texts, pairs, self.spec.seed if permute else None)
+        seconds = dict.fromkeys(passes, time.perf_counter() - start)
+        errors = {i: fault for i, row in enumerate(rows) if (fault := self._fault(row))}
+        if errors:
+            self._on_progress(len(errors))
+
+        def work(positions: list[int]) -> Outcome:
+            return self._run_batch([rows[position] for position in positions], passes)
+
+        order: list[int] = []
+        parts: list[dict[Pass, PassResult]] = []
+        budget = batching.Budget(_MOST_ROWS, batching.ENCODER_TOKENS[self.device.type])
+        sound = {i: row for i, row in enumerate(rows) if i not in errors}
+        for is_pair in (True, False):  # BART wants as many end tokens in each row of a batch
+            lengths = {i: len(row.ids) for i, row in sound.items() if row.is_pair == is_pair}
+            for positions, outcome in batching.run_batches(lengths, budget, work):
+                if outcome is None:
+                    errors[positions[0]] = _OUT_OF_MEMORY
+                else:
+                    errors |= {positions[index]: why for index, why in outcome.errors.items()}
+                    order += [position for position in positions if position not in errors]
+                    parts.append(outcome.results)
+                    seconds = {name: seconds[name] + outcome.seconds[name] for name in passes}
+                self._on_progress(len(positions))
+        results = _select(parts, np.argsort(order)) if order else {}
+        return Outcome(results, dict(sorted(errors.items())), seconds)
+
+    def _fault(self, row: Input) -> str | None:
+        if not row.has_text:
+            return _NO_TOKEN
+        return _FOREIGN_TOKEN if max(row.ids) >= self._vocabulary else None
+
+    @torch.inference_mode()
+    def _run_batch(self, rows: list[Input], passes: Collection[Pass]) -> Outcome:
+        n_tokens = np.array([len(row.ids) for row in rows], dtype=np.int32)
+        truncated = np.array([row.truncated for row in rows])
+        results, seconds, sound = {}, {}, np.ones(len(rows), dtype=bool)
+        for name in passes:
+            start = time.perf_counter()
+            fields = self.compute(name, rows)
+            seconds[name] = time.perf_counter() - start
+            results[name] = RESULT_TYPES[name](n_tokens, truncated, **fields)
+            for values in fields.values():
+                sound &= np.isfinite(values).reshape(len(rows), -1).all(axis=1)
+        errors = dict.fromkeys(np.flatnonzero(~sound).tolist(), _UNSOUND)
+        return Outcome(_select([results], sound), errors, seconds)
