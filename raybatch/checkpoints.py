@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import socket
 import tempfile
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from raybatch.errors import JobError, RunError
 from raybatch.models.spec import Weights
 
 _WEIGHTS = (".safetensors", ".bin")
-_SETTINGS = (".json", ".model", ".spm", ".txt")  # configuration and tokenizer
+_SETTINGS = (".json", ".model", ".spm", ".txt", ".jinja", ".py")  # configuration, tokenizer, code
 # What trainers leave beside a checkpoint, and loading never reads.
 _BYSTANDERS = {"training_args.bin", "trainer_state.json", "training.json"}
 
@@ -60,7 +61,7 @@ def locate_model(name: str, base: str) -> str:
 
 def resolve(name: str, revision: str | None = None) -> Checkpoint:
     """`name` is a hub id, or the absolute path or URI of a folder."""
-    if not files.is_uri(name) and not Path(name).is_absolute():
+    if not _is_folder(name):
         commit = _hub_commit(name, revision)
         return Checkpoint(name, commit, commit)
     names = _model_files(name)
@@ -70,6 +71,39 @@ def resolve(name: str, revision: str | None = None) -> Checkpoint:
             "as `save_pretrained` writes it."
         )
     return Checkpoint(name, None, files.digest({n: _identity(files.join(name, n)) for n in names}))
+
+
+def resolve_training(name: str, revision: str | None = None) -> list[list[Checkpoint]]:
+    """By seed and epoch, as `raybatch train` writes a classifier; or one checkpoint alone."""
+    if not (seeds := _numbered(name, "seed")):
+        return [[resolve(name, revision)]]
+    epochs = {seed: _numbered(files.join(name, f"seed{seed}"), "epoch") for seed in seeds}
+    last = max(max(found, default=1) for found in epochs.values())
+    grid = []
+    for seed in range(max(seeds) + 1):
+        for epoch in range(1, last + 1):
+            if epoch not in epochs.get(seed, ()):
+                raise JobError(
+                    f"The classifier {name} lacks seed{seed}/epoch{epoch}: every seed needs a "
+                    f"checkpoint for each of the epochs 1 to {last}. Run its `raybatch train` "
+                    "command again."
+                )
+        grid.append([resolve(files.join(name, f"seed{seed}", f"epoch{e}")) for e in epochs[seed]])
+    return grid
+
+
+def resolve_first_seed(name: str, revision: str | None = None) -> Checkpoint:
+    """A checkpoint, or the first in a folder that `raybatch train` wrote."""
+    return resolve(files.join(name, "seed0") if _numbered(name, "seed") else name, revision)
+
+
+def _is_folder(name: str) -> bool:
+    return files.is_uri(name) or Path(name).is_absolute()
+
+
+def _numbered(folder: str, prefix: str) -> list[int]:
+    names = _listing(folder, of_files=False) if _is_folder(folder) else []
+    return sorted(int(m[1]) for n in names if (m := re.fullmatch(rf"{prefix}(0|[1-9]\d*)", n)))
 
 
 def _hub_commit(name: str, revision: str | None) -> str:
@@ -86,11 +120,15 @@ def _hub_commit(name: str, revision: str | None) -> str:
 
 
 def _model_files(folder: str) -> list[str]:
+    names = _listing(folder, of_files=True)
+    return [n for n in names if n.endswith(_WEIGHTS + _SETTINGS) and n not in _BYSTANDERS]
+
+
+def _listing(folder: str, *, of_files: bool) -> list[str]:
     try:
-        names = [entry.base_name for entry in files.entries(folder) if entry.is_file]
+        return [entry.base_name for entry in files.entries(folder) if entry.is_file == of_files]
     except OSError as error:
         raise JobError(f"Cannot read the model folder {folder}: {error}") from error
-    return [n for n in names if n.endswith(_WEIGHTS + _SETTINGS) and n not in _BYSTANDERS]
 
 
 def _identity(path: str) -> str:

@@ -4,6 +4,7 @@ This is the contract between `models`, which fills these arrays, `store`, which 
 Arrow tables, and `scores`, which reads them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Self
@@ -32,11 +33,37 @@ class Pass(StrEnum):
 
 
 @dataclass(frozen=True)
+class Epoch:
+    """`Pass.CLASSES` by another of the classifier's checkpoints. Both numbers count from 0."""
+
+    seed: int
+    epoch: int
+
+    def __str__(self) -> str:
+        return f"classes-{self.seed}-{self.epoch}"
+
+
+Step = Pass | Epoch  # what is computed and stored as one
+
+
+def pass_of(step: Step) -> Pass:
+    return Pass.CLASSES if isinstance(step, Epoch) else step
+
+
+@dataclass(frozen=True)
 class PassResult:
     """Arrays whose first axis is the rows."""
 
     n_tokens: IntArray  # [rows], of the prompted input as the model saw it
     truncated: NDArray[np.bool_]  # [rows]
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        names = (f.name for f in fields(cls))
+        return cls(**{n: np.concatenate([getattr(part, n) for part in parts]) for n in names})
 
     def to_table(self) -> pa.Table:
         return pa.table({f.name: to_arrow(getattr(self, f.name)) for f in fields(self)})
@@ -103,6 +130,7 @@ class Profile(PassResult):
 class Characters(PassResult):
     lost: TextArray  # [rows], the distinct characters that the model loses, in code point order
     lost_share: FloatArray  # [rows], of the row's characters, white space aside
+    unpatched: TextArray  # [rows], those of `lost` for which a vocabulary had no substitute
 
 
 @dataclass(frozen=True)

@@ -108,12 +108,12 @@ def without_ray():
         def native_precision(self):
             return "float32"
 
-        def get_ready(self, load_engine, passes, items):
+        def get_ready(self, load, passes, items):
             computed.append((set(passes), []))  # weights are loaded
-            self.engine = load_engine(passes, "cpu")
+            self.runner = load(passes, "cpu")
 
-        def map(self, work, items, on_progress):
-            return ((item, work.run(work.read(item), self.engine, leader=True)) for item in items)
+        def map(self, work, items, on_progress, lanes=()):
+            return ((item, work.run(work.read(item), self.runner, leader=True)) for item in items)
 
     with (
         patch.object(Engine, "run", watched),

@@ -12,6 +12,7 @@ import click
 
 from raybatch import __version__
 from raybatch.cli.inspecting import plan, status
+from raybatch.cli.oov import oov
 from raybatch.cli.scoring import run, score
 from raybatch.cli.submit import submit
 from raybatch.cli.train import train
@@ -40,7 +41,7 @@ class _Log(logging.Handler):
         print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-@click.group(cls=_Commands, commands=[run, score, plan, submit, status, train])
+@click.group(cls=_Commands, commands=[run, score, plan, submit, status, train, oov])
 @click.version_option(__version__)
 def main() -> None:
     """Find the rows of a corpus that a text model was not built for.

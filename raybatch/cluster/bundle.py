@@ -11,7 +11,7 @@ from raybatch import files
 from raybatch.corpus import find_files
 from raybatch.errors import JobError
 from raybatch.job import Job, load_job, read_job
-from raybatch.job.schema import Key
+from raybatch.job.schema import Key, names_a_corpus
 
 JOB_FILE = "job.json"
 MAX_BYTES = 90_000_000  # Ray's job server takes 100 MiB at most
@@ -52,7 +52,7 @@ def bundle(job_file: str, overrides: Sequence[str] = (), output: str | None = No
             return "."  # every path below it is rewritten
         if _is_the_clusters(path) or path == here:  # a relative path that stays is a hub id
             return path
-        is_under_data = key[-1] == "path" and here == files.absolute(path, located.data or "/")
+        is_under_data = names_a_corpus(key) and here == files.absolute(path, located.data or "/")
         if is_under_data and written.data and _is_the_clusters(written.data):
             return files.join(written.data, path)
         found = _find(key, here)
@@ -85,12 +85,12 @@ def _paths(job: Job) -> list[str]:
 
 
 def _find(key: Key, path: str) -> list[Path]:
-    """The files of a corpus, a model or a detector."""
+    """The files of a corpus, a model, a vocabulary or a detector."""
     try:
-        if key[-1] == "path":
+        if names_a_corpus(key):
             return [Path(file.path) for file in find_files([path])]
-        if not Path(path).is_dir():
-            raise JobError(f"There is no folder {path}.")
+        if not Path(path).exists():
+            raise JobError(f"There is no {path}.")
     except JobError as error:
         raise JobError(
             f"{'.'.join(key)}: {error} A relative path is sent from this machine; name what is "

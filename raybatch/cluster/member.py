@@ -1,4 +1,4 @@
-"""The actor: one process of a gang, with its engine."""
+"""The actor: one process of a gang, with its models."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import ray
 
@@ -14,10 +14,7 @@ from raybatch.errors import RunError
 from raybatch.models.spec import Precision
 from raybatch.passes import Pass
 
-if TYPE_CHECKING:
-    from raybatch.models.engine import Engine
-
-Loader = Callable[..., "Engine"]  # from the passes, the device and the engine's options
+Loader = Callable[..., Any]  # what runs the models, from the passes, the device and options
 
 
 class Work(Protocol):
@@ -25,7 +22,7 @@ class Work(Protocol):
 
     def read(self, item: Any) -> Any: ...
 
-    def run(self, loaded: Any, engine: "Engine", leader: bool) -> Any: ...
+    def run(self, loaded: Any, runner: Any, leader: bool) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Member:
         self._pulse = Pulse(0, 0)
         self._rank, self._size = 0, 1
         self._board: dict[str, bytes] = {}
-        self._engine: Engine | None = None
+        self._runner: Any = None
         self._reader = ThreadPoolExecutor(1)
         self._ahead: tuple[Any, Future[Any]] | None = None
 
@@ -81,11 +78,11 @@ class Member:
         self._rank, self._size = rank, size
         self._store = join_group(leader, rank, size, backend, timeout_s)
 
-    def load(self, load_engine: Loader, passes: frozenset[Pass]) -> None:
+    def load(self, load: Loader, passes: frozenset[Pass]) -> None:
         from raybatch.models.engine import Spread
 
-        self._engine = None  # its memory is needed for the next one
-        self._engine = load_engine(
+        self._runner = None  # its memory is needed for the next one
+        self._runner = load(
             passes if self._rank == 0 else passes & {Pass.ENSEMBLE},
             self._device,
             spread=Spread(self._rank, self._size) if self._size > 1 else None,
@@ -94,14 +91,14 @@ class Member:
 
     def run(self, work: Work, item: Any, upcoming: Any | None) -> Any:
         """Do `item`, and meanwhile read `upcoming`."""
-        assert self._engine
+        assert self._runner
         self._pulse = Pulse(self._pulse.beats + 1, 0)
         ahead, self._ahead = self._ahead, None
         loaded = ahead[1].result() if ahead and ahead[0] == item else work.read(item)
         if upcoming is not None:
             self._ahead = upcoming, self._reader.submit(work.read, upcoming)
         try:
-            return work.run(loaded, self._engine, leader=self._rank == 0)
+            return work.run(loaded, self._runner, leader=self._rank == 0)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a new gang would fare no better
                 raise RunError(f"{error}. Make room, and the same command resumes.") from error

@@ -11,6 +11,7 @@ import numpy as np
 import ray
 
 from raybatch.cluster.gang import Gang, GangFailure
+from raybatch.cluster.lanes import Lanes
 from raybatch.cluster.member import Loader, Work
 from raybatch.cluster.placement import live_nodes
 from raybatch.cluster.shape import choose_shape
@@ -34,6 +35,7 @@ class _Post:
 
     gang: Gang
     items: deque[int] = field(default_factory=deque)
+    lane: int | None = None
     idle: bool = False
 
 
@@ -43,7 +45,7 @@ class Pool:
         self._shape = choose_shape(members, resources, list(live_nodes().values()))
         self._posts: list[_Post] = []
         self._setup: tuple[Loader, frozenset[Pass]] | None = None
-        self._queue: deque[int] = deque()
+        self._queue = Lanes(())
         self._failures: Counter[int | None] = Counter()  # by item; None for starts in a row
         self._room, self._counted, self._waiting_since = 0, 0.0, 0.0
         self._most, self._said_waiting = 0, False
@@ -67,9 +69,9 @@ class Pool:
             self._tend(1)
         return "bfloat16" if all(s.precision == "bfloat16" for s in seats) else "float32"
 
-    def get_ready(self, load_engine: Loader, passes: frozenset[Pass], items: int) -> None:
+    def get_ready(self, load: Loader, passes: frozenset[Pass], items: int) -> None:
         """Return once the gangs that can start now have loaded their weights."""
-        self._setup = load_engine, passes
+        self._setup = load, passes
         for post in self._posts:
             post.gang.call("load", *self._setup, setup=True)
         self._tend(items)
@@ -77,11 +79,17 @@ class Pool:
             self._tend(items)
 
     def map(
-        self, work: Work, items: Sequence[T], on_progress: Callable[[list[tuple[T, int]]], None]
+        self,
+        work: Work,
+        items: Sequence[T],
+        on_progress: Callable[[list[tuple[T, int]]], None],
+        lanes: Sequence[int] = (),  # of each item, if they need different weights
     ) -> Iterator[tuple[T, Any]]:
         """Each item with the leader's result. `on_progress` gets the rows done of those begun."""
         shared = ray.put(work)
-        self._queue, self._failures, left = deque(range(len(items))), Counter(), len(items)
+        self._queue, self._failures, left = Lanes(lanes or [0] * len(items)), Counter(), len(items)
+        for post in self._posts:
+            post.lane = None
         while left:
             ended = []
             for post in (post for post in self._posts if post.idle):
@@ -99,18 +107,23 @@ class Pool:
 
     def _deal(self, post: _Post) -> bool:
         """Whether the gang has an item to do. It gets one to read ahead, if others can spare it."""
-        if self._queue and not post.items:
-            post.items.append(self._queue.popleft())
-        if len(self._queue) >= len(self._posts):
-            post.items.append(self._queue.popleft())
+        if not post.items and (lane := self._lane_for(post)) is not None:
+            post.lane = lane
+            post.items.append(self._queue.take(lane))
+        if post.items and post.lane is not None and self._queue.left(post.lane) >= len(self._posts):
+            post.items.append(self._queue.take(post.lane))
         return bool(post.items)
+
+    def _lane_for(self, post: _Post) -> int | None:
+        return self._queue.choose(post.lane, {other.lane for other in self._posts})
 
     def _tend(self, items: int) -> None:
         """Keep the right number of gangs, and wait a moment for one of them to end a call."""
         self._grow(items)
         self._poll()
         calls = [call for post in self._posts for call in post.gang.waiting]
-        if calls and not any(post.idle and (post.items or self._queue) for post in self._posts):
+        idle = (post for post in self._posts if post.idle)
+        if calls and not any(post.items or self._lane_for(post) is not None for post in idle):
             ray.wait(calls, timeout=0.25)
             self._poll()
 
@@ -130,7 +143,7 @@ class Pool:
     def _disband(self, post: _Post, failure: GangFailure) -> None:
         post.gang.close()
         self._posts.remove(post)
-        self._queue.extendleft(reversed(post.items))
+        self._queue.put_back(post.items)
         blamed = post.items[0] if post.items else None
         self._failures[blamed] += 1
         # One lost node can end many gangs at once.

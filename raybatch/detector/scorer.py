@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch.detector.method import Method
-from raybatch.passes import FloatArray, Pass, PassResult, to_arrow
-from raybatch.scores import SCORES, Density, Fitted, column_names, conformal, ranking
+from raybatch.passes import FloatArray, Pass, to_arrow
+from raybatch.scores import SCORES, Density, Fit, Fitted, Learned, Rows, conformal, ranking
 
 # The pass that each optional column comes from, in order of preference.
 _OUTPUT = (Pass.ENSEMBLE, Pass.DECODER)
@@ -20,8 +20,14 @@ class Scorer:
     method: Method
     identity: str  # names the method, the fit rows and the calibration rows
     densities: Mapping[str, Density] = field(default_factory=dict)
-    calibration: Mapping[str, FloatArray] = field(default_factory=dict)  # sorted, for each score
+    fits: Mapping[str, Fit] = field(default_factory=dict)
+    calibration: Mapping[str, FloatArray] = field(default_factory=dict)  # sorted, by signal
     rows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # counts, by role
+
+    @property
+    def notes(self) -> list[str]:
+        fitted: dict[str, Density | Fit] = {**self.densities, **self.fits}
+        return [f"{name}: {note}" for name, found in fitted.items() for note in found.notes]
 
     @property
     def calibration_rows(self) -> int:
@@ -33,23 +39,24 @@ class Scorer:
 
     def schema(self, embeddings: bool = False) -> pa.Schema:
         passes = self.method.passes | {Pass.ENCODER}
-        scores = [column for name in self.method.recipe.scores for column in column_names(name)]
-        fields = dict.fromkeys([*scores, "p_value"], pa.float64())
+        fields = dict.fromkeys([*self.method.columns, "p_value"], pa.float64())
         fields |= {"flagged": pa.bool_(), "n_tokens": pa.int32(), "truncated": pa.bool_()}
         fields["error"] = pa.string()
         if passes.intersection(_OUTPUT):
             fields["output"] = pa.string()
+        if Pass.CHARACTERS in passes:
+            fields["lost"] = pa.string()
+        if self.method.lineup.vocabulary:
+            fields["unpatched"] = pa.string()
         if embeddings:
             fields |= {c: pa.list_(pa.float32()) for c, p in _EMBEDDINGS.items() if p in passes}
         return pa.schema(fields)
 
-    def table(
-        self, results: Mapping[Pass, PassResult], errors: pa.Array, embeddings: bool = False
-    ) -> pa.Table:
-        """A row for each of `errors`. `results` covers the rows whose error is null."""
+    def table(self, rows: Rows, errors: pa.Array, embeddings: bool = False) -> pa.Table:
+        """A row for each of `errors`. `rows` are those whose error is null."""
         scored = errors.is_null().to_numpy(zero_copy_only=False)
         position = pa.array(np.cumsum(scored) - 1, mask=~scored)
-        values = self._values(results) if scored.any() else {}
+        values = self._values(rows) if scored.any() else {}
         schema = self.schema(embeddings)
         columns = {
             f.name: to_arrow(values[f.name]).cast(f.type).take(position)
@@ -59,24 +66,29 @@ class Scorer:
         }
         return pa.table(columns | {"error": errors}, schema)
 
-    def _values(self, results: Mapping[Pass, PassResult]) -> dict[str, np.ndarray]:
+    def _values(self, rows: Rows) -> dict[str, np.ndarray]:
+        results = rows.results
         values: dict[str, np.ndarray] = {}
         for name in self.method.recipe.scores:
             score = SCORES[name]
-            result = results[score.needs]
-            if isinstance(score, Fitted):
-                values[name] = self.densities[name].distance(vars(result)["embedding"])
+            if isinstance(score, Learned):
+                values |= score.compute(self.fits[name], rows)
+            elif isinstance(score, Fitted):
+                values[name] = self.densities[name].distance(results[score.needs].embedding)
             else:
-                values |= score.columns(result)
+                values |= score.columns(results[score.needs])
         if self.can_flag:
             name = self.method.flag_score
             p_value = conformal.p_values(self.calibration[name], ranking(name, pa.table(values)))
             values |= {"p_value": p_value, "flagged": p_value <= self.method.flag_rate}
-        values |= {"n_tokens": result.n_tokens, "truncated": result.truncated}
+        values["n_tokens"] = next(results[name] for name in Pass if name in results).n_tokens
+        values["truncated"] = np.any([result.truncated for result in results.values()], axis=0)
         for source in reversed(_OUTPUT):
             if source in results:
-                values["output"] = vars(results[source])["output"]
+                values["output"] = results[source].output
+        if characters := results.get(Pass.CHARACTERS):
+            values |= {"lost": characters.lost, "unpatched": characters.unpatched}
         for column, source in _EMBEDDINGS.items():
             if source in results:
-                values[column] = vars(results[source])["embedding"]
+                values[column] = results[source].embedding
         return values

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,14 @@ import safetensors.numpy
 from pydantic import ValidationError
 
 from raybatch import files
+from raybatch.detector.lineup import Lineup
 from raybatch.detector.method import Method
 from raybatch.detector.scorer import Scorer
 from raybatch.errors import JobError
 from raybatch.job import Recipe
-from raybatch.scores import Density
+from raybatch.oov import Vocabulary
+from raybatch.passes import Pass
+from raybatch.scores import Density, Fit
 from raybatch.store.output import check_format
 
 log = logging.getLogger("raybatch")
@@ -29,7 +32,9 @@ def save(scorer: Scorer, folder: str) -> None:
     arrays = {f"{name}.calibration": values for name, values in scorer.calibration.items()}
     for name, density in scorer.densities.items():
         arrays |= {f"{name}.mean": density.mean, f"{name}.whitening": density.whitening}
-    content = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
+    for name, fit in scorer.fits.items():
+        arrays |= {f"{name}/{key}": values for key, values in fit.arrays.items()}
+    content = safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in arrays.items()})
     arrays_name = f"{hashlib.blake2b(content, digest_size=8).hexdigest()}.safetensors"
     method = scorer.method
     files.publish(files.join(folder, arrays_name), content)
@@ -38,9 +43,11 @@ def save(scorer: Scorer, folder: str) -> None:
         "identity": scorer.identity,
         "recipe": method.recipe.settings(),
         "checkpoints": method.checkpoints(),
-        "passes": {name: method.ingredients(name) for name in sorted(method.passes)},
+        "passes": method.ingredients(method.passes),
         "rows": scorer.rows,
         "notes": {name: density.notes for name, density in scorer.densities.items()},
+        "fits": {name: fit.notes for name, fit in scorer.fits.items()},
+        "vocabulary": method.lineup.vocabulary and asdict(method.lineup.vocabulary),
         "arrays": arrays_name,
     }
     files.publish_json(files.join(folder, _INDEX), index)
@@ -76,35 +83,45 @@ class SavedDetector:
 
     def scorer(self, method: Method) -> Scorer:
         """The fitted state, for a method that is known to match it."""
-        path = files.join(self.folder, self.index["arrays"])
-        try:
-            arrays = safetensors.numpy.load(files.read_bytes(path))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise JobError(f"Cannot read the detector's arrays, {path}: {error}") from error
+        arrays = self._arrays()
         densities = {
             name: Density(arrays[f"{name}.mean"], arrays[f"{name}.whitening"], tuple(notes))
             for name, notes in self.index["notes"].items()
         }
-        calibration = {
-            key.removesuffix(".calibration"): values
-            for key, values in arrays.items()
-            if key.endswith(".calibration")
+        fits = {
+            name: Fit(_within(arrays, prefix=f"{name}/"), tuple(notes))
+            for name, notes in self.index.get("fits", {}).items()
         }
-        return Scorer(method, self.index["identity"], densities, calibration, self.index["rows"])
+        calibration = _within(arrays, suffix=".calibration")
+        identity, rows = self.index["identity"], self.index["rows"]
+        return Scorer(method, identity, densities, fits, calibration, rows)
+
+    def calibration(self) -> dict[str, np.ndarray]:
+        """The calibration rows' sorted values of each score and part. This needs no model."""
+        return _within(self._arrays(), suffix=".calibration")
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        path = files.join(self.folder, self.index["arrays"])
+        try:
+            return safetensors.numpy.load(files.read_bytes(path))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise JobError(f"Cannot read the detector's arrays, {path}: {error}") from error
 
     def restore(self, settings: Mapping[str, Any]) -> Scorer:
         """The detector with `settings` over its own. They may move a model, but not change it."""
         own = self.index["recipe"]
-        merged = dict(own)
+        merged = own | {"trust_remote_code": False}  # a stored file must not grant that
         for key, value in settings.items():
             if value not in ("auto", ["all"]):
-                merged[key] = (own[key] or {}) | value if isinstance(value, dict) else value
+                merged[key] = (own.get(key) or {}) | value if isinstance(value, dict) else value
         revisions = {name: found["revision"] for name, found in self.index["checkpoints"].items()}
         try:
-            method = Method.bind(Recipe.model_validate(merged), revisions)
+            recipe = Recipe.model_validate(merged)
         except ValidationError as error:
             key = error.errors()[0]["loc"][0]
             raise JobError(f"The job's `{key}` does not fit the detector {self.folder}.") from error
+        stored = None if "vocabulary" in settings.get("model", {}) else self.index.get("vocabulary")
+        method = Method(recipe, Lineup.find(recipe, revisions, stored and Vocabulary(**stored)))
         if unknown := [name for name in method.recipe.scores if name not in own["scores"]]:
             raise JobError(
                 f"The detector {self.folder} has no score {unknown[0]}. "
@@ -115,22 +132,40 @@ class SavedDetector:
         return self.scorer(method)
 
     def _refuse_changes(self, method: Method) -> None:
-        changed = {
-            key
-            for name in method.passes
-            for key in method.changes(name, self.index["passes"][name])
-        }
+        earlier = self.index["passes"]
+        changed = {key for name in method.passes for key in method.changes(name, earlier)}
+        steps = method.ingredients(method.passes)
+        if Pass.EPOCHS in method.passes and any(
+            name.startswith(Pass.CLASSES) and name not in steps for name in earlier
+        ):
+            changed.add("classifier")
         if method.recipe.rde.model_dump() != self.index["recipe"]["rde"]:
             changed.add("rde")
+        if "trust_remote_code" in changed and not method.recipe.trust_remote_code:
+            raise JobError(
+                f"The detector {self.folder} was fitted with `trust_remote_code`. "
+                "If you trust its models' code, set that again."
+            )
         if "version" in changed:
             log.warning(
                 "%s was fitted by a release that computed otherwise. Refit it.", self.folder
             )
-        names = {"model": [method.model], "ensemble": method.members}
-        for key in sorted(changed - {"version"}):
+        names = {key: [checkpoint] for key, checkpoint in method.lineup.named.items()}
+        names["ensemble"] = list(method.lineup.members)
+        for key in sorted(changed - {"version"}, key=lambda key: (key not in names, key)):
             now = ", ".join(checkpoint.name for checkpoint in names.get(key, ()))
             what = f"other weights than those of {now}" if now else f"another `{key}` setting"
             raise JobError(
                 f"The detector {self.folder} was fitted with {what}. "
                 "Use what it was fitted with, or fit a new one."
             )
+
+
+def _within(
+    arrays: Mapping[str, np.ndarray], prefix: str = "", suffix: str = ""
+) -> dict[str, np.ndarray]:
+    return {
+        key.removeprefix(prefix).removesuffix(suffix): values
+        for key, values in arrays.items()
+        if key.startswith(prefix) and key.endswith(suffix)
+    }

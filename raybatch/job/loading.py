@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from raybatch import files
 from raybatch.checkpoints import locate_model
 from raybatch.errors import JobError
-from raybatch.job.schema import MODEL_KEYS, Job, Key
+from raybatch.job.schema import MODEL_KEYS, Job, Key, names_a_corpus
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -35,7 +35,7 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
     def resolve(key: Key, path: str) -> str:
         if any(key[: len(prefix)] == prefix for prefix in typed):
             base = here
-        elif key[-1] == "path" and job.data:
+        elif names_a_corpus(key) and job.data:
             base = resolve(("data",), job.data)
         else:
             base = folder
@@ -130,7 +130,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
     for parent in parents:
         inner = settings.get(parent) or {}
         if not isinstance(inner, dict):  # written in its short form
-            inner = {"name" if parent == "model" else "path": inner}
+            inner = {"name" if (parent, "name") in MODEL_KEYS else "path": inner}
         settings[parent] = dict(inner)  # a copy, as YAML's aliases may share it
         settings = settings[parent]
     if last == "prompt" and not text.startswith(("'", '"')):

@@ -268,20 +268,34 @@ class Job(Recipe):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not ((self.model and self.model.name) or self.detector):
-            raise ValueError("give `model.name`, or a `detector` that an earlier run saved")
+        others = not self.model and any(getattr(self, key) for key in COMPANIONS)
+        if not ((self.model and self.model.name) or others or self.detector):
+            raise ValueError(
+                "give `model.name`, a `classifier`, or a `detector` that an earlier run saved"
+            )
+        if self.detector and self.repeats > 1:
+            raise ValueError("a `detector` has its own seed, so remove `repeats`")
         if self.detector and (self.fit or self.calibration):
             raise ValueError("a `detector` is fitted already, so remove `fit` and `calibration`")
         if not (self.datasets or self.fit or self.calibration):
             raise ValueError("give the corpora to score under `datasets`")
         readable = [name for name, dataset in self.datasets.items() if dataset.permute is None]
         for name, dataset in self.datasets.items():
+            if dataset.top_up and not self.topped_up_to:
+                raise ValueError(
+                    f"datasets.{name}.top_up: no dataset has `domain: in` to give the size"
+                )
             if dataset.permute not in (None, *readable):
                 raise ValueError(
                     f"datasets.{name}.permute: '{dataset.permute}' is not one of the datasets "
                     f"that have a path ({', '.join(readable)})"
                 )
         return self
+
+    @property
+    def topped_up_to(self) -> list[str]:
+        """The datasets whose largest gives the size that `top_up` fills to."""
+        return [n for n, d in self.datasets.items() if d.domain == "in" and d.path and not d.top_up]
 
     def settings(self) -> dict[str, Any]:
         datasets = {n: d.model_dump(exclude_unset=True) for n, d in self.datasets.items()}
@@ -295,11 +309,16 @@ class Job(Recipe):
                 return {name: visit((*key, name), inner) for name, inner in value.items()}
             if isinstance(value, list):
                 return [visit(key, inner) for inner in value]
-            is_path = key in _PATH_KEYS or (len(key) > 1 and key[-1] == "path")
+            is_path = key in _PATH_KEYS or names_a_corpus(key)
             return change(key, value) if is_path and value is not None else value
 
         return Job.model_validate(visit((), self.model_dump(exclude_unset=True)))
 
 
-MODEL_KEYS = {("model", "name"), ("ensemble", "members")}
-_PATH_KEYS = MODEL_KEYS | {("detector",), ("data",), ("output",)}
+COMPANIONS = ("classifier", "language_model", "sentence_encoder")
+MODEL_KEYS = {("ensemble", "members"), *((key, "name") for key in ("model", *COMPANIONS))}
+_PATH_KEYS = MODEL_KEYS | {("model", "vocabulary"), ("detector",), ("data",), ("output",)}
+
+
+def names_a_corpus(key: Key) -> bool:
+    return len(key) > 1 and key[-1] in ("path", "top_up")

@@ -1,39 +1,20 @@
 """What is left to do: the shards that have no current output, and what is stored for them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from raybatch import __version__, files
 from raybatch.detector.scorer import Scorer
 from raybatch.detector.storage import SavedDetector
-from raybatch.passes import Pass
+from raybatch.passes import Step
+from raybatch.pipeline.item import Item
 from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.sources import Shard, Source, cut
 from raybatch.store.lookup import Lookup, Mapper, Request
 from raybatch.store.output import Output
 from raybatch.store.parts import Parts, part_name
-from raybatch.store.tables import Parcel
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    """One shard to work on."""
-
-    role: str
-    path: str
-    rows: int
-    permute: bool
-    passes: frozenset[Pass]
-    part: str | None  # where a dataset's scores go
-    unreadable: int  # rows that have an error already
-    stored: int = 0  # rows that need no model
-    parcels: dict[Pass, Parcel] | None = None
-
-    @property
-    def to_compute(self) -> int:
-        return self.rows - self.unreadable - self.stored
 
 
 class Backlog:
@@ -66,7 +47,7 @@ class Backlog:
         self._shape = self._parts_shape()
         self._cut(list(self._unfinished_sources()))
         self.items = [*(() if self.detector else self._fit_items()), *self._dataset_items()]
-        requests = [Request(item.path, item.rows, item.passes) for item in self.items]
+        requests = [Request(item.path, item.rows, item.steps) for item in self.items]
         folders = plan.result_folders(output)
         self.lookup = Lookup(requests, folders, files.join(scratch, "lookup"), run)
         complete = self.lookup.complete.tolist()
@@ -98,7 +79,7 @@ class Backlog:
         for sources in (self._plan.fit, self._plan.calibration):
             shards = self.shards(*sources)
             contents.append((sum(s.rows for s in shards), sum(s.checksum for s in shards) % 2**64))
-        passes = {name: method.fingerprint(name) for name in method.passes}
+        passes = {str(step): method.fingerprint(step) for step in method.steps(method.passes)}
         options = sorted(method.recipe.scores), method.recipe.rde.components, method.recipe.seed
         return files.digest(__version__, passes, options, contents)
 
@@ -110,8 +91,13 @@ class Backlog:
     def _parts_shape(self) -> str:
         """All that shapes a score file, besides its rows."""
         plan, method = self._plan, self._plan.method
-        passes = {name: method.fingerprint(name) for name in plan.passes}
-        columns = method.recipe.scores, plan.job.embeddings
+        passes = method.ingredients(plan.passes)
+        columns = (
+            method.recipe.scores,
+            plan.job.embeddings,
+            plan.job.metric,
+            plan.job.report.examples,
+        )
         return files.digest(self.identity, passes, columns, method.flag_score, method.flag_rate)
 
     def _recall(self, source: Source) -> bool:
@@ -137,15 +123,17 @@ class Backlog:
     def _fit_items(self) -> Iterator[Item]:
         plan = self._plan
         for source in plan.fit + plan.calibration:
-            passes = plan.fit_passes if source.role == "fit" else plan.method.passes
-            yield from (self._item(source, shard, passes, None) for shard in self.shards(source))
+            steps = plan.method.steps(
+                plan.fit_passes if source.role == "fit" else plan.method.passes
+            )
+            yield from (self._item(source, shard, steps, None) for shard in self.shards(source))
 
     def _dataset_items(self) -> Iterator[Item]:
-        passes = self._plan.passes
+        steps = self._plan.method.steps(self._plan.passes)
         for dataset, parts in self.parts.items():
             for source, shard, name in self._parts_of(dataset):
                 if not self._is_finished(dataset, name):
-                    yield self._item(source, shard, passes, files.join(parts.folder, name))
+                    yield self._item(source, shard, steps, files.join(parts.folder, name))
 
     def _parts_of(self, dataset: str) -> Iterator[tuple[Source, Shard, str]]:
         for position, source in enumerate(self._plan.datasets[dataset]):
@@ -158,8 +146,6 @@ class Backlog:
     def _is_finished(self, dataset: str, name: str) -> bool:
         return self._purpose != "reclaim" and self.parts[dataset].has(name)
 
-    def _item(
-        self, source: Source, shard: Shard, passes: frozenset[Pass], part: str | None
-    ) -> Item:
+    def _item(self, source: Source, shard: Shard, steps: frozenset[Step], part: str | None) -> Item:
         path = source.shard_path(self._scratch, shard.number)
-        return Item(source.role, path, shard.rows, source.permute, passes, part, shard.unreadable)
+        return Item(source.role, path, shard.rows, source.permute, steps, part, shard.unreadable)

@@ -13,10 +13,13 @@ class Clock:
         self._spent = {"fit_s": 0.0, "score_s": 0.0, "report_s": 0.0}
 
     @contextmanager
-    def charge(self, stage: str) -> Iterator[None]:
+    def charge(self, **shares: float) -> Iterator[None]:
+        """The time inside, to the stages in proportion to their shares."""
         started = time.monotonic()
         yield
-        self._spent[stage] += time.monotonic() - started
+        seconds = time.monotonic() - started
+        for stage, share in shares.items():
+            self._spent[stage] += seconds * share / (sum(shares.values()) or 1)
 
     def read(self) -> dict[str, float]:
         total = time.monotonic() - self._started

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raybatch.scores.statistics import draw_lots
 from raybatch.store.keys import as_numbers
 
 SHARE = 5  # one row in five
@@ -35,6 +36,15 @@ def held_out_keys(batches: Iterable[pa.RecordBatch]) -> Keys:
             chosen.append(key)
             room -= count
     return np.array(chosen, np.uint64)
+
+
+def sampled_keys(batches: Iterable[pa.RecordBatch], most: int, seed: int) -> Keys:
+    """The keys that a fit's sample will keep, so that no other row need go through a model."""
+    keys: Keys = np.empty(0, np.uint64)
+    for batch in batches:
+        keys = np.concatenate([keys, _keys(batch)])
+        keys = keys[np.unique(draw_lots(keys, seed), return_index=True)[1][:most]]
+    return keys
 
 
 def shared_keys(few: Iterable[pa.RecordBatch], many: Iterable[pa.RecordBatch]) -> Keys:

@@ -5,20 +5,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raybatch import __version__, files
+from raybatch.detector.lineup import Lineup
 from raybatch.detector.method import Method
 from raybatch.detector.scorer import Scorer
+from raybatch.detector.specs import allowed_passes, check_models
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import JobError
 from raybatch.job import Job, Recipe
-from raybatch.passes import Pass
-from raybatch.pipeline.sources import Source, by_file, whole
-from raybatch.scores import SCORES, Fitted, conformal
+from raybatch.passes import Pass, Step
+from raybatch.pipeline.corpora import dataset_sources, fit_sources
+from raybatch.pipeline.sources import Source
+from raybatch.scores import SCORES, Formula, conformal
 from raybatch.store.output import Output
 
 log = logging.getLogger("raybatch")
 
 FILES_CHECKED = 100  # of each corpus, on each node
 KEEP = "keep."  # the prefix of copied columns within a shard
+WITHOUT_A_MODEL = ("meta", "class_msp", "meta_density", "ppl")  # the default is the first that can
 
 
 @dataclass(frozen=True)
@@ -38,22 +42,22 @@ class Plan:
 
     @property
     def fit_passes(self) -> frozenset[Pass]:
-        return frozenset(score.needs for score in self.method.fitted)
+        return frozenset().union(*(self.method.needs(score.name) for score in self.method.fitted))
 
     @property
     def checked(self) -> str:
         """Names what the engine was asked whether it can run."""
         method = self.method.having(precision="auto")
-        passes = {name: method.fingerprint(name) for name in self.passes}
+        passes = method.ingredients(self.passes)
         return files.digest(__version__, passes, method.recipe.generation.for_transformers())
 
-    def result_folders(self, output: Output) -> dict[Pass, str]:
-        passes = (name for name in Pass if name in self.passes)
-        return {name: output.results(name, self.method.fingerprint(name)) for name in passes}
+    def result_folders(self, output: Output) -> dict[Step, str]:
+        steps = self.method.steps(self.passes)
+        return {step: output.results(step, self.method.fingerprint(step)) for step in steps}
 
     def inputs(self) -> list[str]:
         """What workers must see: the model folders, and files from all over each corpus."""
-        paths = [m.name for m in (self.method.model, *self.method.members) if m.revision is None]
+        paths = [m.name for m in self.method.lineup.checkpoints if m.revision is None]
         for sources in (self.fit, self.calibration, *self.datasets.values()):
             found = [file.path for source in sources for file in source.files]
             paths += found[:: 1 + len(found) // FILES_CHECKED]
@@ -82,18 +86,23 @@ def make_plan(job: Job) -> Plan:
     earlier = Output(job.output).manifest() if job.output else {}
     settings = job.model_dump(exclude_unset=True, include=set(Recipe.model_fields))
     detector = SavedDetector.open(job.detector).restore(settings) if job.detector else None
-    datasets = _dataset_sources(job, detector.method.recipe.seed if detector else job.seed)
     method = detector.method if detector else _bind(Recipe.model_validate(settings), job, earlier)
-    plan = Plan(job, earlier, method, detector, *_fit_sources(job, method), datasets)
+    if job.embeddings and not method.recipe.model:
+        raise JobError("`embeddings` are those of `model`, and the job has none. Remove the key.")
+    datasets = dataset_sources(job, method)
+    plan = Plan(job, earlier, method, detector, *fit_sources(job, method), datasets)
     if detector or not plan.calibration:
         plan.require_calibration(detector.calibration_rows if detector else 0)
     _check_kept_columns(plan)
-    _check_models(plan)
+    if earlier.get("checked") != plan.checked:  # else a rerun is spared importing torch
+        check_models(method, plan.passes)
     return plan
 
 
 def _bind(recipe: Recipe, job: Job, earlier: dict[str, Any]) -> Method:
-    method = Method.bind(recipe, {})
+    method = Method(recipe, Lineup.find(recipe, {}))
+    if not recipe.model and "scores" not in recipe.model_fields_set:
+        method = method.having(scores=[n for n in WITHOUT_A_MODEL if not method.lack(n)][:1])
     if recipe.precision == "auto":
         method = method.having(precision=earlier.get("precision") or "auto")
     if "all" in recipe.scores:
@@ -111,43 +120,14 @@ def _bind(recipe: Recipe, job: Job, earlier: dict[str, Any]) -> Method:
 
 
 def _allowed_scores(method: Method, job: Job) -> list[str]:
-    from raybatch.models.checkpoint import has_dropout, read_config  # imports torch
-
-    passes = {Pass.ENCODER, Pass.DECODER}
-    if job.ensemble:
-        passes.add(Pass.ENSEMBLE)
-    if has_dropout(read_config(method.model.fetch(weights=False))):
-        passes.add(Pass.SAMPLES)
+    passes = allowed_passes(method)
     return [
         name
         for name, score in SCORES.items()
-        if score.needs in passes and (job.fit or not isinstance(score, Fitted))
+        if not method.lack(name)
+        and method.needs(name) <= passes
+        and (job.fit or isinstance(score, Formula))
     ]
-
-
-def _dataset_sources(job: Job, seed: int) -> dict[str, list[Source]]:
-    read = {
-        name: whole(f"datasets.{name}", dataset, job, seed)
-        for name, dataset in job.datasets.items()
-        if dataset.permute is None
-    }
-    for name, dataset in job.datasets.items():
-        if dataset.permute is not None:
-            read[name] = replace(read[dataset.permute], role=f"datasets.{name}", permute=True)
-    return {name: by_file(read[name]) for name in job.datasets}
-
-
-def _fit_sources(job: Job, method: Method) -> tuple[list[Source], list[Source]]:
-    """The rows to fit on, and the rows to calibrate on."""
-    fit = whole("fit", job.fit, job, job.seed) if job.fit else None
-    if job.calibration:
-        fitted = by_file(fit) if fit and method.fitted else []
-        calibration = whole("calibration", job.calibration, job, job.seed)
-        return fitted, [replace(calibration, apart_from=tuple(fitted))]
-    if fit is None:
-        return [], []
-    held_out = replace(fit, role="calibration", held_out=True)
-    return [replace(fit, held_out=False)] if method.fitted else [], [held_out]
 
 
 def _check_kept_columns(plan: Plan) -> None:
@@ -158,11 +138,3 @@ def _check_kept_columns(plan: Plan) -> None:
                 f"datasets.{name}.keep: the output has its own column `{clashes[0]}`. "
                 "Leave it out of `keep`, or rename it in the corpus."
             )
-
-
-def _check_models(plan: Plan) -> None:
-    if plan.earlier.get("checked") == plan.checked:
-        return  # a rerun is spared importing torch
-    from raybatch.models.checks import check
-
-    check(plan.method.engine_spec(weights=False), plan.passes)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from raybatch import files
 from raybatch.job import Job
+from raybatch.passes import Pass
 from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.plan import Plan, make_plan
-from raybatch.scores import SCORES
 from raybatch.store.output import Output
 from raybatch.store.segments import list_segments
 
@@ -53,7 +53,7 @@ def preview(job: Job) -> Preview:
             ": its scores, settings or rows changed" if plan.earlier else ""
         )
     return Preview(
-        model=plan.method.model.name,
+        model=", ".join(checkpoint.name for checkpoint in plan.method.lineup.named.values()),
         precision=plan.method.recipe.precision,
         passes=passes,
         corpora=corpora,
@@ -65,15 +65,17 @@ def preview(job: Job) -> Preview:
 
 def _passes(plan: Plan, output: Output) -> list[PassPreview]:
     previews = []
-    for name, folder in plan.result_folders(output).items():
-        earlier = plan.earlier.get("passes", {}).get(name)
-        if list_segments(folder):
+    method, folders = plan.method, plan.result_folders(output)
+    earlier = plan.earlier.get("passes", {})
+    for name in (name for name in Pass if name in plan.passes):
+        steps = method.steps({name})
+        if all(list_segments(folders[step]) for step in steps):
             why = "rows whose text is not stored yet"
-        elif earlier and (changes := plan.method.changes(name, earlier)):
+        elif earlier.keys() & map(str, steps) and (changes := method.changes(name, earlier)):
             why = f"every row: {', '.join(changes)} changed"
         else:
             why = "every row: nothing is stored yet"
-        scores = [score for score in plan.method.recipe.scores if SCORES[score].needs == name]
+        scores = [score for score in method.recipe.scores if name in method.needs(score)]
         previews.append(PassPreview(name, scores, why))
     return previews
 

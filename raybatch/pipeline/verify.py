@@ -1,18 +1,17 @@
 """`resources.verify`: does a gang on this cluster give the scores of one process?"""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from raybatch.cluster.pool import Pool
 from raybatch.detector.method import Method
+from raybatch.detector.runner import Runner
 from raybatch.errors import JobError, RunError
 from raybatch.passes import Pass
 from raybatch.scores import SCORES, Formula
-
-if TYPE_CHECKING:
-    from raybatch.models.engine import Engine
 
 # Of a score's size, or absolute below 1.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}
@@ -32,11 +31,12 @@ class _Comparison:
     def read(self, item: int) -> tuple[str, ...]:
         return _TEXTS
 
-    def run(self, loaded: tuple[str, ...], engine: "Engine", leader: bool) -> float | None:
-        spread = engine.run(loaded, {Pass.ENSEMBLE})
+    def run(self, loaded: tuple[str, ...], runner: Runner, leader: bool) -> float | None:
+        task = loaded, [None] * len(loaded), {Pass.ENSEMBLE}
+        spread = runner.run(*task)
         if not leader:
             return None
-        packed = self.method.load_engine((), str(engine.device)).run(loaded, {Pass.ENSEMBLE})
+        packed = Runner(self.method, (), runner.device).run(*task)
         if errors := spread.errors or packed.errors:
             raise RunError(f"The gang cannot be verified: {next(iter(errors.values()))}.")
         scores = [s for s in SCORES.values() if isinstance(s, Formula) and s.needs == Pass.ENSEMBLE]
@@ -54,7 +54,7 @@ def verify_gang(pool: Pool, method: Method) -> dict[str, Any]:
             "resources.verify compares spread members with packed ones, and this job's are not "
             "spread. Give an `ensemble`, one of its scores, and `resources.members_per_actor: 1`."
         )
-    pool.get_ready(method.load_engine, frozenset({Pass.ENSEMBLE}), 1)
+    pool.get_ready(partial(Runner, method), frozenset({Pass.ENSEMBLE}), 1)
     [(_, difference)] = pool.map(_Comparison(method), [0], lambda _: None)
     tolerance = TOLERANCE[method.recipe.precision]
     if not difference <= tolerance:

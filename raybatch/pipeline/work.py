@@ -1,29 +1,51 @@
 """What a worker does with one shard: read it, compute what is not stored, and finish it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybatch.passes import RESULT_TYPES, Pass, PassResult
-from raybatch.pipeline.backlog import Item
+from raybatch.detector.method import Method
+from raybatch.detector.runner import Runner
+from raybatch.passes import RESULT_TYPES, Pass, Step, pass_of
+from raybatch.pipeline.costs import Costs
+from raybatch.pipeline.item import Item, Trail
+from raybatch.scores import Rows
+from raybatch.store.keys import KEY, as_numbers
 from raybatch.store.segments import write_segment
 from raybatch.store.tables import gather, read_table
-
-if TYPE_CHECKING:
-    from raybatch.models.engine import Engine
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Loaded:
+@dataclass
+class Desk:
+    """A shard in a worker's memory, with the results that it has so far."""
+
     item: Item
-    rows: pa.Table  # key, id, text, error, and any kept columns
-    stored: dict[Pass, list[pa.Table]]
+    rows: pa.Table  # key, id, text, error, and any other columns that the job names
+    stored: dict[Step, list[pa.Table]]  # from earlier runs
+    fresh: dict[Step, list[pa.Table]]  # from this one
+    trail: Trail
+    costs: Costs = field(default_factory=Costs)
+
+    def lacks(self, step: Step) -> np.ndarray:
+        """[rows], whether each has neither a result of the step nor an error."""
+        known = self._among(self.stored[step] + self.fresh[step])
+        return self.rows["key"].is_valid().to_numpy() & ~known
+
+    @property
+    def computed(self) -> np.ndarray:
+        return self._among([table for tables in self.fresh.values() for table in tables])
+
+    def _among(self, tables: list[pa.Table]) -> np.ndarray:
+        """Rows on which a model failed count as among any."""
+        keys = [chunk for table in tables for chunk in table["key"].chunks]
+        keys.append(pa.array(self.trail.failures.keys(), KEY))
+        return pc.is_in(self.rows["key"], pa.chunked_array(keys)).to_numpy()
 
 
 @dataclass(frozen=True)
@@ -32,83 +54,95 @@ class Answered:
 
     item: Item
     rows: pa.Table
-    results: dict[Pass, PassResult]  # for the rows whose error is null
+    results: Rows  # those whose error is null
     errors: pa.Array  # [rows]
     computed: np.ndarray  # [rows], whether the row went through a model in this run
 
 
 @dataclass(frozen=True)
-class ShardWork(Generic[T]):
-    folders: Mapping[Pass, str]  # of the stored results
-    finish: Callable[[Answered], T]
+class Computing:
+    """Computes and stores what a shard lacks."""
 
-    def read(self, item: Item) -> Loaded:
+    folders: Mapping[Step, str]  # of the stored results
+
+    def read(self, item: Item) -> Desk:
         parcels = item.parcels or {}
-        stored = {
-            name: [gather([parcels[name]])] if name in parcels else [] for name in item.passes
-        }
-        return Loaded(item, read_table(item.path), stored)
+        stored = {s: [gather([parcels[s]])] if s in parcels else [] for s in item.steps}
+        fresh: dict[Step, list[pa.Table]] = {step: [] for step in item.steps}
+        for step, path in item.trail.segments:
+            fresh[step].append(read_table(path))
+        return Desk(item, read_table(item.path), stored, fresh, item.trail)
 
-    def from_store(self, item: Item) -> T:
-        """For a shard that needs no model."""
-        return self._finish(self.read(item), {}, np.zeros(item.rows, bool))
-
-    def run(self, loaded: Loaded, engine: "Engine", leader: bool) -> T | None:
+    def run(self, desk: Desk, runner: Runner, leader: bool) -> tuple[Trail, Costs]:
         """Every member of a gang reads the same files, and so decodes the same rows in lock step.
 
-        The leader alone goes on to run the other passes and to write.
+        The leader alone goes on to run the other steps and to write.
         """
-        missing = {name: _missing(loaded.rows, tables) for name, tables in loaded.stored.items()}
-        errors: dict[bytes, str] = {}
-        if Pass.ENSEMBLE in missing:
-            errors |= self._compute(loaded, missing[Pass.ENSEMBLE], {Pass.ENSEMBLE}, engine, leader)
-        if not leader:
-            return None
-        # Rows that lack the same passes go together, so that those share one encoding.
-        groups: dict[frozenset[Pass], list[int]] = {}
-        computed = np.any(list(missing.values()), axis=0)
-        for row in np.flatnonzero(computed).tolist():
-            lacking = frozenset(name for name in missing if missing[name][row]) - {Pass.ENSEMBLE}
-            groups.setdefault(lacking, []).append(row)
-        for passes, rows in groups.items():
-            if passes:
-                chosen = np.isin(np.arange(len(computed)), rows)
-                errors |= self._compute(loaded, chosen, set(passes), engine, leader)
-        return self._finish(loaded, errors, computed)
+        steps = desk.item.steps
+        if Pass.ENSEMBLE in steps:
+            rows = np.flatnonzero(desk.lacks(Pass.ENSEMBLE)).tolist()
+            self._compute(desk, rows, frozenset({Pass.ENSEMBLE}), runner, store=leader)
+        # Rows that lack the same steps go together, so that those share one encoding.
+        lacking = {step: desk.lacks(step) for step in steps if leader}
+        groups: dict[frozenset[Step], list[int]] = {}
+        for row in np.flatnonzero(np.any(list(lacking.values()), axis=0)).tolist():
+            groups.setdefault(frozenset(s for s in lacking if lacking[s][row]), []).append(row)
+        for group, rows in groups.items():
+            self._compute(desk, rows, group, runner, store=True)
+        return desk.trail + Trail(steps), desk.costs
 
     def _compute(
-        self, loaded: Loaded, chosen: np.ndarray, passes: set[Pass], engine: "Engine", store: bool
-    ) -> dict[bytes, str]:
-        """Run the passes on the chosen rows, each distinct text once. Returns errors by key."""
-        rows = loaded.rows.filter(chosen)
-        texts = dict(zip(rows["key"].to_pylist(), rows["text"].to_pylist(), strict=True))
-        if not texts:
-            return {}
-        keys = list(texts)
-        outcome = engine.run(list(texts.values()), passes, permute=loaded.item.permute)
-        good = [key for position, key in enumerate(keys) if position not in outcome.errors]
-        for name, result in outcome.results.items() if store else ():
-            table = result.to_table().add_column(0, "key", pa.array(good, rows["key"].type))
-            write_segment(self.folders[name], table)
-            loaded.stored[name].append(table)
-        return {keys[position]: error for position, error in outcome.errors.items()}
+        self, desk: Desk, rows: list[int], steps: frozenset[Step], runner: Runner, *, store: bool
+    ) -> None:
+        """Each distinct text once."""
+        if not rows:
+            return
+        chosen = desk.rows.take(rows)
+        chosen = chosen.take(pc.index_in(pc.unique(chosen["key"]), chosen["key"]))
+        keys, texts = chosen["key"].to_pylist(), chosen["text"].to_pylist()
+        has_pairs = "text_pair" in chosen.column_names
+        pairs = chosen["text_pair"].to_pylist() if has_pairs else [None] * len(texts)
+        done = runner.run(texts, pairs, steps, permute=desk.item.permute)
+        good = pa.array([key for n, key in enumerate(keys) if n not in done.errors], KEY)
+        segments = []
+        for step, result in done.results.items() if store else ():
+            desk.fresh[step].append(table := result.to_table().add_column(0, "key", good))
+            segments.append((step, write_segment(self.folders[step], table)))
+        failures = {keys[position]: why for position, why in done.errors.items()}
+        desk.trail += Trail(steps, tuple(segments), failures)
+        desk.costs.add(Costs.of(done.seconds, len(keys)))
 
-    def _finish(self, loaded: Loaded, failures: dict[bytes, str], computed: np.ndarray) -> T:
-        keys = loaded.rows["key"].combine_chunks()
-        failed = pc.index_in(keys, pa.array(failures.keys(), keys.type))
+
+@dataclass(frozen=True)
+class Finishing(Generic[T]):
+    """Computes what a shard still lacks, and hands all of its results to `finish`."""
+
+    method: Method
+    computing: Computing
+    finish: Callable[[Answered], T]
+
+    def read(self, item: Item) -> Desk:
+        return self.computing.read(item)
+
+    def run(self, desk: Desk, runner: Runner, leader: bool) -> tuple[T, Costs] | None:
+        _, costs = self.computing.run(desk, runner, leader)
+        return (self.finish(self._answer(desk)), costs) if leader else None
+
+    def from_store(self, item: Item) -> tuple[T, Costs]:
+        """For a shard that needs no model."""
+        return self.finish(self._answer(self.read(item))), Costs()
+
+    def _answer(self, desk: Desk) -> Answered:
+        failures = desk.trail.failures
+        failed = pc.index_in(desk.rows["key"].combine_chunks(), pa.array(failures.keys(), KEY))
         reasons = pa.array(failures.values(), pa.string()).take(failed)
-        errors = pc.coalesce(loaded.rows["error"].combine_chunks(), reasons)
-        keys = keys.filter(errors.is_null())
+        errors = pc.coalesce(desk.rows["error"].combine_chunks(), reasons)
+        sound = desk.rows.filter(errors.is_null())
         results = {}
-        for name, tables in loaded.stored.items() if len(keys) else ():
-            stored = pa.concat_tables(tables)
-            ordered = stored.take(pc.index_in(keys, stored["key"]))
-            results[name] = RESULT_TYPES[name].from_table(ordered)
-        return self.finish(Answered(loaded.item, loaded.rows, results, errors, computed))
-
-
-def _missing(rows: pa.Table, stored: list[pa.Table]) -> np.ndarray:
-    missing = rows["key"].is_valid().to_numpy()
-    for table in stored:
-        missing = missing & ~pc.is_in(rows["key"], table["key"]).to_numpy()
-    return np.asarray(missing)
+        for step in desk.item.steps if len(sound) else ():
+            known = pa.concat_tables(desk.stored[step] + desk.fresh[step])
+            ordered = known.take(pc.index_in(sound["key"], known["key"]))
+            results[step] = RESULT_TYPES[pass_of(step)].from_table(ordered)
+        labels = sound["label"].to_numpy() if "label" in sound.column_names else None
+        rows = Rows(as_numbers(sound["key"]), self.method.by_pass(results), labels)
+        return Answered(desk.item, desk.rows, rows, errors, desk.computed)

@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch.passes import FloatArray
-from raybatch.scores import bleuvar, ensemble, mahalanobis, probability, robust
+from raybatch.scores import bleuvar, ensemble, mahalanobis, meta, probability, robust, vocabulary
 from raybatch.scores.density import Density
-from raybatch.scores.kinds import Fit, Fitted, Formula, Learned, Rows
+from raybatch.scores.glossary import describe
+from raybatch.scores.kinds import Fit, Fitted, Formula, Learned
+from raybatch.scores.rows import Rows
 from raybatch.scores.statistics import Statistics
 
 __all__ = [
@@ -23,27 +25,36 @@ __all__ = [
     "Rows",
     "Statistics",
     "column_names",
+    "describe",
     "ranking",
 ]
 
-_FAMILIES = (mahalanobis, robust, probability, ensemble, bleuvar)  # in display order
+_FAMILIES = (
+    mahalanobis,
+    robust,
+    probability,
+    ensemble,
+    bleuvar,
+    meta,
+    vocabulary,
+)  # in display order
 
-SCORES: dict[str, Formula | Fitted] = {
+SCORES: dict[str, Formula | Fitted | Learned] = {
     score.name: score for family in _FAMILIES for score in family.SCORES
 }
 
 
 def column_names(name: str) -> list[str]:
-    """The output columns of a score, its own first."""
-    score = SCORES[name]
+    """The output columns that `ranking` reads for a score or a part, its own first."""
+    score = SCORES.get(name)
     if isinstance(score, Formula) and score.ranked_by:
         return [name, score.ranked_by.column]
     return [name]
 
 
 def ranking(name: str, table: pa.Table) -> FloatArray:
-    """The values by which a score orders the rows of an output table; NaN where it has none."""
-    score = SCORES[name]
+    """The values by which a score or a part orders an output's rows; NaN where it has none."""
+    score = SCORES.get(name)
     if isinstance(score, Formula) and score.ranked_by:
         return -_floats(table[score.ranked_by.column])
     return _floats(table[name])

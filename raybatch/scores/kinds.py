@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from raybatch.passes import FloatArray, Pass, PassResult, TextArray
+from raybatch.passes import FloatArray, Pass, PassResult
 from raybatch.scores.density import Density, FitOptions, Precision
+from raybatch.scores.rows import Rows
 from raybatch.scores.statistics import Statistics
 
 
@@ -56,15 +56,6 @@ class Fitted:
         """`precision` is the one at which the model computed the embeddings."""
         statistics.check_fittable()
         return self.estimate(statistics, FitOptions(components, seed, precision))
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Some rows, with the results of several passes."""
-
-    keys: NDArray[np.uint64]  # [rows], a hash of each row's content
-    results: Mapping[Pass, Any]
-    labels: TextArray | None = None  # [rows], of fit rows only; None for a row that has none
 
 
 @dataclass(frozen=True)

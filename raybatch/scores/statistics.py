@@ -55,7 +55,7 @@ class Statistics:
         mean = embeddings.sum(axis=0, dtype=np.float64) / max(count, 1)
         centred = embeddings - mean
         capacity = SAMPLE_ROWS if sample else _FEWEST_TEXTS
-        kept = Sample.lowest(capacity, _lots(keys, seed), embeddings)
+        kept = Sample.lowest(capacity, draw_lots(keys, seed), embeddings)
         return cls(count, mean, centred.T @ centred, kept)
 
     def merge(self, other: Self) -> Self:
@@ -90,7 +90,7 @@ class Statistics:
             )
 
 
-def _lots(keys: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+def draw_lots(keys: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
     """Shuffle the keys one to one (SplitMix64), so that each seed orders the rows anew."""
     lots = keys + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     lots = (lots ^ (lots >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

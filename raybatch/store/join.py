@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch import files
-from raybatch.passes import IntArray, Pass
+from raybatch.passes import IntArray, Step
 from raybatch.store.keys import as_numbers
 from raybatch.store.segments import Segment, write_segment
 from raybatch.store.tables import Parcel, Scattered, gather, read_table, scatter
@@ -26,10 +26,10 @@ def list_keys(folder: str, buckets: int, job: tuple[int, Sequence[str]]) -> Scat
 
 def match(
     folder: str,
-    needs: Mapping[Pass, np.ndarray],  # [requests], whether each needs the pass
-    group_starts: Mapping[Pass, IntArray],
-    job: tuple[int, Sequence[Parcel], Mapping[Pass, Sequence[Parcel]]],
-) -> tuple[IntArray, dict[Pass, Scattered]]:
+    needs: Mapping[Step, np.ndarray],  # [requests], whether each needs the pass
+    group_starts: Mapping[Step, IntArray],
+    job: tuple[int, Sequence[Parcel], Mapping[Step, Sequence[Parcel]]],
+) -> tuple[IntArray, dict[Step, Scattered]]:
     """One bucket of keys. Returns each request's rows that lack nothing, and the hits by group."""
     bucket, wanted_parcels, stored_parcels = job
     wanted = gather(wanted_parcels)

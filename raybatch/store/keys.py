@@ -1,7 +1,7 @@
 """A row's key: a hash of its content, and nothing of its file, position or id."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,18 +10,20 @@ from numpy.typing import NDArray
 KEY = pa.binary(16)
 
 
-def row_keys(texts: Iterable[str | None], permutation_seed: int | None = None) -> pa.Array:
+def row_keys(
+    texts: Sequence[str | None],
+    permutation_seed: int | None = None,
+    pairs: Sequence[str | None] | None = None,
+) -> pa.Array:
     """Null for a null text. A permuted text is other content than the text itself."""
     salt = b"" if permutation_seed is None else f"p{permutation_seed}".encode()
-    return pa.array(
-        [
-            None
-            if text is None
-            else hashlib.blake2b(text.encode(), digest_size=16, salt=salt).digest()
-            for text in texts
-        ],
-        KEY,
-    )
+
+    def key(text: str, pair: str | None) -> bytes:
+        content = text.encode() + b"\xff" + pair.encode() if pair else text.encode()  # not UTF-8
+        return hashlib.blake2b(content, digest_size=16, salt=salt).digest()
+
+    rows = zip(texts, pairs or [None] * len(texts), strict=True)
+    return pa.array([None if text is None else key(text, pair) for text, pair in rows], KEY)
 
 
 def as_numbers(keys: pa.Array | pa.ChunkedArray) -> NDArray[np.uint64]:

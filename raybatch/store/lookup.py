@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from raybatch import files
-from raybatch.passes import IntArray, Pass
+from raybatch.passes import IntArray, Step
 from raybatch.store import join
 from raybatch.store.segments import Segment, list_segments
 from raybatch.store.tables import Parcel, Scattered, by_bucket
@@ -36,14 +36,14 @@ class Request:
 
     path: str
     rows: int
-    passes: frozenset[Pass]
+    passes: frozenset[Step]
 
 
 class Lookup:
     """The join between `requests` and the segments in `folders`. Creating it matches the keys."""
 
     def __init__(
-        self, requests: Sequence[Request], folders: Mapping[Pass, str], scratch: str, run: Mapper
+        self, requests: Sequence[Request], folders: Mapping[Step, str], scratch: str, run: Mapper
     ) -> None:
         self._requests, self._folders, self._scratch, self._run = requests, folders, scratch, run
         passes = {name for request in requests for name in request.passes}
@@ -52,25 +52,25 @@ class Lookup:
             name: _cuts([segment.size for segment in segments], BYTES_A_TASK)
             for name, segments in self._segments.items()
         }
-        self._hits: dict[Pass, list[Scattered]] = {name: [] for name in passes}
+        self._hits: dict[Step, list[Scattered]] = {name: [] for name in passes}
         # For each request, the rows that have every result stored.
         self.complete: IntArray = np.zeros(len(requests), np.int64)
         if any(self._segments.values()):
             self._match()
 
-    def deliver(self) -> list[dict[Pass, Parcel]]:
+    def deliver(self) -> list[dict[Step, Parcel]]:
         """Bring each request's stored results together."""
-        delivered: list[dict[Pass, Parcel]] = [{} for _ in self._requests]
+        delivered: list[dict[Step, Parcel]] = [{} for _ in self._requests]
         for name, segments in self._segments.items():
             if not segments:
                 continue
             row_bytes = sum(s.size for s in segments) / sum(s.rows for s in segments)
             starts = _cuts([request.rows * row_bytes for request in self._requests], BYTES_A_TASK)
-            fetch = partial(join.fetch, self._step(f"found-{name}"), starts)
+            fetch = partial(join.fetch, self._folder(f"found-{name}"), starts)
             found = self._run(
                 fetch, (self._group(name, *hit) for hit in by_bucket(self._hits[name]))
             )
-            parcels = self._run(partial(join.deliver, self._step(name)), by_bucket(found))
+            parcels = self._run(partial(join.deliver, self._folder(str(name))), by_bucket(found))
             for request, [parcel] in by_bucket(parcels):
                 delivered[request][name] = parcel
         return delivered
@@ -89,7 +89,7 @@ class Lookup:
         stored = {n: self._list_keys(f"stored-{n}", s, buckets) for n, s in self._segments.items()}
         needs = {name: np.array([name in r.passes for r in self._requests]) for name in stored}
         jobs = ((b, wanted[b], {name: stored[name].get(b, []) for name in stored}) for b in wanted)
-        match = partial(join.match, self._step("hits"), needs, self._group_starts)
+        match = partial(join.match, self._folder("hits"), needs, self._group_starts)
         for complete, hits in self._run(match, jobs):
             self.complete += complete
             for name, scattered in hits.items():
@@ -100,13 +100,15 @@ class Lookup:
     ) -> dict[int, list[Parcel]]:
         runs = pairwise(_cuts([file.rows for file in side], KEYS_A_TASK).tolist())
         jobs = ((start, [file.path for file in side[start:stop]]) for start, stop in runs)
-        return dict(by_bucket(self._run(partial(join.list_keys, self._step(label), buckets), jobs)))
+        return dict(
+            by_bucket(self._run(partial(join.list_keys, self._folder(label), buckets), jobs))
+        )
 
-    def _group(self, name: Pass, number: int, hits: list[Parcel]) -> join.Group:
+    def _group(self, name: Step, number: int, hits: list[Parcel]) -> join.Group:
         start, stop = self._group_starts[name][number : number + 2].tolist()
         return start, self._segments[name][start:stop], hits
 
-    def _step(self, label: str) -> str:
+    def _folder(self, label: str) -> str:
         return files.join(self._scratch, label)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from raybatch import files
 from raybatch.errors import JobError, RunError
-from raybatch.passes import Pass
+from raybatch.passes import Step
 from raybatch.store.lease import Claim, Lease, read_claims
 
 log = logging.getLogger("raybatch")
@@ -28,12 +28,13 @@ class Status:
 @dataclass(frozen=True)
 class Output:
     root: str
+    shares_results_of: "Output | None" = None
 
     def path(self, *names: str) -> str:
         return files.join(self.root, *names)
 
-    def results(self, name: Pass, fingerprint: str) -> str:
-        return self.path("store", f"{name}-{fingerprint}")
+    def results(self, name: Step, fingerprint: str) -> str:
+        return (self.shares_results_of or self).path("store", f"{name}-{fingerprint}")
 
     def scratch(self, run: str) -> str:
         return self.path("work", run)
@@ -61,10 +62,13 @@ class Output:
         manifest = {"tool": "raybatch", "format": FORMAT} | self.manifest() | changes
         files.publish_json(self.path("manifest.json"), manifest)
 
+    def lease(self) -> Lease:
+        return Lease(self.path(_CLAIMS), self.root)
+
     @contextmanager
     def open(self, **manifest: Any) -> Iterator[Lease]:
         """Hold the folder for one run, and record how the run ends."""
-        with Lease(self.path(_CLAIMS), self.root) as lease:
+        with self.lease() as lease:
             self.record(
                 state="running", run=lease.run, started=now(), ended=None, error=None, **manifest
             )

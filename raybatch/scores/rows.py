@@ -1,0 +1,32 @@
+"""Rows with the results of several passes, and a bounded sample of them that merges."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raybatch.passes import Pass, TextArray
+from raybatch.scores.statistics import draw_lots
+
+
+@dataclass(frozen=True)
+class Rows:
+    keys: NDArray[np.uint64]  # [rows], a hash of each row's content
+    results: Mapping[Pass, Any]  # each a `PassResult` of its pass's type
+    labels: TextArray | None = None  # [rows], of fit rows only; None for a row that has none
+
+    def sample(self, most: int, seed: int) -> Self:
+        """The distinct rows that drew the lowest lots, in the order of their lots."""
+        chosen = np.unique(draw_lots(self.keys, seed), return_index=True)[1][:most]
+        results = {name: result.take(chosen) for name, result in self.results.items()}
+        labels = None if self.labels is None else self.labels[chosen]
+        return type(self)(self.keys[chosen], results, labels)
+
+    def __add__(self, other: Self) -> Self:
+        results = {n: r.concatenate([r, other.results[n]]) for n, r in self.results.items()}
+        labels = None
+        if self.labels is not None and other.labels is not None:
+            labels = np.concatenate([self.labels, other.labels])
+        return type(self)(np.concatenate([self.keys, other.keys]), results, labels)
