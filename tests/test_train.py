@@ -17,7 +17,7 @@ from raybatch.cli.train import train as train_command
 from raybatch.cluster.session import session
 from raybatch.cluster.training import side_by_side
 from raybatch.errors import JobError, RunError
-from raybatch.models.lesson import Lesson, Pairs
+from raybatch.models.lesson import Example, Lesson, Validated
 from raybatch.models.spec import Weights
 from raybatch.models.training import fine_tune
 from raybatch.train import train
@@ -191,7 +191,7 @@ def test_a_half_published_member_is_no_model(trained, tmp_path, monkeypatch):
     folder.claim("run")
     monkeypatch.setattr(files, "publish", fail_at_the_tokenizer)
     with pytest.raises(OSError, match="disk full"):
-        folder.publish(saved, [1.0], {})
+        folder.publish(saved, [Validated(0, 1.0)], {})
 
     assert folder.finished() is None
     with pytest.raises(JobError, match="no model"):
@@ -201,17 +201,17 @@ def test_a_half_published_member_is_no_model(trained, tmp_path, monkeypatch):
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.text("abc", max_size=4), min_size=2).filter(lambda texts: len(set(texts)) > 1))
 def test_holding_out_keeps_every_row_and_no_text_on_both_sides(texts):
-    training, validation = hold_out(Pairs(texts, [text + "!" for text in texts]))
+    training, validation = hold_out([Example(text, text + "!") for text in texts])
 
     assert training and validation
-    assert not set(training.texts) & set(validation.texts)
-    assert sorted(training.texts + validation.texts) == sorted(texts)
-    assert validation.references == [text + "!" for text in validation.texts]
+    assert not {e.text for e in training} & {e.text for e in validation}
+    assert sorted(e.text for e in training + validation) == sorted(texts)
+    assert all(e.target == e.text + "!" for e in validation)
 
 
 def tune(model, folder, learning_rate):
-    pairs = Pairs([row["text"] for row in ROWS], [row["reference"] for row in ROWS])
-    lesson = Lesson(pairs, pairs, PROMPT, 1, learning_rate, 8, None)
+    examples = [Example(row["text"], row["reference"]) for row in ROWS]
+    lesson = Lesson("seq2seq", examples, examples, PROMPT, 1, learning_rate, 8, None)
     threads = torch.get_num_threads()
     return fine_tune(Weights(model), lesson, 0, folder, threads=threads, report=lambda _: None)
 
@@ -219,8 +219,8 @@ def tune(model, folder, learning_rate):
 def test_bart_learns_too(tmp_path):
     before, after = tune(save_tiny(tmp_path / "bart", "bart"), tmp_path / "out", 0.01)
 
-    assert after == pytest.approx(loss_by_teacher_forcing(tmp_path / "out", ROWS), rel=1e-4)
-    assert after < before
+    assert after.loss == pytest.approx(loss_by_teacher_forcing(tmp_path / "out", ROWS), rel=1e-4)
+    assert after.loss < before.loss
 
 
 def test_a_run_that_diverges_saves_nothing(given_files, tmp_path):

@@ -1,4 +1,4 @@
-"""Fine-tuning the members of an ensemble."""
+"""Fine-tuning: an ensemble's members, a classifier's checkpoints, or a language model."""
 
 from raybatch.train.members import Member
 from raybatch.train.run import train

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raybatch import __version__, files
 from raybatch.errors import JobError
-from raybatch.models.lesson import Lesson
+from raybatch.models.lesson import Example, Lesson, Validated
 
 FORMAT = 1
 RECORD = "training.json"
@@ -22,6 +22,7 @@ class Member:
     path: str
     validation_loss: list[float]  # before training, then after each epoch
     reused: bool  # finished by an earlier run
+    validation_accuracy: list[float] | None = None  # of a classifier, as the loss
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,24 @@ class Recipe:
     max_tokens: int | None
 
     @classmethod
-    def of(cls, kind: str, model: str, lesson: Lesson) -> Self:
+    def of(cls, model: str, lesson: Lesson) -> Self:
         return cls(
-            kind,
+            lesson.kind,
             model,
-            files.digest(lesson.training.texts, lesson.training.references),
-            files.digest(lesson.validation.texts, lesson.validation.references),
+            _digest(lesson.training),
+            _digest(lesson.validation),
             lesson.prompt,
             lesson.epochs,
             lesson.learning_rate,
             lesson.batch_size,
             lesson.max_tokens,
         )
+
+
+def _digest(examples: list[Example]) -> str:
+    columns: list[Any] = [[e.text for e in examples], [e.target for e in examples]]
+    pairs = [e.pair for e in examples]
+    return files.digest(*columns, pairs) if any(pairs) else files.digest(*columns)
 
 
 @dataclass(frozen=True)
@@ -73,8 +80,10 @@ class MemberFolder:
             changed = [key for key, value in self._settings().items() if record[key] != value]
             if changed:
                 raise self._refusal(f"was trained otherwise (what differs: {', '.join(changed)})")
-            member = Member(self.seed, self.path, record["validation_loss"], reused)
-            return member if names.issuperset(record["files"]) else None
+            if not all(files.exists(self._inside(name)) for name in record["files"]):
+                return None
+            accuracy = record.get("validation_accuracy")
+            return Member(self.seed, self.path, record["validation_loss"], reused, accuracy)
         except (ValueError, KeyError, TypeError) as error:
             raise self._refusal(f"has a {RECORD} that cannot be read ({error!r})") from error
 
@@ -91,16 +100,25 @@ class MemberFolder:
         if files.read_bytes(claim).decode() != run:
             raise JobError(f"Another `raybatch train` has taken over {self.path}.")
 
-    def publish(self, saved: Path, losses: list[float], notes: dict[str, Any]) -> None:
-        """Copy a saved checkpoint here. Nothing loads it until its configuration has arrived."""
+    def publish(self, saved: Path, history: list[Validated], notes: dict[str, Any]) -> None:
+        """Copy saved checkpoints here. Nothing loads one until its configuration has arrived.
+
+        The first epoch's comes last of all, so that a part is never taken for a shorter run.
+        """
         for entry in files.entries(self.path):
             if entry.base_name != CLAIM:
                 files.remove(self._inside(entry.base_name))
-        names = sorted((f.name for f in saved.iterdir()), key=lambda n: (n == "config.json", n))
+        names = sorted(
+            (file.relative_to(saved).as_posix() for file in saved.rglob("*") if file.is_file()),
+            key=lambda name: (name in ("config.json", "epoch1/config.json"), name),
+        )
         for name in names:
             with pa.memory_map(str(saved / name)) as file:
                 files.publish(self._inside(name), file.read_buffer())
-        results = {"validation_loss": losses, "files": names, "raybatch": __version__}
+        results: dict[str, Any] = {"validation_loss": [check.loss for check in history]}
+        if history[0].accuracy is not None:
+            results["validation_accuracy"] = [check.accuracy for check in history]
+        results |= {"files": names, "raybatch": __version__}
         record = {"format": FORMAT} | self._settings() | notes | results
         files.publish_json(self._inside(RECORD), record)
 

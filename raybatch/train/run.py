@@ -8,14 +8,15 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from raybatch import checkpoints, files
 from raybatch.checkpoints import Checkpoint
 from raybatch.corpus import Layout
 from raybatch.errors import JobError
-from raybatch.models.lesson import Lesson, Trained, Validated
+from raybatch.models.lesson import LEARNING_RATES, Lesson, Trained, Validated
 from raybatch.progress import progress
-from raybatch.train.examples import hold_out, read_pairs
+from raybatch.train.examples import find_labels, hold_out, read_examples
 from raybatch.train.members import Member, MemberFolder, Recipe
 
 log = logging.getLogger("raybatch")
@@ -32,11 +33,14 @@ def train(
     seeds: int,
     epochs: int,
     text: str = "text",
-    reference: str = "reference",
+    text_pair: str | None = None,
+    no_text_pair: bool = False,
+    reference: str | None = None,
+    label: str | None = None,
     prompt: str = "{text}",
     rows: int | None = None,
     validation: Location | None = None,
-    learning_rate: float = 1e-4,
+    learning_rate: float | None = None,
     batch_size: int = 16,
     max_tokens: int | None = None,
     address: str | None = None,
@@ -44,16 +48,19 @@ def train(
 ) -> list[Member]:
     """Fine-tune `model` once for each seed, into `output`/seed0, seed1, ...
 
-    Members that an earlier call finished with the same data and settings are left as they are.
+    A classifier is kept after each epoch, in seed0/epoch1, epoch2, ... Members that an earlier
+    call finished with the same data and settings are left as they are.
     """
     counts = {"seeds": seeds, "epochs": epochs, "batch_size": batch_size, "max_tokens": max_tokens}
     _check_settings(kind, prompt, learning_rate=learning_rate, rows=rows, **counts)
-    layout = Layout(text=text, reference=reference)
-    pairs = read_pairs(_located(data), layout, rows)
-    sides = (pairs, read_pairs(_located(validation), layout)) if validation else hold_out(pairs)
-    lesson = Lesson(*sides, prompt, epochs, learning_rate, batch_size, max_tokens)
+    layout = _layout(kind, text, text_pair, no_text_pair, reference, label)
+    given = read_examples(_located(data), layout, rows)
+    sides = (given, read_examples(_located(validation), layout)) if validation else hold_out(given)
+    labels = find_labels(given, sides[1]) if kind == "classifier" else ()
+    rate = learning_rate or LEARNING_RATES[kind]
+    lesson = Lesson(kind, *sides, prompt, epochs, rate, batch_size, max_tokens, labels)
     base = _base(os.fspath(model))
-    recipe = Recipe.of(kind, base.fingerprint, lesson)
+    recipe = Recipe.of(base.fingerprint, lesson)
     root, run = _located(output), uuid.uuid4().hex
     folders = [MemberFolder(files.join(root, f"seed{n}"), n, recipe) for n in range(seeds)]
     try:
@@ -73,13 +80,38 @@ def train(
 
 
 def _check_settings(kind: str, prompt: str, **amounts: float | None) -> None:
-    if kind != "seq2seq":
-        raise JobError(f"--kind {kind}: the kind of model that can be trained is seq2seq.")
+    if kind not in LEARNING_RATES:
+        raise JobError(f"--kind {kind}: give one of {', '.join(LEARNING_RATES)}.")
+    if kind != "seq2seq" and prompt != "{text}":
+        raise JobError(f"--prompt has no use with --kind {kind}. Leave it out.")
     if "{text}" not in prompt:
         raise JobError("--prompt: write {text} where each row's text goes.")
     for name, amount in amounts.items():
         if amount is not None and not 0 < amount < math.inf:
             raise JobError(f"--{name.replace('_', '-')} {amount}: give a number above 0.")
+
+
+def _layout(
+    kind: str,
+    text: str,
+    text_pair: str | None,
+    no_text_pair: bool,
+    reference: str | None,
+    label: str | None,
+) -> Layout:
+    """The columns that this kind reads. Naming any other is a mistake."""
+    named = {"text_pair": text_pair, "reference": reference, "label": label}
+    read = {"seq2seq": {"reference"}, "classifier": {"text_pair", "label"}, "lm": {"text_pair"}}
+    if text_pair and no_text_pair:
+        raise JobError("--text-pair and --no-text-pair: give one of them.")
+    for column, name in named.items():
+        if name is not None and column not in read[kind]:
+            option = column.replace("_", "-")
+            raise JobError(f"--{option} has no use with --kind {kind}. Leave it out.")
+    columns: dict[str, Any] = {column: named[column] or column for column in read[kind]}
+    if no_text_pair:
+        columns.pop("text_pair", None)
+    return Layout(text=text, **columns, optional=frozenset(() if text_pair else ["text_pair"]))
 
 
 def _located(path: Location) -> str:
@@ -91,9 +123,9 @@ def _base(model: str) -> Checkpoint:
 
 
 def _check_trainable(base: Checkpoint, lesson: Lesson) -> None:
-    from raybatch.models.training import blueprint  # torch is slow to import
+    from raybatch.models.courses import COURSES  # torch is slow to import
 
-    blueprint(base.fetch(weights=False), lesson)
+    COURSES[lesson.kind](base.fetch(weights=False), lesson)
 
 
 def _run_on_ray(
@@ -111,7 +143,8 @@ def _run_on_ray(
                 advance(sum(done.values()))
             else:
                 when = f"after epoch {event.epoch}" if event.epoch else "before training"
-                log.info("seed%d: validation loss %.4f %s", seed, event.loss, when)
+                accuracy = "" if event.accuracy is None else f", accuracy {event.accuracy:.3f}"
+                log.info("seed%d: validation loss %.4f%s %s", seed, event.loss, accuracy, when)
 
         side_by_side(work, seeds, hear, wait=wait)
 
@@ -135,10 +168,10 @@ def _train_member(
 
     with tempfile.TemporaryDirectory() as scratch:
         saved = Path(scratch)
-        losses = fine_tune(base.fetch(), lesson, seed, saved, threads=threads, report=report)
+        history = fine_tune(base.fetch(), lesson, seed, saved, threads=threads, report=report)
         folder.check_claim(run)
         sizes = {"rows": len(lesson.training), "validation_rows": len(lesson.validation)}
-        folder.publish(saved, losses, {"model_name": base.name} | sizes)
+        folder.publish(saved, history, {"model_name": base.name} | sizes)
 
 
 def _finished(folder: MemberFolder, *, reused: bool) -> Member:

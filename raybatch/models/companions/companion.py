@@ -27,13 +27,15 @@ class Companion(ABC):
     """`on_progress` gets the number of rows whenever some finish."""
 
     auto_class: ClassVar[Any]  # the transformers class that loads it
-    unused_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of those that may be missing
+    uses_head: ClassVar[bool] = True
 
     def __init__(self, spec: CompanionSpec, device: str, on_progress: Callable[[int], None]):
         self.spec, self.device, self._on_progress = spec, torch.device(device), on_progress
         config, self._reader = self.prepare(spec)
         dtype = getattr(torch, spec.precision)
-        model = loading.read_model(self.auto_class, spec.weights, dtype, self.unused_weights)
+        model = loading.read_model(
+            self.auto_class, spec.weights, config, dtype, new_head=not self.uses_head
+        )
         self._vocabulary = config.get_text_config().vocab_size
         self.model: Any = model.to(self.device).eval().requires_grad_(False)
         self.model.config.use_cache = False

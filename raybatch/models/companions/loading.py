@@ -24,19 +24,29 @@ def read_config(weights: Weights) -> PreTrainedConfig:
 
 
 def read_model(
-    auto_class: Any, weights: Weights, dtype: torch.dtype, unused: tuple[str, ...] = ()
+    auto_class: Any,
+    weights: Weights,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    *,
+    new_head: bool = False,
 ) -> Any:
+    """With `new_head`, only the body must be there: a head or pooler that is not starts random."""
     logging.disable_progress_bar()
     with _reading("weights", weights):
         model, report = auto_class.from_pretrained(
             weights.location,
             **source(weights),
+            config=config,
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, and refused below
         )
     lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if absent := sorted(key for key in lacking if not key.startswith(unused)):
+    if new_head:
+        body = "" if model.base_model is model else f"{model.base_model_prefix}."
+        lacking = {key for key in lacking if key.startswith(body) and "pooler." not in key}
+    if absent := sorted(lacking):
         raise JobError(
             f"{weights.location} has {len(absent)} missing or misshapen weights, which would be "
             f"random: {', '.join(absent[:5])}{', ...' if len(absent) > 5 else ''}. "

@@ -37,7 +37,7 @@ _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 class SentenceEncoder(Companion):
     auto_class = AutoModel
-    unused_weights = ("pooler.",)
+    uses_head = False
 
     def __init__(self, spec: CompanionSpec, device: str, on_progress: Callable[[int], None]):
         super().__init__(spec, device, on_progress)

@@ -1,0 +1,186 @@
+"""What differs between the kinds of training: the model, a row's ids, and the loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    DataCollatorForSeq2Seq,
+    PreTrainedModel,
+)
+
+from raybatch.errors import JobError
+from raybatch.models import checkpoint
+from raybatch.models.checks import Blueprint
+from raybatch.models.companions import classifier, language, loading
+from raybatch.models.companions.inputs import Input, Reader, collate
+from raybatch.models.lesson import Example, Lesson
+from raybatch.models.spec import CompanionSpec, EngineSpec, Weights
+
+Row = TypeVar("Row")
+
+LONGEST_REFERENCE = 512
+
+
+@dataclass(frozen=True)
+class Item(Generic[Row]):
+    """A tokenised example. Its input has the very ids that scoring will give it."""
+
+    row: Row
+    tokens: int
+    targets: int  # the tokens or labels that its loss is summed over
+
+
+@dataclass(frozen=True)
+class Marks:
+    loss: Tensor  # summed over the targets
+    correct: int | None = None
+
+
+class Course(ABC, Generic[Row]):
+    """Making one raises JobError for a model that cannot be trained so, and reads no weights."""
+
+    tokens_a_pass: ClassVar[int] = 16384  # a larger batch goes through the model in parts
+    saves_each_epoch: ClassVar[bool] = False
+
+    def __init__(self, weights: Weights, lesson: Lesson) -> None:
+        self.weights, self.lesson = weights, lesson
+
+    @abstractmethod
+    def load(self) -> Any: ...
+
+    @abstractmethod
+    def tokenise(self, examples: Sequence[Example]) -> list[Item[Row]]: ...
+
+    @abstractmethod
+    def mark(self, model: Any, rows: list[Row]) -> Marks: ...
+
+    def save(self, model: Any, folder: Path) -> None:
+        model.save_pretrained(folder)
+        tokenizer = checkpoint.read_tokenizer(self.weights)  # ours remembers its last cut
+        if self.lesson.max_tokens and self.lesson.kind != "seq2seq":
+            tokenizer.model_max_length = self.lesson.max_tokens  # so that scoring cuts there too
+        tokenizer.save_pretrained(folder)
+
+
+class Seq2Seq(Course[dict[str, list[int]]]):
+    def __init__(self, weights: Weights, lesson: Lesson) -> None:
+        super().__init__(weights, lesson)
+        if not loading.read_config(weights).is_encoder_decoder:
+            raise JobError(
+                f"{weights.location} is no sequence-to-sequence model. Name one, such as "
+                "google-t5/t5-small, or give another --kind."
+            )
+        spec = EngineSpec(weights, lesson.prompt, max_input_tokens=lesson.max_tokens)
+        self._plan = Blueprint(spec)
+        self._tokenizer = self._plan.prompt.tokenizer
+        if getattr(self._tokenizer, "tgt_lang", "") is None:
+            raise JobError(
+                f"The tokenizer of {weights.location} names no target language. Save a copy of "
+                "the model with `src_lang` and `tgt_lang` set on its tokenizer, and train that."
+            )
+
+    def load(self) -> Any:
+        model = checkpoint.read_model(self.weights, torch.float32)
+        # The engine's attention is for decoding. T5's stacks each have their own configuration.
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):
+                part.set_attn_implementation("sdpa")
+        return model
+
+    def tokenise(self, examples: Sequence[Example]) -> list[Item[dict[str, list[int]]]]:
+        positions = getattr(self._plan.config, "max_position_embeddings", LONGEST_REFERENCE)
+        labels = self._tokenizer(
+            text_target=[example.target for example in examples],
+            split_special_tokens=True,
+            truncation=True,
+            max_length=self.lesson.max_tokens or min(positions, LONGEST_REFERENCE),
+        )
+        rows = self._plan.prompt.fill([example.text for example in examples])
+        return [
+            Item({"input_ids": row.ids, "labels": ids}, len(row.ids) + len(ids), len(ids))
+            for row, ids in zip(rows, labels["input_ids"], strict=True)
+        ]
+
+    def mark(self, model: Any, rows: list[dict[str, list[int]]]) -> Marks:
+        batch = DataCollatorForSeq2Seq(self._tokenizer)(rows).to(model.device)
+        return Marks(model(**batch, use_cache=False).loss * (batch["labels"] >= 0).sum())
+
+
+class Classification(Course[tuple[Input, int]]):
+    tokens_a_pass = 4096
+    saves_each_epoch = True
+
+    def __init__(self, weights: Weights, lesson: Lesson) -> None:
+        super().__init__(weights, lesson)
+        config = loading.read_config(weights)
+        if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise JobError(
+                f"transformers has no classifier for {weights.location}, a {config.model_type!r} "
+                "model. Name a text encoder, such as FacebookAI/roberta-base."
+            )
+        self._reader = classifier.reader(CompanionSpec(weights, lesson.max_tokens), config)
+        self._classes = {label: index for index, label in enumerate(lesson.labels)}
+
+    def load(self) -> Any:
+        config = loading.read_config(self.weights)
+        config.id2label, config.label2id = dict(enumerate(self._classes)), self._classes
+        config.problem_type = "single_label_classification"
+        if config.pad_token_id is None:  # GPT-2 has none, and no text holds its end token
+            config.pad_token_id = self._reader.tokenizer.eos_token_id
+        auto_class = classifier.Classifier.auto_class
+        return loading.read_model(auto_class, self.weights, config, torch.float32, new_head=True)
+
+    def tokenise(self, examples: Sequence[Example]) -> list[Item[tuple[Input, int]]]:
+        return [
+            Item((row, self._classes[example.target]), len(row.ids), targets=1)
+            for row, example in zip(_read(self._reader, examples), examples, strict=True)
+        ]
+
+    def mark(self, model: Any, rows: list[tuple[Input, int]]) -> Marks:
+        batch = collate([row for row, _ in rows], model.config.pad_token_id, model.device)
+        labels = torch.tensor([label for _, label in rows], device=model.device)
+        logits = model(**batch).logits
+        loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
+        return Marks(loss, int((logits.argmax(-1) == labels).sum()))
+
+
+class LanguageModelling(Course[Input]):
+    tokens_a_pass = 1024  # each has logits as wide as the vocabulary, and their gradients
+
+    def __init__(self, weights: Weights, lesson: Lesson) -> None:
+        super().__init__(weights, lesson)
+        spec = CompanionSpec(weights, lesson.max_tokens)
+        self._config, self._reader = language.LanguageModel.prepare(spec)
+
+    def load(self) -> Any:
+        auto_class = language.LanguageModel.auto_class
+        return loading.read_model(auto_class, self.weights, self._config, torch.float32)
+
+    def tokenise(self, examples: Sequence[Example]) -> list[Item[Input]]:
+        rows = _read(self._reader, examples)
+        return [Item(row, len(row.ids), len(row.ids) - 1) for row in rows if row.has_text]
+
+    def mark(self, model: Any, rows: list[Input]) -> Marks:
+        ids, targets, predicts = language.shifted(rows, model.device)
+        logits = model(input_ids=ids, use_cache=False).logits
+        # Padding is ignored by its label, since picking the other logits would copy them.
+        labels = torch.full_like(ids, -100).masked_scatter(predicts, targets)
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return Marks(loss)
+
+
+def _read(reader: Reader, examples: Sequence[Example]) -> list[Input]:
+    return reader.read([e.text for e in examples], [e.pair for e in examples])
+
+
+COURSES: dict[str, type[Course[Any]]] = {
+    "seq2seq": Seq2Seq,
+    "classifier": Classification,
+    "lm": LanguageModelling,
+}
