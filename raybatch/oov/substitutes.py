@@ -22,17 +22,18 @@ class Substitutes:
         self._far: dict[tuple[str, str, str], str] = {}
 
     def ranked(self, lost: str, in_use: Container[str]) -> list[str]:
-        """Its own block comes first, then its own kind (such as capitals), then what is not in use.
+        """Its own block comes first; then letters for a letter, what is not in use, and its case.
 
         One that is not in use can serve the lost character everywhere, so that the model sees a
         word spelled alike each time.
         """
         kind = category(lost)
-        return [
-            candidate
-            for tier in (self._of_own_block(lost), self._of_other_blocks(lost))
-            for candidate in sorted(tier, key=lambda c: (category(c) != kind, c in in_use))
-        ]
+
+        def demerits(other: str) -> tuple[bool, bool, bool]:
+            return category(other)[0] != kind[0], other in in_use, category(other) != kind
+
+        tiers = self._of_own_block(lost), self._of_other_blocks(lost)
+        return [candidate for tier in tiers for candidate in sorted(tier, key=demerits)]
 
     def _of_own_block(self, lost: str) -> str:
         """The nearest by code point: í lies beside î, and a Hangul syllable beside its rhymes."""

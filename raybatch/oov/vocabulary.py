@@ -1,6 +1,5 @@
 """What a probe found out about a model, and the file that holds it."""
 
-import json
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -10,6 +9,7 @@ from typing import Self
 from raybatch import files
 from raybatch.errors import JobError
 from raybatch.oov.substitutes import Substitutes
+from raybatch.oov.writing import write_json
 
 FORMAT = 1
 _REMEDY = "Give a file that `raybatch oov probe` wrote."
@@ -55,12 +55,7 @@ class Vocabulary:
         return cls(**texts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        path = files.absolute(os.fspath(path), ".")
-        text = json.dumps({"format": FORMAT} | asdict(self), indent=1, ensure_ascii=False)
-        try:
-            files.publish(path, f"{text}\n".encode())
-        except OSError as error:
-            raise JobError(f"Cannot write {path}: {error}. Choose another place.") from error
+        write_json(os.fspath(path), {"format": FORMAT} | asdict(self))
 
     @cached_property
     def lost(self) -> frozenset[str]:

@@ -1,0 +1,148 @@
+"""Reading comprehension with and without patching, by the paper's rule and settings."""
+
+import logging
+import random
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from raybatch.corpus import Layout
+from raybatch.corpus.layout import KEEP
+from raybatch.errors import JobError
+from raybatch.oov.asking import Replier
+from raybatch.oov.lost import LostCharacters
+from raybatch.oov.patching import patch
+from raybatch.oov.rows import read_rows
+from raybatch.oov.vocabulary import Vocabulary, spell
+from raybatch.progress import progress
+
+log = logging.getLogger("raybatch")
+
+PROMPTS = {
+    "en": "Read the text and answer.\nText: {context}\nQuestion: {question}\nAnswer:",
+    "es": "Lee el texto y responde.\nTexto: {context}\nPregunta: {question}\nRespuesta:",
+    "ru": "Прочитайте текст и ответьте.\nТекст: {context}\nВопрос: {question}\nОтвет:",
+    "ko": "지문을 읽고 답하세요.\n지문: {context}\n질문: {question}\n답:",
+    "ja": "文章を読んで答えてください。\n文章: {context}\n質問: {question}\n答え:",
+}
+_PLACE = re.compile(r"\{(context|question)\}")
+
+
+@dataclass(frozen=True)
+class Exam:
+    """Which questions are asked, and how. The first three are the corpus's columns."""
+
+    text: str = "text"
+    context: str = "context"
+    answers: str = "answers"
+    rows: int | None = None
+    others: int | None = None
+    language: str = "en"
+    prompt: str | None = None
+    runs: int = 5
+    temperature: float = 0.2
+    max_tokens: int = 64
+    seed: int = 0
+
+    def template(self) -> str:
+        template = PROMPTS.get(self.language) if self.prompt is None else self.prompt
+        if template is None:
+            raise JobError(
+                f"--language {self.language}: the built-in prompts are {', '.join(PROMPTS)}. "
+                "For another language give --prompt."
+            )
+        if set(_PLACE.findall(template)) != {"context", "question"}:
+            raise JobError("--prompt: write {context} and {question} where they go.")
+        return template
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    prompt: str
+    answers: list[str]
+    lost: str  # the lost characters of its answers
+    oov_rate: float  # of the prompt
+    weight: float = 1  # how many questions it stands for
+
+
+@dataclass(frozen=True)
+class Answered:
+    """The replies of every run; None where there was none."""
+
+    question: Question
+    plain: list[str | None]
+    patched: list[str | None]  # restored
+    unpatched: str
+
+
+def is_correct(reply: str, answers: list[str]) -> bool:
+    """Whether a gold answer lies within the first N characters, N being twice the longest one."""
+    start = reply.strip()[: 2 * max(map(len, answers))]
+    return any(answer in start for answer in answers)
+
+
+def read_questions(corpus: str, vocabulary: Vocabulary, exam: Exam) -> tuple[list[Question], int]:
+    """The usable rows, and the count of the others."""
+    template = exam.template()
+    layout = Layout(text=exam.text, reference=exam.answers, keep=(exam.context,))
+    measure = LostCharacters.by_vocabulary(vocabulary).measure
+    questions, skipped = [], Counter[str]()
+    for row in read_rows(corpus, layout, exam.rows):
+        passage = row[KEEP + exam.context]
+        answers = [answer.strip() for answer in row["reference"] or () if answer and answer.strip()]
+        if row["error"] or not answers or not isinstance(passage, str):
+            skipped[row["error"] or f"there is no {'passage' if answers else 'answer'}"] += 1
+            continue
+        prompt = _fill(template, context=passage, question=row["text"])
+        lost = spell(vocabulary.lost.intersection("".join(answers)))
+        questions.append(Question(str(row["id"]), prompt, answers, lost, measure([prompt])[1][0]))
+    causes = "".join(f"; {count:,} because {why}" for why, count in skipped.most_common(3))
+    if not questions:
+        raise JobError(f"{corpus} has no row with a question, a passage and an answer{causes}.")
+    if skipped:
+        log.warning("%s: leaving out %s of the rows%s.", corpus, f"{skipped.total():,}", causes)
+    return questions, skipped.total()
+
+
+def sample_others(questions: list[Question], count: int, seed: int) -> list[Question]:
+    """Every question whose answer holds a lost character, and `count` to stand for the others."""
+    others = [row for row, question in enumerate(questions) if not question.lost]
+    drawn = set(random.Random(seed).sample(others, min(count, len(others))))
+    return [
+        question if question.lost else replace(question, weight=len(others) / len(drawn))
+        for row, question in enumerate(questions)
+        if question.lost or row in drawn
+    ]
+
+
+def answer(
+    questions: list[Question], vocabulary: Vocabulary, replier: Replier, exam: Exam
+) -> list[Answered]:
+    """A prompt that patching leaves as it is gets one set of replies, so chance shows no gain."""
+    patches = [patch(question.prompt, vocabulary) for question in questions]
+    replies: dict[str, list[str | None]] = {
+        prompt: [] for patched in patches for prompt in (patched.original, patched.text)
+    }
+    prompts = list(replies)
+    with progress("Answering", len(prompts) * exam.runs, "replies") as advance:
+        asked = replier.ask(
+            prompts, max_tokens=exam.max_tokens, temperature=exam.temperature, samples=exam.runs
+        )
+        for done, (index, reply) in enumerate(asked, 1):
+            replies[prompts[index]].append(reply)
+            advance(done)
+    return [
+        Answered(
+            question,
+            replies[patched.original],
+            [reply and patched.restore(reply) for reply in replies[patched.text]],
+            patched.unpatched,
+        )
+        for question, patched in zip(questions, patches, strict=True)
+    ]
+
+
+def _fill(template: str, **parts: str) -> str:
+    """In one pass, so that a passage which spells a placeholder stays text."""
+    return _PLACE.sub(lambda place: parts[place[1]], template)

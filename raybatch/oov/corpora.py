@@ -1,0 +1,130 @@
+"""`patch` and `restore` over whole corpora. Every row is kept, and a failed one is marked."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+from raybatch import files
+from raybatch.corpus import Layout
+from raybatch.corpus.layout import KEEP
+from raybatch.errors import JobError
+from raybatch.oov.patching import Patched, patch
+from raybatch.oov.rows import read_batches, read_rows
+from raybatch.oov.vocabulary import Vocabulary
+from raybatch.oov.writing import write_batches
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    changed: int = 0
+    errors: Counter[str] = field(default_factory=Counter)  # rows, by cause
+    unpatched_rows: int = 0
+    unpatched: Counter[str] = field(default_factory=Counter)  # rows, by character
+
+
+def patch_corpus(
+    corpus: str, layout: Layout, vocabulary: Vocabulary, output: str, context: str = ""
+) -> Tally:
+    """Write each text patched, beside its original, which is all that restoring needs."""
+    tally = Tally()
+
+    def patch_row(row: Row) -> Row:
+        if row["error"]:
+            return {"error": row["error"]}
+        patched = patch(row["text"], vocabulary, context=context)
+        tally.unpatched_rows += bool(patched.unpatched)
+        tally.unpatched.update(patched.unpatched)
+        return {"text": patched.text, "original": row["text"], "unpatched": patched.unpatched}
+
+    _rewrite(corpus, layout, output, ["text", "original", "unpatched", "error"], patch_row, tally)
+    return tally
+
+
+def restore_corpus(
+    replies: str, layout: Layout, patched: str, output: str, *, by_position: bool = False
+) -> Tally:
+    """Write each reply restored by the patched row with its id, or with its position.
+
+    Where several patched rows have one id they are taken in turn, and the last serves any further
+    replies.
+    """
+    _check_apart(patched, output)
+    sources: dict[str | int, deque[Patched | None]] = defaultdict(deque)
+    for position, row in enumerate(read_rows(patched, Layout(keep=("original",)))):
+        sources[position if by_position else str(row["id"])].append(_source(patched, row))
+    tally = Tally()
+
+    def restore_row(row: Row) -> Row:
+        waiting = sources.get(tally.rows if by_position else str(row["id"]))
+        if not waiting:
+            return {"error": f"no patched row has its {'position' if by_position else 'id'}"}
+        source = waiting.popleft() if len(waiting) > 1 else waiting[0]
+        if row["error"] or source is None:
+            return {"error": row["error"] or "its patched row has an error"}
+        # A copy, so that its table of bigrams is freed with the row.
+        return {"text": replace(source).restore(row["text"])}
+
+    _rewrite(replies, layout, output, ["text", "error"], restore_row, tally)
+    return tally
+
+
+def _source(path: str, row: Row) -> Patched | None:
+    if row["error"]:
+        return None
+    text, original = row["text"], row[f"{KEEP}original"]
+    if not isinstance(original, str) or len(original) != len(text):
+        raise JobError(
+            f"{path}, row {row['id']}: `text` is no patched form of `original`. "
+            "Give --patched the file as `raybatch oov patch` wrote it."
+        )
+    return Patched("", "") if text == original else Patched(text, original)  # to save memory
+
+
+def _rewrite(
+    corpus: str,
+    layout: Layout,
+    output: str,
+    names: list[str],
+    rewrite: Callable[[Row], Row],
+    tally: Tally,
+) -> None:
+    """Write each row's id, the columns `names` that `rewrite` gives it, and its kept columns."""
+    _check_apart(corpus, output)
+    if taken := {"id", *names}.intersection(layout.keep):
+        raise JobError(f"--keep {min(taken)}: the output has a column of that name. Leave it out.")
+    batches = read_batches(corpus, layout)
+    kept = {name: KEEP + name for name in layout.keep}
+    schema = pa.schema(
+        [
+            batches.schema.field("id"),
+            *((name, pa.string()) for name in names),
+            *((name, batches.schema.field(column).type) for name, column in kept.items()),
+        ]
+    )
+
+    def rewritten(batch: pa.RecordBatch) -> pa.RecordBatch:
+        results = []
+        for row in batch.select(["id", "text", "error"]).to_pylist():
+            results.append(result := rewrite(row))
+            tally.rows += 1
+            if "error" in result:
+                tally.errors[result["error"]] += 1
+            else:
+                tally.changed += result["text"] != row["text"]
+        own = [[result.get(name) for result in results] for name in names]
+        return pa.record_batch(
+            [batch["id"], *own, *(batch[c] for c in kept.values())], schema=schema
+        )
+
+    write_batches(output, schema, map(rewritten, batches))
+
+
+def _check_apart(source: str, output: str) -> None:
+    if files.absolute(source, ".") == files.absolute(output, "."):
+        raise JobError(f"-o {output} would overwrite the input. Choose another name.")
