@@ -55,3 +55,20 @@ def status(output: str) -> None:
         else:
             say(f"State: interrupted. The run of {manifest['started']} is no longer alive.")
         say("What it computed is kept for the next run.")
+
+
+@click.command()
+@click.argument("output", metavar="OUT")
+def report(output: str) -> None:
+    """Draw the reports of the output folder OUT again, from its stored scores.
+
+    Writes report.html and report.json, and prints the findings. Needs no corpus and no models,
+    and starts no Ray.
+    """
+    from raybatch import files
+    from raybatch.pipeline.reporting import redraw
+    from raybatch.report.terminal import print_report
+    from raybatch.store.output import Output
+
+    folder = files.absolute(output, ".")
+    print_report(redraw(Output(folder)), folder)

@@ -1,135 +1,128 @@
-"""From the score files to the findings of `report.json`."""
+"""A run's reports: finding what they say, publishing them, and drawing them again later."""
 
 from collections import Counter
-from dataclasses import asdict
-from itertools import product
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from raybatch import files
-from raybatch.detector.scorer import Scorer
+from raybatch.detector.storage import SavedDetector
+from raybatch.errors import JobError, RunError
 from raybatch.job import Job
-from raybatch.pipeline.scoring import Scored
-from raybatch.report import drift
-from raybatch.report.metrics import detection
-from raybatch.report.summary import MOST_RANKED, Summariser, Summary
-from raybatch.scores import conformal
+from raybatch.report import Report
+from raybatch.report.basis import Basis
+from raybatch.report.findings import Scored, gather_findings
+from raybatch.report.page import render
+from raybatch.report.wording import listed
 from raybatch.store.lookup import Mapper
-from raybatch.store.output import Output
+from raybatch.store.output import Output, check_format
+from raybatch.store.parts import read_part
 
-PARTS_A_TASK = 64
+if TYPE_CHECKING:
+    from raybatch.detector.scorer import Scorer
+
+FORMAT = 1
+# A report less these fields is what only its run can know. That holds no user's text.
+_RUN = ("store", "run.json")
+_FROM_SCORES = {"verdict", "drift", "alerts", "quality", "lost_characters", "examples", "roc"}
 
 
 def findings(
-    job: Job, scorer: Scorer, scored: dict[str, Scored], output: Output, run: Mapper
+    job: Job, scorer: "Scorer", scored: dict[str, Scored], output: Output, run: Mapper
 ) -> dict[str, Any]:
-    summaries = {name: _summarise(job, name, scorer, found, run) for name, found in scored.items()}
-    datasets = {
-        name: {"domain": job.datasets[name].known_domain}
-        | _figures(summary, scored[name].computed, scorer.can_flag)
-        for name, summary in summaries.items()
-    }
-    flag = _flag(scorer)
-    runs = drift.earlier_runs(output.path("history"))
-    return {
-        "scores": scorer.method.recipe.scores,
-        "flag": flag,
-        "datasets": datasets,
-        "detection": _detection(job, scorer, summaries),
-        "drift": {
-            name: _drift(summary, scorer) | {"earlier": drift.trend(name, flag, runs)}
-            for name, summary in summaries.items()
-        },
-        "alerts": _alerts(job, datasets),
-        "notes": _notes(scorer, datasets),
-    }
-
-
-def publish_report(report: dict[str, Any], output: Output) -> None:
-    files.publish_json(output.path("report.json"), report)
-
-
-def _summarise(job: Job, name: str, scorer: Scorer, scored: Scored, run: Mapper) -> Summary:
-    share = min(1, MOST_RANKED / max(1, scored.rows)) if job.datasets[name].known_domain else 0
-    summarise = Summariser(scorer.method.recipe.scores, scorer.calibration, share)
-    starts = range(0, len(scored.parts), PARTS_A_TASK)
-    total = Summary()
-    for summary in run(summarise, (scored.parts[s : s + PARTS_A_TASK] for s in starts)):
-        total.add(summary)
-    return total
-
-
-def _figures(summary: Summary, computed: Counter[str], can_flag: bool) -> dict[str, Any]:
-    counts = summary.counts
-    scored = counts["rows"] - counts["failed"]
-    return {
-        "rows": counts["rows"],
-        "failed": counts["failed"],
-        "computed": computed["rows"],
-        "reused": scored - (computed["rows"] - computed["failed"]),
-        "truncated": counts["truncated"],
-        "flagged": counts["flagged"] if can_flag else None,
-        "flagged_of_computed": computed["flagged"] if can_flag else None,
-        "flagged_share": counts["flagged"] / scored if can_flag and scored else None,
-        "failed_share": counts["failed"] / counts["rows"] if counts["rows"] else None,
-        "errors": dict(summary.reasons),
-    }
-
-
-def _flag(scorer: Scorer) -> dict[str, Any]:
-    name, rate = scorer.method.flag_score, scorer.method.flag_rate
-    return {
-        "score": name,
-        "rate": rate,
-        "threshold": conformal.threshold(scorer.calibration[name], rate),
-        "calibration_rows": scorer.calibration_rows,
-    }
-
-
-def _detection(job: Job, scorer: Scorer, summaries: dict[str, Summary]) -> list[dict[str, Any]]:
-    recipe = scorer.method.recipe
-    sides = (
-        [n for n, d in job.datasets.items() if d.known_domain == side] for side in ("in", "out")
+    method, scores = scorer.method, scorer.method.recipe.scores
+    parts = {score: method.parts(score) for score in scores if method.parts(score)}
+    basis = Basis(
+        scores, parts, scorer.calibration, method.flag_score, method.flag_rate, method.recipe.seed
     )
-    rows = []
-    for inside, outside, score in product(*sides, recipe.scores):
-        values = (np.concatenate(summaries[name].ranked[score]) for name in (inside, outside))
-        metrics = detection(next(values), next(values), recipe.seed)
-        rows.append({"in": inside, "out": outside, "score": score} | asdict(metrics))
-    return rows
+    found = gather_findings(job, basis, scored, output, run)
+    return found | {"notes": _notes(job, scorer) + found["notes"]}
 
 
-def _drift(summary: Summary, scorer: Scorer) -> dict[str, Any]:
-    scored = summary.counts["rows"] - summary.counts["failed"]
-    terms = summary.counts["flagged"], scored, scorer.calibration_rows, scorer.method.flag_rate
-    return {
-        "flagged_p_value": drift.flagged_p_value(*terms) if scored and scorer.can_flag else None,
-        "scores": {
-            name: drift.shift(standing, scorer.calibration[name])
-            for name, standing in summary.standings.items()
-            if scored
-        },
-    }
+def publish_report(report: Report, output: Output) -> None:
+    own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
+    own["datasets"] = {name: found | {"errors": {}} for name, found in own["datasets"].items()}
+    files.publish_json(output.path(*_RUN), own)
+    files.publish_json(output.path("report.json"), report)
+    files.publish(output.path("report.html"), render(report, output.manifest()).encode())
 
 
-def _alerts(job: Job, datasets: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    limits = job.alert.model_dump(exclude_none=True) if job.alert else {}
-    return [
-        {"dataset": name, "kind": kind, "share": figures[kind], "limit": limit}
-        for (name, figures), (kind, limit) in product(datasets.items(), limits.items())
-        if figures["domain"] is None and (figures[kind] or 0) > limit
-    ]
+def redraw(output: Output) -> dict[str, Any]:
+    """The last run's reports again, from its stored scores: no corpus, no models and no Ray."""
+    if not output.manifest():
+        raise JobError(f"No run has been started in {output.root}.")
+    try:
+        with output.lease():
+            job, last = _finished_job(output), _last_run(output)
+            detector, flag = SavedDetector.open(output.path("detector")), last["flag"]
+            basis = Basis(
+                last["scores"],
+                last.get("parts", {}),
+                detector.calibration(),
+                flag["score"],
+                flag["rate"],
+                detector.index["recipe"]["seed"],
+            )
+            scored = {name: _scored(output, name, last["datasets"][name]) for name in job.datasets}
+            found = gather_findings(job, basis, scored, output, map, last["run"])
+            found["notes"] = list(dict.fromkeys(last["notes"] + found["notes"]))
+            pairs = zip(last["detection"], found["detection"], strict=True)
+            found["detection"] = [before | now for before, now in pairs]  # keeps their `repeats`
+            publish_report(last | found, output)
+    except OSError as error:
+        raise RunError(f"Cannot draw the reports of {output.root}: {error}") from error
+    return last | found
 
 
-def _notes(scorer: Scorer, datasets: dict[str, dict[str, Any]]) -> list[str]:
-    notes = [f"{name}: {note}" for name, d in scorer.densities.items() for note in d.notes]
+def _notes(job: Job, scorer: "Scorer") -> list[str]:
+    notes = list(scorer.notes)
     for role, counts in scorer.rows.items():
         if counts["failed"]:
             notes.append(
                 f"{counts['failed']:,} of {counts['rows']:,} {role} rows could not be scored."
             )
-    for name, figures in datasets.items():
-        if figures["domain"] and figures["rows"] > MOST_RANKED:
-            notes.append(f"The metrics of {name} are from {MOST_RANKED:,} evenly spaced rows.")
+    referenced = [name for name, dataset in job.datasets.items() if dataset.reference]
+    if referenced and "output" not in scorer.schema().names:
+        notes.append(
+            f"The references of {listed(referenced)} are unused, because no score decodes. For "
+            "output quality, add one that does, such as msp, to `scores`."
+        )
     return notes
+
+
+def _finished_job(output: Output) -> Job:
+    manifest = output.manifest()
+    if manifest["state"] != "done":
+        ending = f"failed ({manifest['error']})" if manifest["error"] else "was interrupted"
+        raise JobError(
+            f"The last run in {output.root} {ending}, so its scores may be incomplete. "
+            "Run the job again: it resumes, and writes the reports."
+        )
+    return Job.model_validate(manifest["job"])
+
+
+def _last_run(output: Output) -> dict[str, Any]:
+    """A folder from before `store/run.json` has the same fields in `report.json`."""
+    path = output.path(*_RUN) if files.exists(output.path(*_RUN)) else output.path("report.json")
+    try:
+        last = dict(files.read_json(path))
+    except (FileNotFoundError, ValueError) as error:
+        raise JobError(f"Cannot read {path} ({error}). Run the job again.") from error
+    check_format(last, FORMAT, path)
+    return last
+
+
+def _scored(output: Output, name: str, figures: Report) -> Scored:
+    names = [entry.base_name for entry in files.entries(output.path("scores", name))]
+    parts = [output.path("scores", name, part) for part in names if part.endswith(".parquet")]
+    rows = sum(len(read_part(part, ["flagged"])) for part in parts)
+    if rows != figures["rows"] or not parts:
+        raise JobError(
+            f"{output.path('scores', name)} holds {rows:,} rows, and the run wrote "
+            f"{figures['rows']:,}. Run the job again to restore them from stored results."
+        )
+    scored_anew = figures["rows"] - figures["failed"] - figures["reused"]
+    computed = Counter(
+        rows=figures["computed"],
+        failed=figures["computed"] - scored_anew,
+        flagged=figures["flagged_of_computed"] or 0,
+    )
+    return Scored(rows, parts, computed)

@@ -60,9 +60,10 @@ def record_run(folder: str, report: Mapping[str, Any]) -> None:
     files.publish_json(files.join(folder, f"{report['run']}.json"), {"format": FORMAT} | summary)
 
 
-def earlier_runs(folder: str) -> list[dict[str, Any]]:
-    """The latest summaries, oldest first."""
-    names = [e.base_name for e in files.entries(folder) if e.base_name.endswith(".json")]
+def earlier_runs(folder: str, apart_from: str | None) -> list[dict[str, Any]]:
+    """The latest summaries, oldest first, without that of the run `apart_from`."""
+    names = [entry.base_name for entry in files.entries(folder)]
+    names = [name for name in names if name.endswith(".json") and name != f"{apart_from}.json"]
     return [files.read_json(files.join(folder, name)) for name in names[-RUNS_SHOWN:]]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from raybatch.passes import FloatArray, IntArray
 
 RESAMPLES = 200
+CURVE_POINTS = 40
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,7 @@ def detection(inside: FloatArray, outside: FloatArray, seed: int) -> Detection:
         side = "out-of-domain" if len(inside) else "in-domain"
         return Detection(reason=f"no {side} row has a score")
 
-    # Only the order counts, and scikit-learn refuses infinite scores.
-    ranks = np.unique(np.concatenate([inside, outside]), return_inverse=True)[1]
-    is_outside = np.arange(len(ranks)) >= len(inside)
+    is_outside, ranks = _labels_and_ranks(inside, outside)
     flagged, caught, _ = roc_curve(is_outside, ranks, drop_intermediate=False)
     return Detection(
         auroc=float(auc(flagged, caught)),
@@ -38,6 +37,24 @@ def detection(inside: FloatArray, outside: FloatArray, seed: int) -> Detection:
         aupr=float(average_precision_score(is_outside, ranks)),
         fpr95=float(flagged[np.searchsorted(caught, 0.95)]),
     )
+
+
+def roc_points(inside: FloatArray, outside: FloatArray) -> dict[str, list[float]]:
+    """A few corners of the ROC curve, evenly spread along it. Both sides have scored rows."""
+    from sklearn.metrics import roc_curve
+
+    inside, outside = inside[~np.isnan(inside)], outside[~np.isnan(outside)]
+    flagged, caught, _ = roc_curve(*_labels_and_ranks(inside, outside))
+    along = np.searchsorted(flagged + caught, np.linspace(0, 2, CURVE_POINTS))
+    # With the corner before each, or a long straight stretch would lose its start.
+    chosen = np.unique([along, np.maximum(along - 1, 0)])
+    return {"fpr": flagged[chosen].round(4).tolist(), "tpr": caught[chosen].round(4).tolist()}
+
+
+def _labels_and_ranks(inside: FloatArray, outside: FloatArray) -> tuple[np.ndarray, IntArray]:
+    """Only the order counts, and scikit-learn refuses infinite scores."""
+    ranks = np.unique(np.concatenate([inside, outside]), return_inverse=True)[1]
+    return np.arange(len(ranks)) >= len(inside), ranks
 
 
 def _bootstrap_std(inside_sorted: FloatArray, outside: FloatArray, seed: int) -> float:

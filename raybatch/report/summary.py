@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,11 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch.passes import FloatArray, IntArray
+from raybatch.report import examples, quality
+from raybatch.report.basis import Basis, percentiles
 from raybatch.scores import column_names, ranking
+from raybatch.store.examples import read_examples
+from raybatch.store.output import Output
 from raybatch.store.parts import read_part
 
 BINS = 100
-MOST_RANKED = 1_000_000  # rows of a labelled dataset that the detection metrics see
 MOST_REASONS = 10
 
 
@@ -27,11 +30,8 @@ class Standing:
 
     @classmethod
     def of(cls, values: FloatArray, calibration: FloatArray) -> "Standing":
-        values = values[~np.isnan(values)]
-        # A tie counts as half, which makes the mean an AUROC against the calibration rows.
-        twice = np.searchsorted(calibration, values) + np.searchsorted(calibration, values, "right")
-        percentiles = twice / (2 * len(calibration))
-        return cls(np.histogram(percentiles, BINS, (0, 1))[0], float(percentiles.sum()))
+        found = percentiles(values[~np.isnan(values)], calibration)
+        return cls(np.histogram(found, BINS, (0, 1))[0], float(found.sum()))
 
     def __add__(self, other: "Standing") -> "Standing":
         return Standing(self.histogram + other.histogram, self.total + other.total)
@@ -39,47 +39,80 @@ class Standing:
 
 @dataclass
 class Summary:
-    counts: Counter[str] = field(default_factory=Counter)  # rows, failed, truncated, flagged
+    # Rows by kind: rows, failed, truncated, flagged, lost, unpatched. Files: without_examples.
+    counts: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)  # the commonest errors
+    lost: Counter[str] = field(default_factory=Counter)  # rows, by lost character
     standings: dict[str, Standing] = field(default_factory=dict)
-    ranked: dict[str, list[FloatArray]] = field(default_factory=dict)  # of a labelled dataset
+    examples: pa.Table | None = None
+    quality: FloatArray | None = None  # the sums of the metric's terms
+    # Evenly spaced rows, in pieces: each score's values, and under "terms" the metric's.
+    sample: dict[str, list[FloatArray]] = field(default_factory=dict)
 
-    def add(self, other: "Summary") -> None:
-        self.counts.update(other.counts)
-        self.reasons = Counter(dict((self.reasons + other.reasons).most_common(MOST_REASONS)))
-        for name, standing in other.standings.items():
-            self.standings[name] = (
-                standing + self.standings[name] if name in self.standings else standing
-            )
-        for name, values in other.ranked.items():
-            self.ranked.setdefault(name, []).extend(values)
+    def sampled(self, name: str) -> FloatArray:
+        return np.concatenate(self.sample[name])
 
 
 @dataclass(frozen=True)
 class Summariser:
-    scores: Sequence[str]
-    calibration: Mapping[str, FloatArray]
-    ranked_share: float  # of the rows, kept for the detection metrics
+    basis: Basis
+    output: Output
+    examples: int
+    metric: str
+    kept: Sequence[str]  # the user's own columns, whatever they are called
+    sampled_scores: Sequence[str]
+    sampled_share: float  # of the rows
 
     def __call__(self, paths: Sequence[str]) -> Summary:
-        columns = ["error", "truncated", "flagged"]
-        columns += [column for name in self.scores for column in column_names(name)]
+        optional = "lost", "unpatched", *quality.columns(self.metric)
+        columns = ["error", "truncated", "flagged", *(c for c in optional if c not in self.kept)]
+        columns += [column for name in self.basis.scores for column in column_names(name)]
         total = Summary()
         for path in paths:
-            total.add(self._summarise(read_part(path, columns)))
+            summary = self._summarise(read_part(path, columns))
+            if self.examples:
+                summary.examples = read_examples(self.output, path)
+                summary.counts["without_examples"] = int(summary.examples is None)
+            self.add(total, summary)
         return total
 
+    def add(self, total: Summary, other: Summary) -> None:
+        total.counts.update(other.counts)
+        total.lost.update(other.lost)
+        total.reasons = Counter(dict((total.reasons + other.reasons).most_common(MOST_REASONS)))
+        for name, standing in other.standings.items():
+            before = total.standings.get(name)
+            total.standings[name] = before + standing if before else standing
+        for name, pieces in other.sample.items():
+            total.sample.setdefault(name, []).extend(pieces)
+        if other.quality is not None:
+            total.quality = other.quality + (0 if total.quality is None else total.quality)
+        if total.examples is None:
+            total.examples = other.examples
+        elif other.examples is not None:
+            score = self.basis.flag_score
+            total.examples = examples.merge(total.examples, other.examples, score, self.examples)
+
     def _summarise(self, table: pa.Table) -> Summary:
-        reasons = Counter(table["error"].drop_null().to_pylist())
-        summary = Summary(Counter(rows=len(table), failed=reasons.total()), reasons)
+        errors = table["error"].drop_null().to_pylist()
+        # What follows a colon may quote the row.
+        reasons = Counter(errors if self.examples else (e.partition(": ")[0] for e in errors))
+        summary = Summary(Counter(rows=len(table), failed=len(errors)), reasons)
         for column in ("truncated", "flagged"):
             summary.counts[column] = pc.sum(table[column]).as_py() or 0
-        spaced = np.linspace(
-            0, len(table) - 1, math.ceil(len(table) * self.ranked_share), dtype=int
-        )
-        for name in self.scores:
+        if "lost" in table.column_names:
+            summary.lost.update("".join(table["lost"].drop_null().to_pylist()))
+        for column in {"lost", "unpatched"}.intersection(table.column_names):
+            summary.counts[column] = sum(map(bool, table[column].to_pylist()))
+        size = math.ceil(len(table) * self.sampled_share)
+        spaced = np.arange(size) * len(table) // max(1, size)
+        for name in self.basis.scores:
             values = ranking(name, table)
-            summary.ranked[name] = [values[spaced] if self.ranked_share < 1 else values]
-            if len(self.calibration.get(name, ())):
-                summary.standings[name] = Standing.of(values, self.calibration[name])
+            if name in self.sampled_scores:
+                summary.sample[name] = [values[spaced]]
+            if len(calibration := self.basis.calibration_of(name)):
+                summary.standings[name] = Standing.of(values, calibration)
+        if self.metric in table.column_names:
+            terms = quality.terms(self.metric, table)
+            summary.quality, summary.sample["terms"] = terms.sum(axis=0), [terms[spaced]]
         return summary

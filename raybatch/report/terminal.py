@@ -1,18 +1,26 @@
 """Results as tables on standard output. Users' text is never taken for markup or escape codes."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raybatch.text import printable
+from raybatch.report import Report, comparison
+from raybatch.report.wording import METRICS, code_point, counted, percent, rate
+from raybatch.text import printable, shortened
 
-Report = Mapping[str, Any]
+# The page and report.json have it all; a terminal gets what fits on about a screen.
+MOST_AUROC_LINES = 40
+MOST_EXAMPLES = 5
+MOST_LOST = 6
+EXAMPLE_CHARACTERS = 100
+
+_COUNTS = ("rows", "computed", "reused", "failed", "flagged")
+_STYLES = {"alert": "bold red", "warning": "bold yellow", "ok": "bold green", "info": "bold"}
 
 
 def say(line: str = "", style: str = "") -> None:
@@ -24,9 +32,8 @@ def show_table(
 ) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, name in enumerate(header):
-        table.add_column(
-            name, justify="left" if position < text_columns else "right", overflow="fold"
-        )
+        justify: Literal["left", "right"] = "left" if position < text_columns else "right"
+        table.add_column(Text(_cell(name)), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))
     _console().print(table)
@@ -34,8 +41,12 @@ def show_table(
 
 
 def print_report(report: Report, output: str) -> None:
+    """The verdict comes last, where a terminal or the tail of a log shows it."""
     _print_detection(report)
+    _print_quality(report)
     print_datasets(report)
+    _print_lost(report)
+    _print_examples(report)
     if agreement := report["cluster"]["agreement"]:
         _print_gangs(report["cluster"]["gangs"])
         say(
@@ -44,14 +55,9 @@ def print_report(report: Report, output: str) -> None:
         )
     for note in report["notes"]:
         say(f"Note: {note}")
-    for alert in report["alerts"]:
-        kind = alert["kind"].removesuffix("_share")
-        say(
-            f"ALERT: {alert['share']:.1%} of {alert['dataset']} {kind}, "
-            f"above the limit of {alert['limit']:.1%}.",
-            "bold red",
-        )
-    say(f"Done in {report['timing']['total_s']:.0f} s. Scores and report.json are in {output}")
+    _print_verdict(report)
+    seconds = report["timing"]["total_s"]
+    say(f"Done in {seconds:.0f} s. Scores, report.html and report.json are in {output}")
 
 
 def print_datasets(report: Report) -> None:
@@ -60,48 +66,108 @@ def print_datasets(report: Report) -> None:
         drift = report["drift"][name]
         shift = drift["scores"].get(flag["score"], {}).get("mean_percentile")
         before = [run["flagged_share"] for run in drift["earlier"] if run["comparable"]]
-        counts = (figures[key] for key in ("rows", "computed", "reused", "failed", "flagged"))
+        counts = (figures[key] for key in _COUNTS)
         shares = (figures["flagged_share"], before[-1] if before else None, shift)
-        rows.append([name, *counts, *(None if s is None else f"{s:.1%}" for s in shares)])
-    header = [
-        "dataset",
-        "rows",
-        "computed",
-        "reused",
-        "failed",
-        "flagged",
-        "share",
-        "before",
-        "pctl",
-    ]
+        rows.append([name, *counts, *(None if s is None else percent(s) for s in shares)])
     if rows:
-        show_table(header, rows)
-    if flag["threshold"] is not None:
-        say(
-            f"Flagged by {flag['score']}: up to {100 * flag['rate']:g}% of in-domain rows would be."
-        )
+        show_table(["dataset", *_COUNTS, "share", "before", "pctl"], rows)
+    if rows and flag["threshold"] is not None:
+        say(f"Flagged by {flag['score']}: up to {rate(flag['rate'])} of in-domain rows would be.")
         say("before: the last run's share. pctl: mean percentile among calibration rows.")
+        say()
 
 
 def _print_detection(report: Report) -> None:
-    for (inside, outside), pair in groupby(report["detection"], lambda d: (d["in"], d["out"])):
-        found = list(pair)
-        say(f"{inside} (in) against {outside} (out)", "bold")
-        if all(row["auroc"] is None for row in found):
-            say(f"No figures: {found[0]['reason']}.\n")
-            continue
-        best = max(row["auroc"] for row in found)
-        rows = (
-            [
-                row["score"],
-                f"{row['auroc']:.3f} ± {row['auroc_std']:.3f}",
-                f"{row['aupr']:.3f}",
-                f"{row['fpr95']:.3f}",
-                "best" if row["auroc"] == best and len(found) > 1 else "",
-            ]
-            for row in found
+    detection = report["detection"]
+    grids, means = list(comparison.grids(detection, 3)), comparison.mean_aurocs(detection)
+    most = max(2, MOST_AUROC_LINES // max(1, len(grids)))
+    shown = comparison.leading(list(means), report["flag"]["score"], most)
+    for grid in grids:
+        legend = ", * the best" if len(means) > 1 else ""
+        say(f"AUROC against {grid.inside} (in-domain){legend}", "bold")
+        rows = [[score, *(_auroc(grid, found) for found in grid.rows[score])] for score in shown]
+        if len(detection) > len(means):
+            more = {"mean": [means[score] for score in shown]}
+        else:
+            more = {key: [grid.rows[s][0][key.lower()] for s in shown] for key in ("AUPR", "FPR95")}
+        for row, *figures in zip(rows, *more.values(), strict=True):
+            row += [f"{figure:.3f}" for figure in figures]
+        show_table(["score", *grid.outsides, *more], rows)
+        if repeats := grid.rows[shown[0]][0].get("repeats"):
+            say(f"Mean and deviation over {len(repeats['seeds'])} seeds", "bold")
+            over_seeds = ([s, *(_over_seeds(found) for found in grid.rows[s])] for s in shown)
+            show_table(["score", *grid.outsides], over_seeds)
+    if len(shown) < len(means):
+        say(f"These are {len(shown)} of {len(means)} scores; the report has them all.\n")
+    for (inside, outside), reason in comparison.pairs_without_figures(detection).items():
+        say(f"No figures for {inside} against {outside}: {reason}.\n")
+
+
+def _auroc(grid: comparison.Grid, found: Report) -> str:
+    if found["auroc"] is None:
+        return "-"
+    return f"{'*' * grid.is_best(found)}{found['auroc']:.3f} ± {found['auroc_std']:.3f}"
+
+
+def _over_seeds(found: Report) -> str:
+    repeats = found["repeats"]
+    return "-" if repeats["mean"] is None else f"{repeats['mean']:.3f} ± {repeats['std']:.3f}"
+
+
+def _print_quality(report: Report) -> None:
+    rows = []
+    for name, found in report["quality"].items():
+        metric, ranked = METRICS[found["metric"]], comparison.best_at_rejection(found)
+        counts = found["rows"], found["without_reference"]
+        for score in comparison.leading(ranked, report["flag"]["score"], 2):
+            figures = found["value"], *comparison.milestones(found, score)
+            rows.append([name, score, *counts, *(f"{figure:.1f}" for figure in figures)])
+        if not ranked:
+            rows.append([name, None, *counts, *[None] * 4])
+    if rows:
+        say(f"{metric} of the outputs, and with the highest-scoring rows set aside", "bold")
+        header = ["dataset", "score", "rows", "no reference", "all", "-10%", "-25%", "-50%"]
+        show_table(header, rows, text_columns=2)
+
+
+def _print_lost(report: Report) -> None:
+    for name, lost in report["lost_characters"].items():
+        commonest = ", ".join(
+            f"{c['character']} ({code_point(c['character'])}) in {c['rows']:,}"
+            for c in lost["commonest"][:MOST_LOST]
         )
-        show_table(["score", "AUROC", "AUPR", "FPR95", ""], rows)
+        say(f"Lost characters in {counted(lost['rows'], 'row')} of {name}: {commonest}")
+    if report["lost_characters"]:
+        say()
+
+
+def _print_examples(report: Report) -> None:
+    watched = [name for name in report["examples"] if report["datasets"][name]["domain"] is None]
+    for name in watched:
+        examples = report["examples"][name][: max(1, 2 * MOST_EXAMPLES // (len(watched) + 1))]
+        say(f"The most unusual rows of {name}", "bold")
+        width = max(len(example["signal"]) for example in examples)
+        for example in examples:
+            flagged = "flagged" if example["flagged"] else ""
+            # The text ends the line, so that one that runs right to left moves nothing else.
+            text = shortened(" ".join(example["text"].split()), EXAMPLE_CHARACTERS)
+            say(f"  {flagged:7}  {example['signal']:{width}}  {text}")
+        say()
+
+
+def _print_verdict(report: Report) -> None:
+    verdict = report["verdict"]
+    for concern in verdict["concerns"]:
+        if concern["sentence"] != verdict["sentence"]:
+            say(concern["sentence"])
+    say(verdict["sentence"], _STYLES[verdict["level"]])
+    for alert in report["alerts"]:
+        kind = alert["kind"].removesuffix("_share")
+        say(
+            f"ALERT: {percent(alert['share'])} of {alert['dataset']} {kind}, "
+            f"above the limit of {rate(alert['limit'])}.",
+            _STYLES["alert"],
+        )
 
 
 def _print_gangs(gangs: Sequence[Report]) -> None:

@@ -15,8 +15,8 @@ from raybatch.errors import RunError
 FORMAT = 1
 
 
-def part_name(source: int, shard: int, identity: str) -> str:
-    return f"{source:07}-{shard:08}.{identity}-{shard}.parquet"
+def part_name(source: int, shard: int, digest: str) -> str:
+    return f"{source:07}-{shard:08}.{digest}-{shard}.parquet"
 
 
 def provisional(path: str) -> str:
@@ -31,14 +31,14 @@ class Parts:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._names = [entry.base_name for entry in files.entries(folder)]
-        self._by_identity = {_identity(name): name for name in self._names}
+        self._by_identity = {identity(name): name for name in self._names}
 
     def has(self, name: str) -> bool:
-        return _identity(name) in self._by_identity
+        return identity(name) in self._by_identity
 
     def keep_only(self, wanted: Collection[str]) -> None:
         """Move the wanted files to their positions, and delete all others."""
-        targets = {self._by_identity[_identity(name)]: name for name in wanted if self.has(name)}
+        targets = {self._by_identity[identity(name)]: name for name in wanted if self.has(name)}
         for name in self._names:
             path = files.join(self.folder, name)
             if name not in targets:
@@ -55,6 +55,7 @@ def write_part(path: str, table: pa.Table) -> None:
 
 
 def read_part(path: str, columns: list[str]) -> pa.Table:
+    """Those of `columns` that the file has."""
     with files.open_file(path) as file:
         try:
             return pq.ParquetFile(file).read(columns, use_threads=False)
@@ -62,5 +63,5 @@ def read_part(path: str, columns: list[str]) -> pa.Table:
             raise RunError(f"{path} is damaged ({error}). Delete it and run again.") from error
 
 
-def _identity(name: str) -> str:
+def identity(name: str) -> str:
     return name.partition(".")[2]

@@ -1,0 +1,94 @@
+"""The most unusual rows: chosen in each shard, merged over a dataset, and explained."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch.report.basis import Basis, percentiles
+from raybatch.scores import ranking
+from raybatch.text import shortened
+
+CHARACTERS = 400  # kept of each text
+_TEXTS = ("text", "text_pair", "output")
+
+
+def of_shard(rows: pa.Table, scores: pa.Table, score: str, count: int) -> pa.Table:
+    """The shard's examples: their columns of `scores`, with their keys and shortened texts."""
+    numbers = [field.name for field in scores.schema if pa.types.is_float64(field.type)]
+    chosen = _most_unusual(ranking(score, scores), rows["key"], count)
+    rows, scores = rows.take(chosen), scores.take(chosen)
+    columns = {name: scores[name] for name in (*numbers, "flagged", "truncated")}
+    columns |= {name: rows[name] for name in ("key", "id")}
+    if not pa.types.is_integer(rows["id"].type):
+        columns["id"] = _shortened(rows["id"].to_pylist())
+    for name, table in zip(_TEXTS, (rows, rows, scores), strict=True):
+        if name in table.column_names:
+            columns[name] = _shortened(table[name].to_pylist())
+    if "lost" in scores.column_names:
+        columns["lost"] = _lost_in_sight(scores["lost"], columns)
+    return pa.table(columns)
+
+
+def merge(first: pa.Table, second: pa.Table, score: str, count: int) -> pa.Table:
+    both = pa.concat_tables([first, second])
+    return both.take(_most_unusual(ranking(score, both), both["key"], count))
+
+
+def explain(examples: pa.Table, basis: Basis) -> list[dict[str, Any]]:
+    """The examples as the report gives them."""
+    columns = [*basis.scores, *basis.flag_parts]
+    values = {name: ranking(name, examples) for name in columns}
+    standings = {
+        name: percentiles(values[name], calibration)
+        for name in columns
+        if len(calibration := basis.calibration_of(name))
+    }
+    return [
+        {name: row.get(name) for name in ("id", *_TEXTS, "lost", "truncated", "flagged", "p_value")}
+        | {
+            "signal": _signal({part: values[part][place] for part in basis.flag_parts}, basis),
+            "scores": {name: row[name] if math.isfinite(row[name]) else None for name in columns},
+            "percentiles": {name: float(found[place]) for name, found in standings.items()},
+        }
+        for place, row in enumerate(examples.to_pylist())
+    ]
+
+
+def _most_unusual(values: np.ndarray, keys: pa.ChunkedArray, count: int) -> np.ndarray:
+    """Positions, highest value first. A text that is repeated takes one place."""
+    first_of: dict[bytes, int] = {}
+    scored = np.count_nonzero(~np.isnan(values))  # NaN sorts last
+    for position in np.argsort(-values, kind="stable")[:scored].tolist():
+        if len(first_of) == count:
+            break
+        first_of.setdefault(keys[position].as_py(), position)
+    return np.array(list(first_of.values()), np.int64)
+
+
+def _shortened(values: list[Any]) -> pa.Array:
+    texts = [None if value is None else shortened(str(value), CHARACTERS) for value in values]
+    return pa.array(texts, pa.string())
+
+
+def _lost_in_sight(lost: pa.ChunkedArray, columns: dict[str, pa.Array]) -> pa.Array:
+    """Only the lost characters that the shortened texts still hold, so that they are bounded."""
+    inputs = [columns[name].to_pylist() for name in ("text", "text_pair") if name in columns]
+    kept = [
+        "".join(sorted(set(characters) & set("".join(filter(None, texts)))))
+        for characters, *texts in zip(lost.to_pylist(), *inputs, strict=True)
+    ]
+    return pa.array(kept, pa.string())
+
+
+def _signal(parts: dict[str, float], basis: Basis) -> str:
+    """The part of the flag's score that finds the row most unusual; else that score itself."""
+
+    def strength(part: str) -> tuple[float, float]:
+        calibration = basis.calibration_of(part)
+        # A strange row is often above every calibration row in several parts: then by how far.
+        distance = (parts[part] - calibration.mean()) / (calibration.std() or 1)
+        return float(percentiles(np.array(parts[part]), calibration)), float(distance)
+
+    return max(parts, key=strength) if parts and basis.calibration_rows else basis.flag_score

@@ -1,0 +1,219 @@
+"""From the score files to the findings of `report.json`."""
+
+import unicodedata
+from collections import Counter
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any
+
+from raybatch.job import Job
+from raybatch.report import drift, examples, quality
+from raybatch.report.basis import Basis
+from raybatch.report.comparison import leading, mean_aurocs
+from raybatch.report.distribution import distribution
+from raybatch.report.metrics import detection, roc_points
+from raybatch.report.summary import Summariser, Summary
+from raybatch.report.verdict import verdict
+from raybatch.report.wording import counted
+from raybatch.store.lookup import Mapper
+from raybatch.store.output import Output
+
+PARTS_A_TASK = 64
+# Whatever needs rows in order (AUROC, curves, histograms) works on an evenly spaced sample.
+MOST_SAMPLED_ROWS = 1_000_000  # of a dataset
+MOST_SAMPLED_VALUES = 50_000_000  # over all datasets and scores: 400 MB
+MOST_CURVES = 4  # in one chart
+MOST_LOST = 20
+
+
+@dataclass(frozen=True)
+class Scored:
+    rows: int
+    parts: list[str]  # paths, in input order
+    computed: Counter[str]  # of the rows computed in this run: "rows", "failed" and "flagged"
+
+
+def gather_findings(
+    job: Job,
+    basis: Basis,
+    scored: dict[str, Scored],
+    output: Output,
+    run: Mapper,
+    recorded_as: str | None = None,
+) -> dict[str, Any]:
+    """`recorded_as` is the id of the run that wrote the scores, if it is in the history already."""
+    summaries, notes = _summarise(job, basis, scored, output, run)
+    datasets = {
+        name: {"domain": job.datasets[name].known_domain}
+        | _figures(summary, scored[name].computed, basis.threshold is not None)
+        for name, summary in summaries.items()
+    }
+    flag = {
+        "score": basis.flag_score,
+        "rate": basis.flag_rate,
+        "threshold": basis.threshold,
+        "calibration_rows": basis.calibration_rows,
+    }
+    runs = drift.earlier_runs(output.path("history"), recorded_as)
+    pairs = _detection(job, basis, summaries)
+    found = {
+        "scores": basis.scores,
+        "parts": basis.parts,
+        "flag": flag,
+        "datasets": datasets,
+        "detection": pairs,
+        "drift": {
+            name: _drift(summary, datasets[name], basis)
+            | {"earlier": drift.trend(name, flag, runs)}
+            for name, summary in summaries.items()
+        },
+        "alerts": _alerts(job, datasets),
+        "notes": notes,
+        "quality": {
+            name: _quality(job.metric, basis, summary)
+            for name, summary in summaries.items()
+            if summary.quality is not None
+        },
+        "lost_characters": {name: _lost(s) for name, s in summaries.items() if s.lost},
+        "examples": {
+            name: examples.explain(summary.examples, basis)
+            for name, summary in summaries.items()
+            if summary.examples
+        },
+        "roc": _roc(pairs, basis, summaries),
+    }
+    return {"verdict": verdict(found)} | found
+
+
+def _summarise(
+    job: Job, basis: Basis, scored: dict[str, Scored], output: Output, run: Mapper
+) -> tuple[dict[str, Summary], list[str]]:
+    """Each dataset's summary, and notes on what they lack."""
+    read = {name: job.datasets[dataset.permute or name] for name, dataset in job.datasets.items()}
+    compared = [name for name in read if job.datasets[name].known_domain or read[name].reference]
+    sampled = {name: basis.scores if name in compared else [basis.flag_score] for name in read}
+    most = min(MOST_SAMPLED_ROWS, MOST_SAMPLED_VALUES // (sum(map(len, sampled.values())) or 1))
+    summaries, notes = {}, []
+    for name, found in scored.items():
+        share = min(1, most / max(1, found.rows))
+        summarise = Summariser(
+            basis, output, job.report.examples, job.metric, read[name].keep, sampled[name], share
+        )
+        starts = range(0, len(found.parts), PARTS_A_TASK)
+        summaries[name] = total = Summary()
+        for summary in run(summarise, (found.parts[s : s + PARTS_A_TASK] for s in starts)):
+            summarise.add(total, summary)
+        if share < 1 and name in compared:
+            notes.append(f"The AUROCs and curves of {name} are from {most:,} evenly spaced rows.")
+        if unpatched := total.counts["unpatched"]:
+            notes.append(
+                f"In {counted(unpatched, 'row')} of {name} a lost character had no substitute, "
+                "and went to the model as it was. The column `unpatched` has them."
+            )
+        if missing := total.counts["without_examples"]:
+            notes.append(
+                f"{missing:,} of the {len(found.parts):,} score files of {name} have no stored "
+                f"examples. To get them, delete scores/{name} and run the job again."
+            )
+    return summaries, notes
+
+
+def _figures(summary: Summary, computed: Counter[str], can_flag: bool) -> dict[str, Any]:
+    counts = summary.counts
+    scored = counts["rows"] - counts["failed"]
+    return {
+        "rows": counts["rows"],
+        "failed": counts["failed"],
+        "computed": computed["rows"],
+        "reused": scored - (computed["rows"] - computed["failed"]),
+        "truncated": counts["truncated"],
+        "flagged": counts["flagged"] if can_flag else None,
+        "flagged_of_computed": computed["flagged"] if can_flag else None,
+        "flagged_share": counts["flagged"] / scored if can_flag and scored else None,
+        "failed_share": counts["failed"] / counts["rows"] if counts["rows"] else None,
+        "errors": dict(summary.reasons),
+    }
+
+
+def _detection(job: Job, basis: Basis, summaries: dict[str, Summary]) -> list[dict[str, Any]]:
+    sides = (
+        [n for n, d in job.datasets.items() if d.known_domain == side] for side in ("in", "out")
+    )
+    rows = []
+    for inside, outside, score in product(*sides, basis.scores):
+        values = summaries[inside].sampled(score), summaries[outside].sampled(score)
+        metrics = detection(*values, basis.seed)
+        rows.append({"in": inside, "out": outside, "score": score} | asdict(metrics))
+    return rows
+
+
+def _roc(
+    pairs: list[dict[str, Any]], basis: Basis, summaries: dict[str, Summary]
+) -> list[dict[str, Any]]:
+    drawn = leading(list(mean_aurocs(pairs)), basis.flag_score, MOST_CURVES)
+    return [
+        {key: row[key] for key in ("in", "out", "score")}
+        | roc_points(*(summaries[row[side]].sampled(row["score"]) for side in ("in", "out")))
+        for row in pairs
+        if row["score"] in drawn and row["auroc"] is not None
+    ]
+
+
+def _drift(summary: Summary, figures: dict[str, Any], basis: Basis) -> dict[str, Any]:
+    def chance(flagged: int | None, rows: int) -> float | None:
+        if flagged is None or not rows:
+            return None
+        return drift.flagged_p_value(flagged, rows, basis.calibration_rows, basis.flag_rate)
+
+    scored, score = figures["rows"] - figures["failed"], basis.flag_score
+    return {
+        "flagged_p_value": chance(figures["flagged"], scored),
+        "flagged_of_computed_p_value": chance(
+            figures["flagged_of_computed"], scored - figures["reused"]
+        ),
+        "scores": {
+            name: drift.shift(standing, basis.calibration[name])
+            for name, standing in summary.standings.items()
+            if scored
+        },
+        "distribution": distribution(
+            summary.sampled(score), basis.calibration_of(score), basis.threshold
+        ),
+    }
+
+
+def _alerts(job: Job, datasets: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    limits = job.alert.model_dump(exclude_none=True) if job.alert else {}
+    return [
+        {"dataset": name, "kind": kind, "share": figures[kind], "limit": limit}
+        for (name, figures), (kind, limit) in product(datasets.items(), limits.items())
+        if figures["domain"] is None and (figures[kind] or 0) > limit
+    ]
+
+
+def _quality(metric: str, basis: Basis, summary: Summary) -> dict[str, Any]:
+    assert summary.quality is not None
+    rows, terms = int(summary.quality[0]), summary.sampled("terms")
+    return {
+        "metric": metric,
+        "value": quality.value(metric, summary.quality) if rows else None,
+        "rows": rows,
+        "without_reference": summary.counts["rows"] - summary.counts["failed"] - rows,
+        "set_aside": quality.SET_ASIDE,
+        "curves": {
+            score: quality.rejection_curve(metric, terms, summary.sampled(score))
+            for score in (basis.scores if terms.any() else ())
+        },
+    }
+
+
+def _lost(summary: Summary) -> dict[str, Any]:
+    commonest = sorted(summary.lost.items(), key=lambda item: (-item[1], item[0]))[:MOST_LOST]
+    return {
+        "rows": summary.counts["lost"],
+        "distinct": len(summary.lost),
+        "commonest": [
+            {"character": character, "name": unicodedata.name(character, ""), "rows": rows}
+            for character, rows in commonest
+        ],
+    }

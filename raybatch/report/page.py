@@ -1,0 +1,114 @@
+"""`report.html`: one file, with no script, that asks for nothing from anywhere."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import jinja2
+
+from raybatch.report import Report, charts, comparison, wording
+from raybatch.scores import column_names, describe
+from raybatch.text import printable, shortened
+
+MOST_ROC_CHARTS = 24
+SETTING_CHARACTERS = 300
+# A URI's user and password, and its options, which can hold keys too.
+_USER, _OPTIONS = re.compile(r"(?<=://)[^/\s]*@"), re.compile(r"(://[^?\s]*)\?\S*")
+
+
+def render(report: Report, manifest: Report) -> str:
+    job, datasets = manifest["job"], report["datasets"]
+    watched = [name for name, figures in datasets.items() if figures["domain"] is None]
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            report=report,
+            flag=report["flag"],
+            job=job,
+            watched=watched,
+            labelled=[name for name in datasets if name not in watched],
+            models={_without_secrets(name): facts for name, facts in manifest["models"].items()},
+            versions=manifest["versions"],
+            settings=list(_settings(job | {"scores": report["scores"]})),
+            roc_pairs=_roc_pairs(report["roc"]),
+            most_roc_charts=MOST_ROC_CHARTS,
+        )
+    )
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("raybatch.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # Escaping stops markup; this stops what a browser would obey in plain text.
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.globals |= {
+        "charts": charts,
+        "comparison": comparison,
+        "metric_names": wording.METRICS,
+        "column_names": column_names,
+        "describe": describe,
+        "marked": _marked,
+        "runs_so_far": _runs_so_far,
+        "strokes_for": _strokes_for,
+    }
+    environment.filters |= {
+        "count": "{:,}".format,
+        "counted": wording.counted,
+        "percent": wording.percent,
+        "percentile": wording.percentile,
+        "rate": wording.rate,
+        "number": wording.number,
+        "code_point": wording.code_point,
+    }
+    return environment
+
+
+def _marked(text: str, lost: str | None) -> Iterator[tuple[bool, str]]:
+    """The text in stretches, each with whether its characters are lost."""
+    for is_lost, characters in groupby(text, set(lost or "").__contains__):
+        yield is_lost, "".join(characters)
+
+
+def _runs_so_far(report: Report, name: str) -> list[Report]:
+    """Those that flagged rows of the dataset, up to this one; none if it flagged none."""
+    share = report["datasets"][name]["flagged_share"]
+    earlier = [run for run in report["drift"][name]["earlier"] if run["flagged_share"] is not None]
+    present = {"ended": report["ended"], "flagged_share": share, "comparable": True}
+    return [] if share is None else [*earlier, present]
+
+
+def _strokes_for(scores: Sequence[str], flag_score: str) -> dict[str, charts.Stroke]:
+    """The score that flags is always the solid line."""
+    chosen = comparison.leading(scores, flag_score, len(charts.STROKES))
+    return dict(zip(sorted(chosen, key=flag_score.__ne__), charts.STROKES, strict=False))
+
+
+def _roc_pairs(curves: Sequence[Report]) -> list[list[Report]]:
+    return [list(pair) for _, pair in groupby(curves, lambda c: (c["in"], c["out"]))]
+
+
+def _settings(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Dotted keys, as `--set` takes them."""
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _settings(value, f"{prefix}{key}.")
+        elif value not in (None, []):
+            values = value if isinstance(value, list) else [value]
+            texts = (str(v).lower() if isinstance(v, bool) else str(v) for v in values)
+            yield (
+                prefix + key,
+                shortened(", ".join(map(_without_secrets, texts)), SETTING_CHARACTERS),
+            )
+
+
+def _without_secrets(text: str) -> str:
+    return _OPTIONS.sub(r"\1", _USER.sub("", text))

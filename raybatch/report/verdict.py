@@ -1,0 +1,149 @@
+"""Is anything wrong with the data, and what? The report's first sentence."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from raybatch.report import Report
+from raybatch.report.comparison import mean_aurocs
+from raybatch.report.wording import counted, listed, percent, percentile, rate
+
+CHANCE = 0.01  # that one kind of test warns of nothing, over all of a run's datasets and scores
+LEAST_SHIFT = 0.1  # as a KS distance: with enough rows, any trifle is significant
+LEAST_FAILED = 0.01
+
+
+@dataclass(frozen=True)
+class Concern:
+    level: str  # "alert" or "warning"
+    dataset: str
+    sentence: str
+
+
+def verdict(report: Report) -> dict[str, Any]:
+    """A `level` with its `sentence`, and all `concerns`, the gravest first.
+
+    The datasets with no domain are what the job watches. Those with one are its yardsticks, and
+    a warning about them leads only if there are no others.
+    """
+    datasets = report["datasets"]
+    watched = [name for name, figures in datasets.items() if figures["domain"] is None]
+    concerns = [concern for name in datasets for concern in _concerns(report, name)]
+    concerns.sort(key=lambda concern: (concern.level != "alert", concern.dataset not in watched))
+    first = concerns[0] if concerns else None
+    if first and (first.level == "alert" or first.dataset in watched or not watched):
+        level, sentence = first.level, first.sentence
+    else:
+        level, sentence = _all_clear(report, watched) if watched else ("info", _outcome(report))
+    return {"level": level, "sentence": sentence, "concerns": [vars(c) for c in concerns]}
+
+
+def _concerns(report: Report, name: str) -> Iterator[Concern]:
+    figures = report["datasets"][name]
+    rows, failed = figures["rows"], figures["failed"]
+    limits = {a["kind"]: a["limit"] for a in report["alerts"] if a["dataset"] == name}
+
+    def concern(kind: str, finding: str, ending: str) -> Concern:
+        if kind in limits:
+            return Concern("alert", name, f"{finding}, above the limit of {rate(limits[kind])}.")
+        return Concern("warning", name, finding + ending)
+
+    if not rows:
+        yield Concern("warning", name, f"{name} has no rows.")
+    elif failed == rows:
+        yield Concern("alert", name, f"No row of {name} could be scored{_mostly(figures)}")
+    else:
+        if "flagged_share" in limits or _is_surprising(report, name, "flagged_p_value"):
+            flagged = _share_of(figures["flagged"], rows - failed, f"rows of {name}")
+            yield concern("flagged_share", f"{flagged} flagged as unfamiliar", _expected(report))
+        elif sentence := _quieter_signs(report, name):
+            yield Concern("warning", name, sentence)
+        if "failed_share" in limits or failed >= LEAST_FAILED * rows:
+            share = f"{failed:,} of {rows:,} rows of {name} ({percent(failed / rows)})"
+            yield concern("failed_share", f"{share} could not be scored", _mostly(figures))
+
+
+def _is_surprising(report: Report, name: str, test: str) -> bool:
+    p_value = report["drift"][name][test]
+    if p_value is None or report["datasets"][name]["domain"] == "out":
+        return False
+    return bool(p_value < CHANCE / _tested(report))
+
+
+def _quieter_signs(report: Report, name: str) -> str | None:
+    """What the share of flags misses: a bad night within a long history, or a shift of all rows."""
+    figures, shifts = report["datasets"][name], report["drift"][name]["scores"]
+    if figures["domain"] == "out":
+        return None
+    if _is_surprising(report, name, "flagged_of_computed_p_value"):
+        new = figures["rows"] - figures["failed"] - figures["reused"]
+        flagged = _share_of(figures["flagged_of_computed"], new, f"new rows of {name}")
+        return f"{flagged} flagged as unfamiliar{_expected(report)}"
+    shifted = [
+        score
+        for score, shift in shifts.items()
+        if shift["ks"] >= LEAST_SHIFT
+        and shift["ks_p_value"] < CHANCE / (_tested(report) * len(shifts))
+    ]
+    if not shifted:
+        return None
+    score = max(shifted, key=lambda s: (s == report["flag"]["score"], shifts[s]["ks"]))
+    mean = shifts[score]["mean_percentile"]
+    if abs(mean - 0.5) < 0.05:
+        return f"{name} has drifted: its {score} scores are spread unlike the calibration rows'."
+    return (
+        f"{name} has drifted: by {score} its rows are {'less' if mean > 0.5 else 'more'} familiar "
+        f"than the calibration rows, at percentile {percentile(mean)} on average instead of 50."
+    )
+
+
+def _all_clear(report: Report, watched: list[str]) -> tuple[str, str]:
+    figures, flag = [report["datasets"][name] for name in watched], report["flag"]
+    failed = sum(dataset["failed"] for dataset in figures)
+    scored = sum(dataset["rows"] for dataset in figures) - failed
+    failures = f" {counted(failed, 'row')} could not be scored." if failed else ""
+    if flag["threshold"] is None:
+        lack = "too few" if flag["calibration_rows"] else "no"
+        return "info", (
+            f"Scored {counted(scored, 'row')} of {listed(watched)}, but cannot say whether any is "
+            f"unusual: there are {lack} calibration rows to flag by.{failures}"
+        )
+    flagged = _share_of(sum(dataset["flagged"] for dataset in figures), scored, "rows")
+    return "ok", (
+        f"Nothing unusual in {listed(watched)}: {flagged} flagged, which chance explains at a "
+        f"false-alarm rate of {rate(flag['rate'])}.{failures}"
+    )
+
+
+def _outcome(report: Report) -> str:
+    """Of a job that watches no dataset."""
+    if means := mean_aurocs(report["detection"]):
+        score, auroc = next(iter(means.items()))
+        pairs = sum(row["score"] == score and not row["reason"] for row in report["detection"])
+        best = f", the best of {len(means)} scores" if len(means) > 1 else ""
+        mean = f"a mean AUROC of {auroc:.3f} over {pairs} pairs"
+        figure = mean if pairs > 1 else f"an AUROC of {auroc:.3f}"
+        return f"{score} tells out-of-domain rows from in-domain rows with {figure}{best}."
+    if not report["datasets"]:
+        return "The detector is fitted and saved. The job has no dataset to score."
+    rows = sum(dataset["rows"] - dataset["failed"] for dataset in report["datasets"].values())
+    return (
+        f"Scored {counted(rows, 'row')} of {listed(list(report['datasets']))}. An AUROC needs both "
+        "a dataset with `domain: in` and one with `domain: out`."
+    )
+
+
+def _tested(report: Report) -> int:
+    return sum(figures["domain"] != "out" for figures in report["datasets"].values())
+
+
+def _share_of(part: int, whole: int, rows: str) -> str:
+    return f"{part:,} of {whole:,} {rows} ({percent(part / whole)}) {'is' if part == 1 else 'are'}"
+
+
+def _expected(report: Report) -> str:
+    return f", where up to {rate(report['flag']['rate'])} would be normal."
+
+
+def _mostly(figures: Report) -> str:
+    return f". Most often: {max(figures['errors'], key=figures['errors'].get)}."

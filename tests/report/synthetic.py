@@ -1,0 +1,104 @@
+"""Output folders with made-up scores, for reports of any shape and size that need no model."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch.job import Job
+from raybatch.pipeline.reporting import publish_report
+from raybatch.report import drift, examples, quality
+from raybatch.report.basis import Basis
+from raybatch.report.findings import Scored, gather_findings
+from raybatch.scores import SCORES, column_names, conformal
+from raybatch.store.examples import write_examples
+from raybatch.store.output import Output
+from raybatch.store.parts import part_name, write_part
+
+SHARD_ROWS = 1024
+TIMING = dict.fromkeys(["startup_s", "fit_s", "score_s", "report_s"], 1.0) | {"total_s": 4.0}
+
+
+@dataclass(frozen=True)
+class Made:
+    """A dataset. Each score is standard normal in the calibration rows, and here `shift` higher."""
+
+    rows: int = 200
+    domain: str | None = None
+    shift: float = 0
+    strange: int = 0  # the last rows, which are far above every calibration row
+    failed: int = 0  # the first rows
+    new: int | None = None  # the last rows, which this run computed; by default all
+    references: bool = False
+    text: str = "Row {} of a made-up dataset."
+
+
+class Folder:
+    def __init__(self, root, datasets, scores=1, calibration_rows=999, **settings):
+        self.output, self.random = Output(str(root)), np.random.default_rng(0)
+        names = list(SCORES)[:scores]
+        given = {
+            name: {"path": "none", "domain": made.domain}
+            | ({"reference": "reference"} if made.references else {})
+            for name, made in datasets.items()
+        }
+        self.job = Job.model_validate(
+            {"model": "made/up", "fit": "none", "scores": names, "datasets": given} | settings
+        )
+        calibration = {name: np.sort(self.random.normal(size=calibration_rows)) for name in names}
+        self.basis = Basis(names, {}, calibration, names[0], 0.01, 0)
+        models = {self.job.model.name: {"revision": "0" * 40, "fingerprint": "0"}}
+        self.output.record(job=self.job.settings(), models=models, versions={"raybatch": "0"})
+        self.scored = {name: self._write(name, made) for name, made in datasets.items()}
+
+    def findings(self):
+        return gather_findings(self.job, self.basis, self.scored, self.output, map)
+
+    def publish(self, day=1, **more):
+        head = {"format": 1, "run": f"day{day:02}", "ended": f"2026-01-{day:02}T02:00:00+00:00"}
+        tail = {"precision": "float32", "cluster": {"agreement": None}, "timing": TIMING}
+        report = head | self.findings() | tail | more
+        publish_report(report, self.output)
+        drift.record_run(self.output.path("history"), report)
+        return report
+
+    def _write(self, name, made):
+        parts, computed = [], Counter()
+        for number, start in enumerate(range(0, max(1, made.rows), SHARD_ROWS)):
+            ids = np.arange(start, min(made.rows, start + SHARD_ROWS))
+            texts = pa.array([made.text.replace("{}", str(row)) for row in ids], pa.string())
+            table = self._scores(made, ids).append_column("output", texts)
+            parts.append(self.output.path("scores", name, part_name(0, number, "made-up")))
+            if count := self.job.report.examples:
+                rows = pa.table({"key": ids, "id": ids, "text": texts})
+                unusual = examples.of_shard(rows, table, self.basis.flag_score, count)
+                write_examples(self.output, parts[-1], unusual)
+            write_part(parts[-1], table)
+            is_new = ids >= (made.failed if made.new is None else made.rows - made.new)
+            flagged = table["flagged"].filter(is_new).to_pylist()
+            computed.update(rows=len(flagged), flagged=flagged.count(True))
+        return Scored(made.rows, parts, computed)
+
+    def _scores(self, made, ids):
+        failed, columns = ids < made.failed, {}
+        for place, name in enumerate(self.basis.scores):
+            values = self.random.normal(made.shift / (1 + place % 7), size=len(ids))
+            values += 8 * (ids >= made.rows - made.strange)
+            for column, sign in zip(column_names(name), (1, -1), strict=False):
+                columns[column] = pa.array(sign * values, mask=failed)
+        first = columns[self.basis.flag_score].to_numpy(zero_copy_only=False)
+        p_value = conformal.p_values(self.basis.calibration[self.basis.flag_score], first)
+        unflaggable = failed | (self.basis.threshold is None)
+        columns |= {
+            "p_value": pa.array(p_value, mask=unflaggable),
+            "flagged": pa.array(p_value <= self.basis.flag_rate, mask=unflaggable),
+            "truncated": pa.array(ids % 100 == 99, mask=failed),
+            "error": pa.array(["the text is blank"] * len(ids), pa.string(), mask=~failed),
+        }
+        if made.references:  # the higher a row scores, the worse its output
+            right, wrong = "the parcel is late again", "the parcel was not late"
+            pair = quality.measure_rows(self.job.metric, [right, wrong], [[right]] * 2)
+            which = pa.array((first > self.random.normal(size=len(ids))).astype(int), mask=failed)
+            columns |= {column: values.take(which) for column, values in pair.items()}
+        return pa.table(columns)

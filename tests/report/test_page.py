@@ -1,0 +1,199 @@
+"""The page in headless Chromium, and the same reports in a terminal."""
+
+import os
+import re
+import shutil
+from contextlib import contextmanager
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from raybatch.report import charts
+from raybatch.report.distribution import distribution
+from raybatch.report.terminal import print_report
+from raybatch.scores import SCORES
+from tests.report.synthetic import Folder, Made
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]
+MARKUP = "</p><script>document.title='run'</script><img src=x onerror=alert(1)> \"a\" 'b' {{ 7*7 }}"
+HOSTILE = {  # what a row holds, and what a reader should see
+    MARKUP: MARKUP,
+    "[bold red]x[/] \x1b[2J\x1b]0;title\x07\r": r"[bold red]x[/] \x1b[2J\x1b]0;title\x07",
+    "שלום مرحبا \u202eexe.txt": r"שלום مرحبا \u202eexe.txt",
+}
+
+
+@pytest.fixture(scope="module")
+def visit():
+    """Opens a folder's page, and afterwards checks that it logged and asked for nothing."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no `chromium` is on PATH")
+
+    @contextmanager
+    def visit(folder, width=1100):
+        page, events = browser.new_page(viewport={"width": width, "height": 800}), []
+        url = Path(folder.output.path("report.html")).as_uri()
+        page.on("request", lambda request: events.append(request.url))
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda what: events.append(what))
+        page.goto(url)
+        yield page
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
+        assert events == [url]
+        page.close()
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield visit
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    """Every score, and 20 datasets."""
+    datasets = {"news": Made(40, "in", references=True), "empty": Made(0, "out")}
+    datasets |= {f"a_rather_long_name_{n}": Made(40, "out", shift=n) for n in range(7)}
+    datasets |= {f"night {n}": Made(60, strange=n, failed=n) for n in range(11)}
+    folder = Folder(tmp_path_factory.mktemp("full"), datasets, len(SCORES))
+    passes = {"encoder": {"seconds_a_row": 0.004, "scores": ["md_enc"]}}
+    passes["decoder"] = {"seconds_a_row": None, "scores": ["msp"]}
+    return folder, folder.publish(passes=passes)
+
+
+def cells(table):
+    return table.evaluate("t => [...t.rows].map(r => [...r.cells].map(c => c.textContent.trim()))")
+
+
+def test_the_tables_hold_the_figures_of_the_json(visit, full):
+    folder, report = full
+    with visit(folder) as page:
+        assert page.inner_text(".sentence") == report["verdict"]["sentence"]
+        shown = {}
+        for table in page.locator(".aurocs").all():
+            header, *rows = cells(table)
+            for row in rows:
+                pairs = zip(header[1:-1], row[1:-1], strict=True)
+                shown |= {(row[0].split()[0], out): figure for out, figure in pairs}
+        measured = [row for row in report["detection"] if row["out"] != "empty"]
+        assert shown == {
+            (row["score"], row["out"]): f"{row['auroc']:.3f} ± {row['auroc_std']:.3f}"
+            for row in measured
+        }
+        first = [row["auroc"] for row in measured if row["out"].endswith("_0")]
+        best = page.locator(".aurocs").first.locator("td.best:nth-child(2)").all_inner_texts()
+        assert {text.split()[0] for text in best} == {f"{max(first):.3f}"}
+        assert "No figures for news against empty" in page.inner_text("#detection")
+
+        keys = "rows", "failed", "truncated", "flagged"
+        assert {row[0]: row[2:6] for row in cells(page.locator("#datasets"))[1:]} == {
+            name: [str(figures[key]) for key in keys]
+            for name, figures in report["datasets"].items()
+        }
+        quality = cells(page.locator("#quality table").first)[1]
+        assert quality[:4] == ["news", "40", "0", f"{report['quality']['news']['value']:.1f}"]
+        assert [row[:2] for row in cells(page.locator("#costs"))[1:]] == [
+            ["encoder", "4 ms"],
+            ["decoder", "not timed"],
+        ]
+
+
+def test_the_fullest_page_fits_a_phone_and_paper(visit, full):
+    overflow = "document.documentElement.scrollWidth - innerWidth"
+    with visit(full[0], width=360) as page:
+        assert page.evaluate(overflow) == 0
+        assert page.locator("#figures").bounding_box()["y"] < 600
+        folded = page.locator("details .row").first
+        assert not folded.is_visible()
+        page.set_viewport_size({"width": 688, "height": 1000})  # A4, less its margins
+        page.emulate_media(media="print")
+        assert page.evaluate(overflow) == 0
+        assert folded.evaluate("row => row.checkVisibility()")
+    assert Path(full[0].output.path("report.html")).stat().st_size < 2_000_000
+
+
+def test_the_fullest_report_stays_short_in_a_terminal(full, capsys):
+    print_report(full[1], "out")
+    printed = capsys.readouterr().out
+    assert len(printed.splitlines()) < 140
+    assert f"of {len(SCORES)} scores; the report has them all" in printed
+
+
+def test_sections_with_nothing_to_say_are_left_out_until_they_have(visit, tmp_path):
+    folder = Folder(tmp_path, {"tonight": Made()}, report={"examples": 0})
+    folder.publish()
+    with visit(folder) as page:
+        assert page.locator("h2, h3").all_inner_texts() == ["tonight", "What was run"]
+        assert page.locator("img").count() == 1
+    folder.publish(day=2)
+    with visit(folder) as page:
+        assert page.get_by_alt_text("The flagged share in the last 2 runs").is_visible()
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    names = ["<i onclick=x>\"'", "[red]\x1b[2J", "\u202eabc"]
+    datasets = {name: Made(1, strange=1, text=t) for name, t in zip(names, HOSTILE, strict=True)}
+    datasets |= {"<b>in": Made(5, "in"), "[blink]\x07": Made(5, "out")}
+    folder = Folder(tmp_path_factory.mktemp("hostile"), datasets)
+    return folder, folder.publish()
+
+
+def test_hostile_rows_and_names_are_text_in_the_page(visit, hostile):
+    with visit(hostile[0]) as page:
+        for kind in (".row", ".output bdi"):
+            seen = page.locator(kind).all_text_contents()[:3]
+            assert [text.removesuffix(r"\r") for text in seen] == list(HOSTILE.values())
+        assert page.locator("h2").all_inner_texts()[:3] == [
+            "<i onclick=x>\"'",
+            r"[red]\x1b[2J",
+            r"\u202eabc",
+        ]
+        assert page.locator("script, [onerror], [onclick]").count() == 0
+        assert not re.search("[\x07\x1b\u202e]", page.content())
+
+
+def test_hostile_rows_and_names_are_text_in_the_terminal(hostile, capsys):
+    print_report(hostile[1], "out")
+    printed = capsys.readouterr().out
+    for seen in (*HOSTILE.values(), r"[blink]\x07"):
+        assert seen in printed
+    assert not re.search("[\x07\x1b\r\u202e]", printed)
+
+
+def test_no_credential_of_a_uri_reaches_the_page(tmp_path):
+    settings = {"model": "s3://me:SECRET@bucket/model", "fit": "s3://bucket/fit?token=SECRET"}
+    Folder(tmp_path, {}, **settings).publish()
+    page = (tmp_path / "report.html").read_text()
+    assert "SECRET" not in page
+    assert "s3://bucket/fit" in page
+
+
+def test_no_two_curves_differ_by_colour_alone():
+    assert all(one.dashes != other.dashes for one, other in combinations(charts.STROKES, 2))
+
+
+@pytest.mark.parametrize(
+    "values", [[1e12, np.inf, 2.0], [-np.inf, 0.0, np.nan], [1.5] * 9, np.logspace(-9, 9, 50)]
+)
+def test_a_histogram_counts_every_scored_row_and_leaves_room_for_the_usual_ones(values):
+    found = distribution(np.array(values), np.linspace(1, 2, 100), 1.99)
+    assert sum(found["rows"]) == pytest.approx(1, abs=1e-4)
+    assert np.count_nonzero(found["calibration"]) >= 5
+    assert found["edges"][0] < 1.99 < found["edges"][-1]
+    assert charts.distribution(found, 1.99).startswith("data:image/svg+xml")
+
+
+def test_rows_that_all_score_the_same_have_no_histogram():
+    assert distribution(np.zeros(9), np.zeros(99), 0.0) is None
