@@ -4,7 +4,15 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
+
+from raybatch.models.families import DECODER_ONLY, SEQ2SEQ
 
 PAD, EOS, UNK, BOS = range(4)
 WINDOW = 128
@@ -33,23 +41,60 @@ BART = {
     "decoder_start_token_id": EOS,
     "forced_eos_token_id": EOS,
 }
+ONE_STACK = {
+    "hidden_size": 24,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": WINDOW,
+    "bos_token_id": BOS,
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 6}
+SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+QUIRKS = {
+    "gpt2": {"n_inner": 48},
+    "gpt_neox": {"num_attention_heads": 3},
+    **dict.fromkeys(("llama", "qwen2", "olmo2", "smollm3", "gemma", "gemma2"), GROUPED),
+    **dict.fromkeys(("mistral", "phi3"), GROUPED | {"sliding_window": 9}),
+    "qwen3": GROUPED | SLIDING | {"use_sliding_window": True, "head_dim": 8},
+    "gemma3_text": GROUPED | SLIDING | {"num_key_value_heads": 1, "query_pre_attn_scalar": 6},
+    "distilbert": {"hidden_dim": 48},
+    "modernbert": {"local_attention": 8, "cls_token_id": BOS, "sep_token_id": EOS},
+    "mpnet": {"pad_token_id": 1},  # its code allows no other
+    "convbert": {"embedding_size": 24},
+}
+CHAT = "<s>{% for m in messages %}[{{ m.role }}] {{ m.content }}</s>{% endfor %}[bot]"
 
 
-def save_tiny(folder, family="t5", seed=0, **config):
+def save_tiny(folder, family="t5", seed=0, *, loader=None, **config):
     """Write a checkpoint and its tokenizer to `folder`, and return the folder as a string.
 
     `family` is a transformers model type; `config` overrides fields of its configuration. The
     model is 24 wide, reads 128 tokens, and ends its outputs at lengths that vary with the input.
+    `loader` is the auto class of another head than the family's usual one.
     """
-    is_t5 = family in ("t5", "mt5")
-    shared = {"vocab_size": len(TOKENS), "pad_token_id": PAD, "eos_token_id": EOS}
-    settings = shared | (T5 if is_t5 else BART) | config
+    settings = {"vocab_size": len(TOKENS), "pad_token_id": PAD, "eos_token_id": EOS}
+    if family in SEQ2SEQ:
+        is_t5 = family in ("t5", "mt5")
+        usual, tokenizer = AutoModelForSeq2SeqLM, tiny_tokenizer("<s> " * (not is_t5) + "$A </s>")
+        settings |= T5 if is_t5 else BART
+    elif family in DECODER_ONLY:
+        usual, tokenizer = AutoModelForCausalLM, tiny_tokenizer("<s> " * (family != "gpt2") + "$A")
+        tokenizer.pad_token, tokenizer.chat_template = None, CHAT
+        settings |= ONE_STACK | {"pad_token_id": None}
+    else:
+        usual, tokenizer = AutoModel, tiny_tokenizer("<s> $A </s>")
+        settings |= ONE_STACK
+    settings |= QUIRKS.get(family, {}) | config
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(family, **settings))
-        _enliven(model, embedding_std=2.0 if family == "t5" else 0.5)
+        model = (loader or usual).from_config(AutoConfig.for_model(family, **settings))
+        if family in SEQ2SEQ and loader is None:
+            _enliven(model, embedding_std=2.0 if family == "t5" else 0.5)
+        else:
+            _enliven_one_stack(model.eval(), writes=family in DECODER_ONLY and loader is None)
     model.save_pretrained(folder)
-    tiny_tokenizer("$A </s>" if is_t5 else "<s> $A </s>").save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
@@ -98,3 +143,18 @@ def _favour_the_end(model, rounds=4):
         states = states.flatten(0, 1)
         ridge = states.T @ states + 10 * torch.eye(states.shape[1])
         head[EOS] = torch.linalg.solve(ridge, states.T @ wanted) * 1.1
+
+
+@torch.no_grad()
+def _enliven_one_stack(model, writes):
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            weight.normal_(std=0.5 if len(weight) == len(TOKENS) else 0.25)
+        elif name.endswith((".norm.weight", "ln_f.weight")):  # signs, as above; Gemma adds 1
+            weight.add_(torch.randint(2, weight.shape), alpha=-2)
+    if writes:  # the end token wins about one step in six, whatever the states have in common
+        head = model.get_output_embeddings().weight
+        states = model.base_model(torch.randint(4, len(TOKENS), (24, 12)))[0].flatten(0, 1)
+        usual = torch.nn.functional.normalize(states.mean(0), dim=0)
+        head[EOS] -= (head[EOS] @ usual) * usual
+        head[EOS] *= (states @ head[4:].T).amax(-1).mean() / (states @ head[EOS]).std()

@@ -8,6 +8,7 @@ for each input, and an input's beams attend to them together as if they were que
   nothing is copied: a mask shows each beam the slots of its ancestors.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -101,11 +102,14 @@ class BeamCache(EncoderDecoderCache):
         )
 
     def keep(self, inputs: Tensor) -> None:
-        """Go on with these inputs, in this order. Only those that change place are copied."""
-        count = len(inputs)
-        places = (inputs != torch.arange(count, device=inputs.device)).nonzero()[:, 0]
-        movers = inputs[places]
-        layers: list[Any] = [*self.self_attention_cache.layers, *self.cross_attention_cache.layers]
-        for layer in layers:
-            layer.keys[places], layer.values[places] = layer.keys[movers], layer.values[movers]
-            layer.keys, layer.values = layer.keys[:count], layer.values[:count]
+        keep_inputs([*self.self_attention_cache.layers, *self.cross_attention_cache.layers], inputs)
+
+
+def keep_inputs(layers: Iterable[Any], inputs: Tensor) -> None:
+    """Go on with these inputs, in this order. Only those that change place are copied."""
+    count = len(inputs)
+    places = (inputs != torch.arange(count, device=inputs.device)).nonzero()[:, 0]
+    movers = inputs[places]
+    for layer in layers:
+        layer.keys[places], layer.values[places] = layer.keys[movers], layer.values[movers]
+        layer.keys, layer.values = layer.keys[:count], layer.values[:count]

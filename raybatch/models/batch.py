@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from raybatch.models import reduction
 from raybatch.models.dropout import row_keys
 from raybatch.models.gang import Gang
-from raybatch.models.network import Decoding, Encoding, Network
+from raybatch.models.network import Encoding, Network
 from raybatch.models.profile import profile
 from raybatch.models.prompt import Row
 from raybatch.models.search import Paths, Source, beam_search
@@ -28,10 +28,21 @@ class Searcher:
     """What every search of an engine has in common."""
 
     settings: Settings
-    reducer: reduction.Reducer
     tokenizer: PreTrainedTokenizerBase
     device: torch.device
     beat: Callable[[], None]
+
+    def starts(self, rows: Sequence[list[int]]) -> Tensor:
+        """What each row's output follows: a start token, or the prompt, which penalties see."""
+        if (token := self.settings.decoder_start_token_id) is not None:
+            return torch.full((len(rows), 1), token, device=self.device)
+        longest, padding = len(rows[0]), [self.settings.vocabulary]
+        padded = [padding * (longest - len(row)) + row for row in rows]
+        return torch.tensor(padded, device=self.device)
+
+    def reducer(self, rows: Sequence[list[int]]) -> reduction.Reducer:
+        start = len(rows[0]) if self.settings.decoder_start_token_id is None else 1
+        return reduction.Reducer(self.settings, start, self.device)
 
 
 class Batch:
@@ -63,8 +74,8 @@ class Batch:
 
     def decoder(self, model: Network, searcher: Searcher) -> Beam:
         encoding = self._encode(model)
-        decoding = Decoding(model, encoding, searcher.settings, all_layers=self._all_layers)
-        source = ModelSource(decoding, searcher.reducer)
+        decoding = model.start(encoding, searcher.settings, all_layers=self._all_layers)
+        source = ModelSource(decoding, searcher.reducer(self._ids))
         paths = self._search(source, searcher)
         best = paths[:, :1]
         is_step = torch.arange(best.slots.shape[-1], device=model.device) < best.steps
@@ -82,9 +93,9 @@ class Batch:
         for index, network in members.items():
             own = self._spec.members
             encoding = self._encode(network) if own else self._drop(network, "member", index)
-            decodings.append(Decoding(network, encoding, searcher.settings))
+            decodings.append(network.start(encoding, searcher.settings))
             searcher.beat()
-        paths = self._search(EnsembleSource(decodings, searcher.reducer, gang), searcher)
+        paths = self._search(EnsembleSource(decodings, searcher.reducer(self._ids), gang), searcher)
         means = _means(paths)
         return EnsembleBeam(
             **self._hypotheses(paths, searcher),
@@ -96,10 +107,9 @@ class Batch:
 
     def samples(self, model: Network, searcher: Searcher) -> Samples:
         def sample(index: int) -> np.ndarray:
-            decoding = Decoding(model, self._drop(model, "sample", index), searcher.settings)
-            return _outputs(
-                self._search(ModelSource(decoding, searcher.reducer), searcher), searcher
-            )
+            decoding = model.start(self._drop(model, "sample", index), searcher.settings)
+            source = ModelSource(decoding, searcher.reducer(self._ids))
+            return _outputs(self._search(source, searcher), searcher)
 
         outputs = [sample(index) for index in range(self._spec.samples)]
         return Samples(**self._inputs, outputs=np.stack(outputs, axis=1))
@@ -120,9 +130,7 @@ class Batch:
         return model.encode(self._ids, row_keys(self._ids, self._spec.seed, role, index))
 
     def _search(self, source: Source, searcher: Searcher) -> Paths:
-        paths = beam_search(
-            source, len(self._ids), searcher.settings, searcher.device, searcher.beat
-        )
+        paths = beam_search(source, searcher.starts(self._ids), searcher.settings, searcher.beat)
         self.unsound |= _lengths(paths)[:, 0] == 0
         return paths
 
@@ -161,5 +169,6 @@ def _means(paths: Paths) -> np.ndarray:
 
 def _outputs(paths: Paths, searcher: Searcher) -> np.ndarray:
     best = zip(paths.tokens[:, 0].tolist(), paths.steps[:, 0].tolist(), strict=True)
-    sequences = [tokens[: 1 + steps] for tokens, steps in best]
+    first = paths.start if searcher.settings.decoder_start_token_id is None else 0
+    sequences = [tokens[first : paths.start + steps] for tokens, steps in best]
     return np.array(searcher.tokenizer.batch_decode(sequences, skip_special_tokens=True), object)

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's files, and refuses by name what the engine cannot run."""
+"""Reads a checkpoint's files. Its own code runs only if trusted, and nothing is ever asked."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
-    AutoModelForSeq2SeqLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -17,36 +17,38 @@ from transformers import (
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
 
 from raybatch.errors import JobError
-from raybatch.models.attention import IMPLEMENTATION
+from raybatch.models import attention, causal_attention, families
+from raybatch.models.families import Kind
 from raybatch.models.spec import Weights
 
-FAMILIES = ("t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100")
-_DROPOUT_RATES = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
+_ATTENTION = {
+    Kind.SEQ2SEQ: attention.IMPLEMENTATION,
+    Kind.DECODER_ONLY: causal_attention.IMPLEMENTATION,
+}
 
 
 def read_config(weights: Weights) -> PreTrainedConfig:
-    with _reading("configuration", weights):
-        # Looked at as plain data first: a foreign architecture may ask to run its own code.
+    with reading("configuration", weights):
         fields, _ = PreTrainedConfig.get_config_dict(weights.location, revision=weights.revision)
         if not fields:
             raise JobError(f"{weights.location} has no config.json. Name a model's own folder.")
-        if (family := fields.get("model_type")) not in FAMILIES:
+        name, has_code = fields.get("model_type"), "AutoConfig" in fields.get("auto_map", {})
+        if name not in CONFIG_MAPPING and not (has_code and weights.trust_remote_code):
             raise JobError(
-                f"{weights.location} has the architecture {family!r}, which is not supported. "
-                f"Use one of: {', '.join(FAMILIES)}."
+                f"{weights.location} has the architecture {name!r}, which transformers does not "
+                "know. "
+                + (
+                    "It brings its own code: if you trust that, set `trust_remote_code: true`."
+                    if has_code
+                    else "Upgrade transformers, or use another model."
+                )
             )
-        return AutoConfig.from_pretrained(weights.location, revision=weights.revision)
-
-
-def has_dropout(config: PreTrainedConfig) -> bool:
-    return any(getattr(config, rate, 0) for rate in _DROPOUT_RATES)
+        return AutoConfig.from_pretrained(weights.location, **_source(weights))
 
 
 def read_tokenizer(weights: Weights) -> PreTrainedTokenizerBase:
-    with _reading("tokenizer", weights):
-        tokenizer = AutoTokenizer.from_pretrained(
-            weights.location, revision=weights.revision, trust_remote_code=False
-        )
+    with reading("tokenizer", weights):
+        tokenizer = AutoTokenizer.from_pretrained(weights.location, **_source(weights))
     # Where the files are absent, transformers makes up a tokenizer of special tokens and a space.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise JobError(
@@ -58,7 +60,7 @@ def read_tokenizer(weights: Weights) -> PreTrainedTokenizerBase:
 def read_generation(weights: Weights) -> dict[str, Any]:
     """The checkpoint's own generation settings. Older checkpoints keep them in config.json."""
     location, revision = weights.location, weights.revision or "main"
-    with _reading("generation settings", weights):
+    with reading("generation settings", weights):
         if cached_file(
             location,
             GENERATION_CONFIG_NAME,
@@ -72,31 +74,56 @@ def read_generation(weights: Weights) -> dict[str, Any]:
     return {name: value for name, value in config.to_dict().items() if value is not None}
 
 
-def read_model(weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
-    logging.disable_progress_bar()
-    with _reading("weights", weights):
-        model, report = AutoModelForSeq2SeqLM.from_pretrained(
+def read_model(weights: Weights, dtype: torch.dtype, loader: Any = None) -> PreTrainedModel:
+    """The model as the engine runs it, or else as `loader`, an auto class, gives it."""
+    options = {}
+    if loader is None:
+        family = families.identify(read_config(weights), weights)
+        loader = family.loader
+        if family.kind in _ATTENTION:
+            options["attn_implementation"] = _ATTENTION[family.kind]
+    with reading("weights", weights), _quiet():
+        model, report = loader.from_pretrained(
             weights.location,
-            revision=weights.revision,
+            **_source(weights),
+            **options,
             dtype=dtype,
-            attn_implementation=IMPLEMENTATION,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, and refused below
         )
-    if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+    lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    # A bare encoder's pooler comes after the states that we read.
+    if absent := sorted(key for key in lacking if not key.startswith("pooler.")):
         raise JobError(
             f"{weights.location} has {len(absent)} missing or misshapen weights, which would be "
             f"random: {', '.join(absent[:5])}{', ...' if len(absent) > 5 else ''}. "
-            "Use a complete sequence-to-sequence checkpoint."
+            "Use a complete checkpoint."
         )
     return model
 
 
 @contextlib.contextmanager
-def _reading(part: str, weights: Weights) -> Iterator[None]:
+def reading(part: str, weights: Weights) -> Iterator[None]:
     try:
         yield
     except (JobError, MemoryError):
         raise
     except Exception as error:  # the loaders raise every kind of exception for a damaged file
         raise JobError(f"Cannot read the {part} of {weights.location}: {error}") from error
+
+
+def _source(weights: Weights) -> dict[str, Any]:
+    """Unless it is told whether to trust a checkpoint's code, transformers asks on the terminal."""
+    return {"revision": weights.revision, "trust_remote_code": weights.trust_remote_code}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Without transformers' table of the task head that we leave out, and the pooler."""
+    logging.disable_progress_bar()
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig
 
 from raybatch.errors import JobError
-from raybatch.models import checkpoint, settings
+from raybatch.models import checkpoint, families, languages, settings
+from raybatch.models.families import Kind
 from raybatch.models.prompt import Prompt
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
 
-_DEFAULT_WINDOW = 512  # T5 has no limit of its own, and was trained on inputs of this length
-_NO_LIMIT = 1_000_000  # a tokenizer that knows no limit reports a huge one
+ENCODER_PASSES = frozenset({Pass.ENCODER, Pass.PROFILE})
 
 
 def check(spec: EngineSpec, passes: Collection[Pass]) -> None:
@@ -21,10 +21,11 @@ def check(spec: EngineSpec, passes: Collection[Pass]) -> None:
 
 def allowed_passes(spec: EngineSpec) -> frozenset[Pass]:
     """The passes that the model can run, `Pass.ENSEMBLE` if it is given members."""
-    passes = {Pass.ENCODER, Pass.PROFILE, Pass.DECODER, Pass.ENSEMBLE}
-    if checkpoint.has_dropout(checkpoint.read_config(spec.model)):
-        passes.add(Pass.SAMPLES)
-    return frozenset(passes)
+    family = families.identify(checkpoint.read_config(spec.model), spec.model)
+    if family.kind is Kind.ENCODER_ONLY:
+        return ENCODER_PASSES
+    decoding = {Pass.DECODER, Pass.ENSEMBLE}
+    return ENCODER_PASSES | decoding | ({Pass.SAMPLES} if family.dropout else set())
 
 
 class Blueprint:
@@ -33,19 +34,33 @@ class Blueprint:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         self.config = checkpoint.read_config(spec.model)
-        settings.check_overrides(spec.generation, self.config)
+        self.family = families.identify(self.config, spec.model)
+        self._continues = self.family.kind is Kind.DECODER_ONLY
+        settings.check_names(spec.generation)
         tokenizer = checkpoint.read_tokenizer(spec.model)
-        self._window = self._find_window(tokenizer)
-        self.prompt = Prompt(spec.prompt, tokenizer, self._window)
+        self._target = languages.choose(spec, tokenizer)
+        self._window = families.window(
+            self.config, tokenizer, spec.max_input_tokens, continues=self._continues
+        )
+        template = self._target.prefix + spec.prompt
+        self.prompt = Prompt(template, tokenizer, self._window, chat=spec.chat)
 
     def settings(self) -> settings.Settings:
         own = checkpoint.read_generation(self._spec.model)
-        return settings.resolve(own, self._spec.generation, self.config)
+        overrides = {**self._spec.generation, **self._target.generation}
+        return settings.resolve(own, overrides, self.config, continues=self._continues)
 
     def check(self, passes: Collection[Pass]) -> None:
         spec = self._spec
-        if set(passes) - {Pass.ENCODER, Pass.PROFILE}:
-            steps = self.settings().max_new_tokens
+        if ENCODER_PASSES.issuperset(passes):
+            return
+        if self.family.kind is Kind.ENCODER_ONLY:
+            raise JobError(
+                f"{spec.model.location} {self.family.why_no_text}. Ask only for scores of the "
+                "input, such as `ood`, `md_enc` and `rde_enc`, or use another model."
+            )
+        steps = self.settings().max_new_tokens
+        self._check_positions(spec.model.location, self.config, steps)
         if Pass.ENSEMBLE in passes:
             self._check_ensemble_size()
             for member in dict.fromkeys(spec.members):
@@ -53,23 +68,21 @@ class Blueprint:
         if Pass.SAMPLES in passes and spec.samples < 2:
             raise JobError(f"`bleuvar` compares at least 2 samples, not {spec.samples}.")
         needs_dropout = Pass.SAMPLES in passes or (Pass.ENSEMBLE in passes and not spec.members)
-        if needs_dropout and not checkpoint.has_dropout(self.config):
+        if needs_dropout and not self.family.dropout:
             raise JobError(
                 f"{spec.model.location} has a dropout rate of 0, so its dropout members and "
                 "samples would all be the same. Use `ensemble.members`, and leave `bleuvar` out."
             )
 
-    def _find_window(self, tokenizer: PreTrainedTokenizerBase) -> int:
-        asked, positions = self._spec.max_input_tokens, _positions(self.config)
-        if asked is None:
-            own = min(tokenizer.model_max_length, positions)
-            return own if own < _NO_LIMIT else _DEFAULT_WINDOW
-        if asked > positions:
+    def _check_positions(self, name: str, config: PreTrainedConfig, steps: int) -> None:
+        positions, window = families.positions(config), self._window
+        if (window + steps if self._continues else max(window, steps)) > positions:
             raise JobError(
-                f"`max_input_tokens` is {asked}, but {self._spec.model.location} reads at most "
-                f"{positions} tokens. Lower it."
+                f"{name} handles only {positions} tokens"
+                f"{', prompt and output together' if self._continues else ''}, but an input may "
+                f"have {window} and an output {steps}. "
+                "Lower `max_new_tokens` under `generation`, or `max_input_tokens` under `model`."
             )
-        return asked
 
     def _check_ensemble_size(self) -> None:
         spec = self._spec
@@ -82,21 +95,19 @@ class Blueprint:
             )
 
     def _check_member(self, member: Weights, steps: int) -> None:
-        config = checkpoint.read_config(member)
+        config, model = checkpoint.read_config(member), self._spec.model.location
+        family = families.identify(config, member)
+        if family.kind is not self.family.kind:
+            raise JobError(
+                f"The member {member.location} {family.why_no_text or f'is {family.kind}'}. "
+                f"Use members that are {self.family.kind}, as the model {model} is."
+            )
         if (
             config.vocab_size != self.config.vocab_size
             or checkpoint.read_tokenizer(member).get_vocab() != self.prompt.tokenizer.get_vocab()
         ):
             raise JobError(
-                f"The member {member.location} and the model {self._spec.model.location} have "
-                "different vocabularies. Use members that were trained with the model's tokenizer."
+                f"The member {member.location} and the model {model} have different "
+                "vocabularies. Use members that were trained with the model's tokenizer."
             )
-        if (positions := _positions(config)) < max(self._window, steps):
-            raise JobError(
-                f"The member {member.location} handles only {positions} tokens. "
-                "Set `max_input_tokens` and `max_new_tokens` to that or less."
-            )
-
-
-def _positions(config: PreTrainedConfig) -> int:
-    return getattr(config, "max_position_embeddings", _NO_LIMIT)
+        self._check_positions(f"The member {member.location}", config, steps)

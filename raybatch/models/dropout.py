@@ -27,10 +27,10 @@ class DropoutMasks(TorchFunctionMode):
     mode would draw from the global generator, and would turn LayerDrop on as well.
     """
 
-    def __init__(self, keys: Tensor, *, decoder: bool, first_position: int = 0) -> None:
+    def __init__(self, keys: Tensor, *, decoder: bool, first_position: int | Tensor = 0) -> None:
         super().__init__()
         self._keys = keys  # [inputs]
-        self._first_position = first_position
+        self._first_position = first_position  # of all inputs, or [inputs, 1] in int32
         # Layers are told apart by the order of their calls, which is the same in every pass.
         self._layer = 1 << 20 if decoder else 0
 

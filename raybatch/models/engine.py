@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from raybatch.errors import JobError
 from raybatch.models import batching, checkpoint
 from raybatch.models.batch import Batch, Searcher
-from raybatch.models.checks import Blueprint
+from raybatch.models.checks import ENCODER_PASSES, Blueprint
+from raybatch.models.decoder_only import DecoderOnly
+from raybatch.models.families import Kind
 from raybatch.models.gang import Gang, Spread
 from raybatch.models.network import Network
 from raybatch.models.prompt import Row
-from raybatch.models.reduction import Reducer
+from raybatch.models.seq2seq import Seq2Seq
 from raybatch.models.spec import EngineSpec, Precision, Weights
 from raybatch.passes import Pass, PassResult
 
@@ -23,6 +26,8 @@ __all__ = ["Engine", "Outcome", "Spread", "native_precision"]
 _OUT_OF_MEMORY = "out of memory, even alone; lower max_input_tokens, beams or max_new_tokens"
 _UNSOUND = "the model gave non-finite values, or the generation settings allow no output"
 _FOREIGN_TOKEN = "the tokenizer gave a token that the model does not have"
+_NO_TOKENS = "the tokenizer gave no token for this text"
+_NETWORKS = {Kind.SEQ2SEQ: Seq2Seq, Kind.DECODER_ONLY: DecoderOnly, Kind.ENCODER_ONLY: Network}
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Engine:
             for weights in self._members.values():
                 self._load(weights, decodes=True)
         if own := new - {Pass.ENSEMBLE}:
-            self._load(self._spec.model, decodes=bool(own - {Pass.ENCODER, Pass.PROFILE}))
+            self._load(self._spec.model, decodes=bool(own - ENCODER_PASSES))
         self._loaded |= new
 
     def run(
@@ -83,7 +88,11 @@ class Engine:
         rows = self._blueprint.prompt.fill(texts, self._spec.seed if permute else None)
         seconds = dict.fromkeys(passes, time.perf_counter() - start)
         vocabulary = self._blueprint.config.vocab_size
-        errors = {i: _FOREIGN_TOKEN for i, row in enumerate(rows) if max(row.ids) >= vocabulary}
+        errors = {
+            index: _FOREIGN_TOKEN if row.ids else _NO_TOKENS
+            for index, row in enumerate(rows)
+            if not row.ids or max(row.ids) >= vocabulary
+        }
         if errors:
             self._on_progress(len(errors))
         lengths = {i: len(row.ids) for i, row in enumerate(rows) if i not in errors}
@@ -103,7 +112,7 @@ class Engine:
                 parts.append(outcome.results)
                 seconds = {name: seconds[name] + outcome.seconds[name] for name in passes}
             self._on_progress(len(positions))
-        results = _select(parts, np.argsort(order)) if order else {}
+        results = select(parts, np.argsort(order)) if order else {}
         return Outcome(results, dict(sorted(errors.items())), seconds)
 
     @torch.inference_mode()
@@ -116,7 +125,7 @@ class Engine:
             results[name] = self._run_pass(batch, name)
             seconds[name] = batch.clock() - start
         errors = dict.fromkeys(np.flatnonzero(batch.unsound).tolist(), _UNSOUND)
-        return Outcome(_select([results], ~batch.unsound), errors, seconds)
+        return Outcome(select([results], ~batch.unsound), errors, seconds)
 
     def _run_pass(self, batch: Batch, name: Pass) -> PassResult:
         match name:
@@ -151,7 +160,26 @@ class Engine:
         held = self._networks.get(weights)
         if held is None or (decodes and not held.decodes):
             model = checkpoint.read_model(weights, getattr(torch, self._spec.precision))
-            self._networks[weights] = Network(model, self.device, decodes=decodes)
+            family = self._blueprint.family  # members are of the model's kind
+            network = _NETWORKS[family.kind](
+                model, self.device, decodes=decodes, plain=family.plain
+            )
+            if family.plain:
+                self._try_out(network)
+            self._networks[weights] = network
+
+    @torch.inference_mode()
+    def _try_out(self, network: Network) -> None:
+        """An architecture that we do not know may want more than token ids."""
+        (row,) = self._blueprint.prompt.fill(["Where is my parcel?"])
+        try:
+            network.encode([row.ids], all_layers=self._spec.pool_layers == "all")
+        except Exception as error:
+            raise JobError(
+                f"{self._spec.model.location} has the architecture "
+                f"{network.config.model_type!r}, which does not give one state for each token "
+                f"of a text ({error}). Use another model."
+            ) from error
 
     @property
     def _model(self) -> Network:
@@ -176,13 +204,11 @@ class Engine:
 
     @functools.cached_property
     def _searcher(self) -> Searcher:
-        settings, device = self._blueprint.settings(), self.device
-        beat = functools.partial(self._on_progress, 0)
-        tokenizer = self._blueprint.prompt.tokenizer
-        return Searcher(settings, Reducer(settings, device), tokenizer, device, beat)
+        blueprint, beat = self._blueprint, functools.partial(self._on_progress, 0)
+        return Searcher(blueprint.settings(), blueprint.prompt.tokenizer, self.device, beat)
 
 
-def _select(parts: list[dict[Pass, PassResult]], rows: np.ndarray) -> dict[Pass, PassResult]:
+def select(parts: list[dict[Pass, PassResult]], rows: np.ndarray) -> dict[Pass, PassResult]:
     """These rows of the parts, laid end to end."""
 
     def column(name: Pass, field: str) -> np.ndarray:

@@ -1,17 +1,16 @@
-"""A loaded model: its encoder over a batch of rows, and its decoder one step at a time."""
+"""A loaded model, and its encoder side over a batch of rows."""
 
 import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from raybatch.models import linear
-from raybatch.models.attention import BeamCache, additive_mask, ancestry_mask
 from raybatch.models.batching import ENCODER_TOKENS
 from raybatch.models.dropout import DropoutMasks
 from raybatch.models.search import Paths
@@ -20,41 +19,42 @@ from raybatch.models.settings import Settings
 
 @dataclass(frozen=True)
 class Encoding:
-    states: Tensor  # [inputs, positions, width], what the decoder attends to
+    states: Tensor  # [inputs, positions, width], the last layer's
     features: Tensor  # as `states`, what is pooled: they themselves, or the mean of all layers
-    is_token: Tensor  # [inputs, positions], false for padding
+    is_token: Tensor  # [inputs, positions], false for the padding on the right
     dropout_keys: Tensor | None  # [inputs], if dropout is on
+    caches: list[tuple[slice, Cache]]  # a decoder-only model's keys and values, by groups of rows
+
+
+class Decoding(Protocol):
+    """One network's decoder, part of the way through a batch."""
+
+    def step(self, beams: Paths, step: int) -> tuple[Tensor, Tensor]:
+        """The next token's logits and the features to pool, both [inputs * beams, ...]."""
+
+    def keep(self, inputs: Tensor) -> None:
+        """Go on with these of the current inputs, in this order."""
 
 
 class Network(nn.Module):
-    def __init__(self, model: PreTrainedModel, device: torch.device, *, decodes: bool) -> None:
+    """Any model's encoder side, called as transformers documents it. Subclasses also decode.
+
+    A `plain` model is one that we know nothing about. It may not mask all padding, so it gets
+    rows of one length at a time. It may read its layers' weights, so they are not packed.
+    """
+
+    cache_bytes_a_token: int  # while it decodes
+
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, *, decodes: bool, plain: bool
+    ) -> None:
         super().__init__()
         self.config, self.device, self.dtype = model.config, device, model.dtype
-        self.decodes = decodes
-        self.encoder = model.get_encoder()
-        if decodes:
-            self.decoder = model.get_decoder()
-            self.head: Any = model.get_output_embeddings()
-            if hasattr(model, "final_logits_bias"):
-                self.head.bias = nn.Parameter(
-                    model.get_buffer("final_logits_bias")[0].to(self.dtype)
-                )
-            # transformers renamed this argument within the versions that we support.
-            arguments = inspect.signature(self.decoder.forward).parameters
-            self.cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self.decodes, self._plain = decodes, plain
+        self._take_parts(model)
         self.to(device).eval().requires_grad_(False)
-        if linear.can_pack(device, self.dtype):
+        if linear.can_pack(device, self.dtype) and not plain:
             linear.pack_linear_layers(self)
-
-    @property
-    def decoder_layers(self) -> int:
-        return getattr(self.config, "num_decoder_layers", None) or self.config.decoder_layers
-
-    @property
-    def cache_bytes_a_token(self) -> int:
-        config = self.config
-        width = config.num_heads * config.d_kv if hasattr(config, "d_kv") else config.d_model
-        return 2 * self.decoder_layers * width * self.dtype.itemsize
 
     def encode(
         self,
@@ -64,77 +64,73 @@ class Network(nn.Module):
         all_layers: bool = False,
     ) -> Encoding:
         """Runs a few rows at a time, so that little of the work is padding."""
-        longest, padding = len(rows[0]), self.config.pad_token_id or 0
+        longest, padding = len(rows[0]), max(0, getattr(self.config, "pad_token_id", 0) or 0)
         ids = torch.tensor([row + [padding] * (longest - len(row)) for row in rows]).to(self.device)
         lengths = torch.tensor([len(row) for row in rows])
         is_token = (torch.arange(longest) < lengths[:, None]).to(self.device)
-        states = ids.new_zeros(*ids.shape, self.config.d_model, dtype=self.dtype)
-        features = torch.zeros_like(states) if all_layers else states
         keys = None if dropout_keys is None else dropout_keys.to(self.device)
-        start = 0
-        while start < len(rows):
-            length = len(rows[start])
-            group = slice(start, start + max(1, ENCODER_TOKENS[self.device.type] // length))
-            output = _forward(
-                self.encoder,
-                None if keys is None else DropoutMasks(keys[group], decoder=False),
-                input_ids=ids[group, :length].contiguous(),
-                attention_mask=additive_mask(is_token[group, None, None, :length], self.dtype),
-                output_hidden_states=all_layers,
-            )
-            states[group, :length] = output.last_hidden_state
+        caches = []
+        for group in self._groups(lengths.tolist()):
+            part = group, slice(len(rows[group.start]))
+            masks = None if keys is None else DropoutMasks(keys[group], decoder=False)
+            output, cache = self._read(ids[part].contiguous(), is_token[part], masks, all_layers)
+            if group.start == 0:
+                width = output.last_hidden_state.shape[-1]
+                states = ids.new_zeros(*ids.shape, width, dtype=self.dtype)
+                features = torch.zeros_like(states) if all_layers else states
+            states[part] = output.last_hidden_state
             if all_layers:
-                features[group, :length] = _features(output)
-            start = group.stop
-        return Encoding(states, features, is_token, keys)
+                features[part] = features_of(output)
+            if cache is not None:
+                caches.append((group, cache))
+        return Encoding(states, features, is_token, keys, caches)
 
-    def logits(self, states: Tensor) -> Tensor:
-        if getattr(self.config, "scale_decoder_outputs", False):
-            states = states * self.config.d_model**-0.5
-        return self.head(states)
+    def start(
+        self, encoding: Encoding, settings: Settings, *, all_layers: bool = False
+    ) -> Decoding:
+        raise TypeError(f"{self.config.name_or_path} does not decode.")
 
+    def _take_parts(self, model: PreTrainedModel) -> None:
+        """Hold the modules that will run, and let the others go."""
+        self.config.use_cache = False
+        if self.config.is_encoder_decoder:
+            self.encoder = model.get_encoder()
+        else:  # a checkpoint's own code may offer it only with a head
+            self.encoder = model.base_model if model.get_output_embeddings() else model
 
-class Decoding:
-    """One network's decoder, part of the way through a batch."""
-
-    def __init__(
-        self, network: Network, encoding: Encoding, settings: Settings, *, all_layers: bool = False
-    ) -> None:
-        self._network, self._all_layers = network, all_layers
-        self._encoder_states, self._dropout_keys = encoding.states, encoding.dropout_keys
-        self._encoder_mask = additive_mask(encoding.is_token[:, None, None], network.dtype)
-        self._cache = BeamCache(network.decoder_layers, settings.num_beams, settings.max_new_tokens)
-
-    def step(self, beams: Paths, step: int) -> tuple[Tensor, Tensor]:
-        """The next token's logits and the features to pool, both [inputs * beams, ...]."""
-        network, keys = self._network, self._dropout_keys
-        output = _forward(
-            network.decoder,
-            None if keys is None else DropoutMasks(keys, decoder=True, first_position=step),
-            input_ids=beams.tokens[..., step].reshape(-1, 1),
-            attention_mask=ancestry_mask(beams.slots[..., : step + 1], network.dtype),
-            encoder_hidden_states=self._encoder_states,
-            encoder_attention_mask=self._encoder_mask,
-            output_hidden_states=self._all_layers,
-            use_cache=True,
-            **{network.cache_argument: self._cache},
+    def _read(
+        self, ids: Tensor, is_token: Tensor, masks: DropoutMasks | None, all_layers: bool
+    ) -> tuple[Any, Cache | None]:
+        """The model's output for a group of rows, and what a decoder will need of its cache."""
+        output = self.encoder(
+            input_ids=ids,
+            attention_mask=is_token.long(),
+            output_hidden_states=all_layers,
+            return_dict=True,
         )
-        return network.logits(output.last_hidden_state[:, 0]), _features(output)[:, 0]
+        return output, None
 
-    def keep(self, inputs: Tensor) -> None:
-        self._cache.keep(inputs)
-        self._encoder_mask = self._encoder_mask[inputs]
-        # Only the shape of these states matters now: their keys and values are in the cache.
-        self._encoder_states = self._encoder_states[: len(inputs)]
-        if self._dropout_keys is not None:
-            self._dropout_keys = self._dropout_keys[inputs]
+    def _groups(self, lengths: list[int]) -> Iterator[slice]:
+        start = 0
+        while start < len(lengths):
+            length = lengths[start]
+            group = lengths[start : start + max(1, ENCODER_TOKENS[self.device.type] // length)]
+            size = group.count(length) if self._plain else len(group)
+            yield slice(start, start + size)
+            start += size
 
 
-def _forward(stack: nn.Module, masks: DropoutMasks | None, **arguments: Any) -> Any:
+def forward(stack: nn.Module, masks: DropoutMasks | None, **arguments: Any) -> Any:
+    """Call one of transformers' stacks that attends through a function of ours."""
     with masks or contextlib.nullcontext():
         return stack(**arguments, dropout_masks=masks, output_attentions=False, return_dict=True)
 
 
-def _features(output: Any) -> Tensor:
+def cache_argument(stack: nn.Module) -> str:
+    """transformers renamed this argument within the versions that we support."""
+    return "cache" if "cache" in inspect.signature(stack.forward).parameters else "past_key_values"
+
+
+def features_of(output: Any) -> Tensor:
     layers = output.hidden_states
     return torch.stack(layers).mean(0) if layers else output.last_hidden_state

@@ -8,6 +8,7 @@ from typing import cast
 from transformers import PreTrainedTokenizerBase
 
 from raybatch.errors import JobError
+from raybatch.models.chat import Chat
 
 PLACEHOLDER = "{text}"
 _CHARACTERS_A_TOKEN = 8  # generous, so that the first piece of a long text usually fills the window
@@ -27,7 +28,9 @@ class Prompt:
     ids of the prompt's parts and of the text, so that only the text is touched.
     """
 
-    def __init__(self, template: str, tokenizer: PreTrainedTokenizerBase, window: int) -> None:
+    def __init__(
+        self, template: str, tokenizer: PreTrainedTokenizerBase, window: int, *, chat: bool = False
+    ) -> None:
         self.tokenizer, self._window = tokenizer, window
         self._parts = template.split(PLACEHOLDER)
         if len(self._parts) == 1:
@@ -36,6 +39,10 @@ class Prompt:
             )
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special = (added | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}
+        self._chat = Chat.around(self._parts, tokenizer) if chat else None
+        if self._chat:
+            self._parts = self._chat.parts
+            self._special |= self._chat.control_tokens - {tokenizer.unk_token_id}
         self._part_ids = self._tokenise_parts()
         fixed = [token for ids in self._part_ids for token in ids]
         self._special_count = self._count_special(fixed)
@@ -47,10 +54,11 @@ class Prompt:
             )
 
     def fill(self, texts: Sequence[str], permute_seed: int | None = None) -> list[Row]:
-        texts = [self._enough_of(text) for text in texts]
+        texts = [self._enough_of(self._chat.trim(text) if self._chat else text) for text in texts]
         if permute_seed is not None or not texts:
             return [self._assemble(text, permute_seed) for text in texts]
-        whole = self.tokenizer([text.join(self._parts) for text in texts], verbose=False)
+        filled = [text.join(self._parts) for text in texts]
+        whole = self.tokenizer(filled, add_special_tokens=not self._chat, verbose=False)
         return [
             Row(ids, truncated=False) if self._is_ordinary(text, ids) else self._assemble(text)
             for text, ids in zip(texts, whole["input_ids"], strict=True)
@@ -87,6 +95,8 @@ class Prompt:
         # A space before the text belongs to the text's first subword.
         first, *others = [part.removesuffix(" ") for part in self._parts[:-1]] + self._parts[-1:]
         parts = [self._encode(first), *(self._continue("a", part) for part in others)]
+        if self._chat:  # a chat template writes those tokens itself
+            return parts
         bare, wrapped = self._encode("a"), self.tokenizer.encode("a")
         start = wrapped.index(bare[0])
         parts[0] = wrapped[:start] + parts[0]
@@ -106,15 +116,20 @@ class Prompt:
         )
 
     def _spell_out_special(self, ids: list[int]) -> list[int]:
-        """T5's vocabulary holds `</s>` as a subword too, which `split_special_tokens` misses."""
+        """`split_special_tokens` misses a chat's `<think>`, and T5's `</s>`, a subword too."""
         spelled: list[int] = []
         for token in ids:
             if token in self._special:
-                characters = self.tokenizer.convert_ids_to_tokens(token)
-                spelled += [cast(int, self.tokenizer.convert_tokens_to_ids(c)) for c in characters]
+                for character in self.tokenizer.convert_ids_to_tokens(token):
+                    spelled += self._spell(character)
             else:
                 spelled.append(token)
         return spelled
+
+    def _spell(self, character: str) -> list[int]:
+        if "!" <= character <= "~":  # its own token in any vocabulary; encoding may add a space
+            return [cast(int, self.tokenizer.convert_tokens_to_ids(character))]
+        return self._encode(character, as_text=True)
 
     def _count_special(self, ids: list[int]) -> int:
         return sum(token in self._special for token in ids)

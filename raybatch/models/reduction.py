@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from raybatch.models.penalties import penalties
+from raybatch.models.penalties import Penalties
 from raybatch.models.search import Candidates
 from raybatch.models.settings import Settings
 
@@ -27,9 +27,10 @@ _BLOCK = 64
 
 
 class Reducer:
-    def __init__(self, settings: Settings, device: torch.device) -> None:
+    def __init__(self, settings: Settings, start: int, device: torch.device) -> None:
+        """`start` is how many tokens of a prefix were given, as in `Paths`."""
         self._settings = settings
-        self._penalties = list(penalties(settings, device))
+        self._penalties = Penalties(settings, start, device)
         self._chunk_values = _CHUNK_VALUES[device.type]
 
     def of_model(self, logits: Tensor, prefixes: Tensor) -> Candidates:
@@ -74,8 +75,7 @@ class Reducer:
         return Candidates(score, token, torch.cat([together, of_step, members], -1))
 
     def _choose(self, scores: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
-        for penalty in self._penalties:
-            scores = penalty(prefixes, scores)
+        scores = self._penalties.apply(prefixes, scores)
         return top_k(scores, min(self._settings.candidates, scores.shape[1]))
 
     def _chunks(self, rows: int, values_a_row: int) -> Iterator[slice]:

@@ -28,11 +28,20 @@ class Paths:
     """A few hypotheses for each input. An empty place has the score -inf."""
 
     score: Tensor  # [inputs, paths]
-    tokens: Tensor  # [inputs, paths, 1 + max_new_tokens], from the start token on
+    tokens: Tensor  # [inputs, paths, start + max_new_tokens]
     slots: Tensor  # [inputs, paths, max_new_tokens], the beam that held the path at each step
     steps: Tensor  # [inputs, paths], tokens generated
     length: Tensor  # [inputs, paths], those of them that were not forced
     statistics: Tensor  # [inputs, paths, statistics], float64, summed over those
+
+    @property
+    def start(self) -> int:
+        """How many of `tokens` were given: a start token, or a prompt padded on the left."""
+        return self.tokens.shape[-1] - self.slots.shape[-1]
+
+    def prefixes(self, step: int) -> Tensor:
+        """The tokens that precede this step, [inputs * paths, start + step]."""
+        return self.tokens[..., : self.start + step].flatten(0, 1)
 
     def __getitem__(self, index: Tensor | slice | tuple[Tensor | slice, ...]) -> Self:
         return type(self)(*(field[index] for field in vars(self).values()))
@@ -59,20 +68,23 @@ class Source(Protocol):
 
 
 def beam_search(
-    source: Source, inputs: int, settings: Settings, device: torch.device, beat: Callable[[], None]
+    source: Source,
+    starts: Tensor,  # [inputs, start], the tokens that every hypothesis follows
+    settings: Settings,
+    beat: Callable[[], None],
 ) -> Paths:
     """Each input's finished hypotheses, best first. Non-finite statistics leave an input none."""
-    width = settings.num_beams
+    width, device = settings.num_beams, starts.device
     ends = torch.tensor(settings.eos_token_id, dtype=torch.long, device=device)
-    finished, beams = (_empty(inputs, source.statistics, settings, device) for _ in range(2))
+    finished, beams = (_empty(starts, source.statistics, settings) for _ in range(2))
     beams.score[:, 0] = 0
-    live = torch.arange(inputs, device=device)
+    live = torch.arange(len(starts), device=device)
 
     for step in range(settings.max_new_tokens):
         beams.slots[..., step] = torch.arange(width, device=device)
         candidates = source.propose(beams, step)
         paths = _extend(beams, candidates, step, settings)
-        ended = torch.isin(paths.tokens[..., step + 1], ends) | (
+        ended = torch.isin(paths.tokens[..., paths.start + step], ends) | (
             step + 1 == settings.max_new_tokens
         )
         beams = _only(paths, ~ended).best(width)
@@ -95,13 +107,14 @@ def beam_search(
     return finished
 
 
-def _empty(inputs: int, statistics: int, settings: Settings, device: torch.device) -> Paths:
+def _empty(starts: Tensor, statistics: int, settings: Settings) -> Paths:
     def filled(value: float, *shape: int, dtype: torch.dtype = torch.long) -> Tensor:
-        return torch.full((inputs, settings.num_beams, *shape), value, dtype=dtype, device=device)
+        return starts.new_full((len(starts), settings.num_beams, *shape), value, dtype=dtype)
 
+    given = starts[:, None].expand(-1, settings.num_beams, -1)
     return Paths(
         score=filled(-torch.inf, dtype=torch.float32),
-        tokens=filled(settings.decoder_start_token_id, 1 + settings.max_new_tokens),
+        tokens=torch.cat([given, filled(0, settings.max_new_tokens)], dim=-1),
         slots=filled(0, settings.max_new_tokens),
         steps=filled(0),
         length=filled(0),
@@ -115,7 +128,7 @@ def _extend(beams: Paths, candidates: Candidates, step: int, settings: Settings)
     scores = (beams.score.view(-1, 1) + candidates.score).view(inputs, -1)
     rows, chosen = _top(scores, settings.candidates)
     paths = replace(beams[rows, chosen // each], score=scores[rows, chosen])
-    paths.tokens[..., step + 1] = candidates.token.view(inputs, -1)[rows, chosen]
+    paths.tokens[..., paths.start + step] = candidates.token.view(inputs, -1)[rows, chosen]
     paths.steps.add_(1)
     if not settings.is_forced(step):
         paths.length.add_(1)

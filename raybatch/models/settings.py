@@ -23,17 +23,24 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "watermarking_config")),
     **dict.fromkeys(("max_time", "stop_strings")),
 }
+_NOT_AFTER_A_PROMPT = {
+    "max_length": "Set `max_new_tokens` in its place.",
+    "decoder_start_token_id": "Remove it.",
+    "forced_bos_token_id": "End the prompt with that token instead.",
+}
 
 
 @dataclass(frozen=True)
 class Settings:
     """Named as in `GenerationConfig`, with its defaults."""
 
-    decoder_start_token_id: int
+    vocabulary: int  # the model's size
+    decoder_start_token_id: int | None  # None if the output continues the prompt
     max_new_tokens: int
     eos_token_id: tuple[int, ...] = ()
     num_beams: int = 1
     min_new_tokens: int = 0
+    min_length: int = 0  # of prompt and output together, where the one continues the other
     length_penalty: float = 1.0
     early_stopping: bool | str = False
     repetition_penalty: float = 1.0
@@ -58,29 +65,27 @@ class Settings:
         return first or (step == self.max_new_tokens - 1 and self.forced_eos_token_id is not None)
 
 
-def check_overrides(overrides: Mapping[str, Any], config: PreTrainedConfig) -> None:
-    """Refuse a job's setting that is unknown, unsupported or of the wrong kind."""
-    rules = _rules(config.vocab_size)
-    for name, value in overrides.items():
-        if name in rules:
-            accepts, wanted = rules[name]
-            if value is not None and not accepts(value):
-                raise JobError(f"The generation setting `{name}` must be {wanted}, not {value!r}.")
-        elif name not in GenerationConfig().to_dict():
-            nearest = difflib.get_close_matches(name, rules, n=1, cutoff=0)[0]
-            raise JobError(f"Unknown generation setting `{name}`. Did you mean `{nearest}`?")
-        elif value not in (None, _UNSUPPORTED.get(name)):
-            raise JobError(
-                f"The generation setting `{name}` is not supported: raybatch's own beam search "
-                "does not read it. Remove it."
-            )
+def check_names(overrides: Mapping[str, Any]) -> None:
+    """A name that transformers does not know is a slip, whether or not the job decodes."""
+    for name in overrides.keys() - _rules(0).keys() - GenerationConfig().to_dict().keys():
+        nearest = difflib.get_close_matches(name, _rules(0), n=1, cutoff=0)[0]
+        raise JobError(f"Unknown generation setting `{name}`. Did you mean `{nearest}`?")
 
 
 def resolve(
-    own: Mapping[str, Any], overrides: Mapping[str, Any], config: PreTrainedConfig
+    own: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    config: PreTrainedConfig,
+    *,
+    continues: bool,
 ) -> Settings:
-    """An override of None unsets the checkpoint's `own` value."""
-    given = {name: value for name, value in {**own, **overrides}.items() if value is not None}
+    """An override of None unsets the checkpoint's `own` value.
+
+    Most chat models ship with sampling on. Scores are those of the search, so that is ignored.
+    """
+    _check_overrides(overrides, config)
+    merged = {**own, "do_sample": None, **overrides}
+    given = {name: value for name, value in merged.items() if value is not None}
     for name, neutral in _UNSUPPORTED.items():
         if given.get(name, neutral) != neutral:
             raise JobError(
@@ -89,31 +94,64 @@ def resolve(
             )
     ends = given.get("eos_token_id", [])
     given["eos_token_id"] = (ends,) if isinstance(ends, int) else tuple(ends)
-    given.setdefault("decoder_start_token_id", given.get("bos_token_id"))
-    # `max_length` and `min_length` count the start token.
-    given.setdefault("max_new_tokens", given.get("max_length", _DEFAULT_NEW_TOKENS + 1) - 1)
-    given.setdefault("min_new_tokens", given.get("min_length", 1) - 1)
+    given["vocabulary"] = config.vocab_size
+    given |= _after_prompt(given, overrides, config) if continues else _after_token(given, config)
     settings = Settings(**{name: given[name] for name in given.keys() & Settings.__annotations__})
-    _check_together(settings, config)
+    if all(settings.is_forced(step) for step in range(settings.max_new_tokens)):
+        raise JobError(
+            f"With `max_new_tokens: {settings.max_new_tokens}` every token is forced, so none is "
+            "scored. Raise it."
+        )
     return settings
 
 
-def _check_together(settings: Settings, config: PreTrainedConfig) -> None:
-    steps = settings.max_new_tokens
-    if settings.decoder_start_token_id is None:
+def _after_token(given: Mapping[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
+    """The start and lengths of a decoder of its own. `max_length` and `min_length` count both."""
+    start = given.get("decoder_start_token_id", given.get("bos_token_id"))
+    if start is None:
         raise JobError(
             f"{config.name_or_path} names no first token for its decoder. "
             "Set `decoder_start_token_id` under `generation`."
         )
-    if steps > (positions := getattr(config, "max_position_embeddings", steps)):
-        raise JobError(
-            f"{config.name_or_path} can write {positions} tokens, not {steps}. "
-            "Lower `max_new_tokens` under `generation`."
-        )
-    if all(settings.is_forced(step) for step in range(steps)):
-        raise JobError(
-            f"With `max_new_tokens: {steps}` every token is forced, so none is scored. Raise it."
-        )
+    longest = given.get("max_length", 1 + _DEFAULT_NEW_TOKENS)
+    return {
+        "decoder_start_token_id": start,
+        "max_new_tokens": given.get("max_new_tokens", longest - 1),
+        "min_new_tokens": given.get("min_new_tokens", given.get("min_length", 1) - 1),
+        "min_length": 0,
+    }
+
+
+def _after_prompt(
+    given: Mapping[str, Any], overrides: Mapping[str, Any], config: PreTrainedConfig
+) -> dict[str, Any]:
+    """The same where the output continues the prompt."""
+    for name, remedy in _NOT_AFTER_A_PROMPT.items():
+        if overrides.get(name) is not None:
+            raise JobError(
+                f"{config.name_or_path} continues its prompt, so it takes no `{name}`. {remedy}"
+            )
+    return {
+        "decoder_start_token_id": None,
+        "forced_bos_token_id": None,
+        "max_new_tokens": given.get("max_new_tokens", _DEFAULT_NEW_TOKENS),
+        "min_length": 0 if "min_new_tokens" in given else given.get("min_length", 0),
+    }
+
+
+def _check_overrides(overrides: Mapping[str, Any], config: PreTrainedConfig) -> None:
+    """Refuse a job's setting that is unsupported or of the wrong kind."""
+    rules = _rules(config.vocab_size)
+    for name, value in overrides.items():
+        if name in rules:
+            accepts, wanted = rules[name]
+            if value is not None and not accepts(value):
+                raise JobError(f"The generation setting `{name}` must be {wanted}, not {value!r}.")
+        elif value not in (None, _UNSUPPORTED.get(name)):
+            raise JobError(
+                f"The generation setting `{name}` is not supported: raybatch's own beam search "
+                "does not read it. Remove it."
+            )
 
 
 def _rules(vocabulary: int) -> dict[str, tuple[Callable[[Any], bool], str]]:

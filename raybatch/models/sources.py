@@ -28,7 +28,7 @@ class ModelSource:
             self._live = torch.arange(inputs, device=features.device)
             self._features = features.new_empty(inputs, steps, width, features.shape[-1])
         self._features[self._live, step] = features.unflatten(0, (inputs, width))
-        return self._reducer.of_model(logits, _prefixes(beams, step))
+        return self._reducer.of_model(logits, beams.prefixes(step))
 
     def keep(self, inputs: Tensor) -> None:
         self._decoding.keep(inputs)
@@ -49,7 +49,7 @@ class EnsembleSource:
 
     def propose(self, beams: Paths, step: int) -> Candidates:
         logits = [decoding.step(beams, step)[0] for decoding in self._decodings]
-        prefixes, sums = _prefixes(beams, step), beams.statistics.flatten(0, 1)
+        prefixes, sums = beams.prefixes(step), beams.statistics.flatten(0, 1)
         gang = self._gang
         if gang is None:
             return self._reducer.of_members(logits, prefixes, sums)
@@ -61,7 +61,3 @@ class EnsembleSource:
     def keep(self, inputs: Tensor) -> None:
         for decoding in self._decodings:
             decoding.keep(inputs)
-
-
-def _prefixes(beams: Paths, step: int) -> Tensor:
-    return beams.tokens[..., : step + 1].flatten(0, 1)

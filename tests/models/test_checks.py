@@ -1,38 +1,22 @@
 import json
-import re
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import GPT2Config
 
-from raybatch.errors import JobError
 from raybatch.models.checks import check
 from raybatch.models.engine import Engine
 from raybatch.passes import Pass
-from tests.models.reference import spec_of
+from tests.models.reference import PASSES, spec_of
+from tests.models.refusals import edit, refused
 from tests.tiny import save_tiny
-
-
-def refused(*words):
-    return pytest.raises(JobError, match="(?s)" + ".*".join(re.escape(str(w)) for w in words))
-
-
-def edit(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def test_the_check_needs_no_weights_but_loading_does(tmp_path):
     spec = spec_of(save_tiny(tmp_path), dropout_members=2)
     (tmp_path / "model.safetensors").unlink()
-    check(spec, set(Pass))
+    check(spec, set(PASSES))
     with refused("weights", tmp_path):
         Engine(spec).load({Pass.ENCODER})
-
-
-def test_another_architecture_is_refused_by_name(tmp_path):
-    GPT2Config().save_pretrained(tmp_path)
-    with refused("'gpt2'", "t5"):
-        check(spec_of(str(tmp_path)), {Pass.ENCODER})
 
 
 @pytest.mark.parametrize("family", ["t5", "bart", "mbart", "marian", "pegasus", "m2m_100"])
@@ -90,7 +74,7 @@ def test_a_dropout_rate_of_zero_is_refused(checkpoint, family, rate, one_pass):
         ({"num_beams": 0}, ["`num_beams`", "from 1"]),
         ({"length_penalty": "long"}, ["`length_penalty`", "a number"]),
         ({"bad_words_ids": [[5000]]}, ["`bad_words_ids`", "below 160"]),
-        ({"max_new_tokens": 129}, ["128 tokens", "`max_new_tokens`"]),
+        ({"max_new_tokens": 129}, ["128 tokens", "129", "`max_new_tokens`"]),
         ({"max_new_tokens": 1}, ["every token is forced"]),
     ],
 )
@@ -99,13 +83,31 @@ def test_a_wrong_generation_setting_is_refused_by_name(checkpoint, generation, w
         check(spec_of(checkpoint("bart"), generation), {Pass.DECODER})
 
 
-def test_a_checkpoint_that_samples_is_refused_only_where_it_would(tmp_path):
+def test_a_checkpoints_unsupported_setting_is_refused_only_where_it_would_count(tmp_path):
     folder = save_tiny(tmp_path)
-    edit(tmp_path / "generation_config.json", do_sample=True, temperature=0.7)
+    edit(tmp_path / "generation_config.json", encoder_no_repeat_ngram_size=3)
     check(spec_of(folder), {Pass.ENCODER})
-    check(spec_of(folder, {"do_sample": False}), {Pass.DECODER})
-    with refused(folder, "do_sample"):
+    check(spec_of(folder, {"encoder_no_repeat_ngram_size": None}), {Pass.DECODER})
+    with refused(folder, "encoder_no_repeat_ngram_size"):
         check(spec_of(folder), {Pass.DECODER})
+
+
+@pytest.mark.parametrize("family", ["bart", "gpt2", "bert"])
+def test_a_job_that_only_encodes_minds_no_setting_but_a_misspelt_one(checkpoint, family):
+    hopeless = {"max_new_tokens": 5000, "do_sample": True, "bad_words_ids": [[5000]]}
+    check(spec_of(checkpoint(family), hopeless), {Pass.ENCODER, Pass.PROFILE})
+    with refused("`num_beams`"):
+        check(spec_of(checkpoint(family), {"num_beam": 2}), {Pass.ENCODER})
+
+
+@pytest.mark.parametrize(
+    ("family", "member", "words"),
+    [("t5", "gpt2", ["decoder-only", "sequence-to-sequence"]), ("gpt2", "bert", ["an encoder"])],
+)
+def test_members_of_another_kind_are_refused_by_name(checkpoint, family, member, words):
+    members = [checkpoint(family), checkpoint(member)]
+    with refused(members[1], *words):
+        check(spec_of(members[0], members=members), {Pass.ENSEMBLE})
 
 
 def test_a_window_that_cannot_work_is_refused(checkpoint):

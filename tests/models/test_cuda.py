@@ -4,23 +4,29 @@ import torch
 
 from raybatch.models.engine import Engine
 from raybatch.passes import Pass
-from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
+from tests.models.reference import BEAMS, PASSES, TEXTS, assert_same, run, spec_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PENALISED = BEAMS | {"no_repeat_ngram_size": 2, "min_length": 3, "suppress_tokens": [40]}
 
 
-@pytest.mark.parametrize("family", ["t5", "bart"])
-@pytest.mark.parametrize("one_pass", list(Pass))
+@pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
+@pytest.mark.parametrize("one_pass", PASSES)
 def test_a_gpu_gives_the_cpus_results(checkpoint, family, one_pass):
     spec = spec_of(checkpoint(family, 2), PENALISED, dropout_members=2, samples=2)
     assert_same(run(spec, one_pass, device="cuda"), run(spec, one_pass), tolerance=1e-3)
 
 
-@pytest.mark.parametrize("family", ["t5", "bart"])
+@pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
 def test_bfloat16_on_a_gpu_is_close_to_float32(checkpoint, family):
     spec = spec_of(checkpoint(family), dropout_members=2, samples=2, precision="bfloat16")
-    outcome = Engine(spec, "cuda").run(TEXTS, set(Pass))
+    outcome = Engine(spec, "cuda").run(TEXTS, set(PASSES))
     assert outcome.errors == {}
     expected = run(spec_of(checkpoint(family)), Pass.ENCODER).embedding
     np.testing.assert_allclose(outcome.results[Pass.ENCODER].embedding, expected, atol=0.1)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_shared_heads_and_sliding_windows_on_a_gpu_give_the_cpus_results(checkpoint, family):
+    spec = spec_of(checkpoint(family), PENALISED)
+    assert_same(run(spec, Pass.DECODER, device="cuda"), run(spec, Pass.DECODER), tolerance=1e-3)

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from raybatch.models.attention import additive_mask
+from raybatch.models.causal_attention import Places
 from raybatch.models.checkpoint import read_model
 from raybatch.models.dropout import DropoutMasks, row_keys
 from raybatch.models.spec import Weights
@@ -31,6 +32,10 @@ def test_masks_drop_at_the_rate_and_are_independent_of_each_other():
         ("bart", {}),
         ("bart", {"dropout": 0.0, "attention_dropout": 0.3}),
         ("bart", {"dropout": 0.0, "activation_dropout": 0.3}),
+        ("gpt2", {"embd_pdrop": 0.0, "resid_pdrop": 0.0}),
+        ("gpt_neox", {"hidden_dropout": 0.2}),
+        ("llama", {"attention_dropout": 0.3}),
+        ("phi3", {"resid_pdrop": 0.2}),
     ],
 )
 def test_dropout_members_differ_and_the_seed_settles_how(checkpoint, family, rates):
@@ -53,6 +58,12 @@ def whole_sequence_log_probability(folder, text, tokens, member):
     model = read_model(Weights(folder), torch.float32).requires_grad_(False)
     ids = reference.plain(folder)[1](text)["input_ids"]
     keys, steps = row_keys([ids], 0, "member", member), len(tokens) - 1
+    if not model.config.is_encoder_decoder:
+        fed = torch.tensor([ids + tokens[1:-1]])
+        places = Places(*[torch.arange(fed.shape[1])[None]] * 2)
+        with DropoutMasks(keys, decoder=False) as masks:
+            logits = model(fed, dropout_masks=masks, places=places, use_cache=False).logits
+        return logits[0, -steps:].log_softmax(-1)[range(steps), tokens[1:]].sum().item()
     everything = torch.zeros(1, 1, 1, len(ids))
     with DropoutMasks(keys, decoder=False) as masks:
         encoded = model.get_encoder()(torch.tensor([ids]), everything, dropout_masks=masks)
@@ -70,7 +81,10 @@ def whole_sequence_log_probability(folder, text, tokens, member):
     return logits[0].log_softmax(-1)[range(steps), tokens[1:]].sum().item()
 
 
-@pytest.mark.parametrize(("family", "rates"), [("t5", {}), ("bart", {"attention_dropout": 0.2})])
+@pytest.mark.parametrize(
+    ("family", "rates"),
+    [("t5", {}), ("gpt2", {}), *((name, {"attention_dropout": 0.2}) for name in ("bart", "qwen3"))],
+)
 def test_a_dropout_member_is_one_model_with_its_own_cache(checkpoint, family, rates):
     folder = checkpoint(family, **rates)
     # Only letters can be written, and never the end, so the output spells its own tokens.
@@ -89,9 +103,12 @@ def test_a_dropout_member_is_one_model_with_its_own_cache(checkpoint, family, ra
         np.testing.assert_allclose(beam.member_log_probability[row, 0], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("family", "rate"), [("t5", "dropout_rate"), ("bart", "dropout")])
+@pytest.mark.parametrize(
+    ("family", "rate"),
+    [("t5", "dropout_rate"), ("bart", "dropout"), ("llama", "attention_dropout")],
+)
 def test_samples_vary_with_dropout_and_are_the_models_output_without(checkpoint, family, rate):
-    varied = run(spec_of(checkpoint(family), samples=4), Pass.SAMPLES).outputs
+    varied = run(spec_of(checkpoint(family, **{rate: 0.1}), samples=4), Pass.SAMPLES).outputs
     assert varied.shape == (len(TEXTS), 4)
     assert np.mean([len(set(row)) for row in varied]) > 2
 

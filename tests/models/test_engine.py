@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from raybatch.models import batching
 from raybatch.models import checkpoint as files
 from raybatch.models.engine import Engine, native_precision
-from raybatch.models.network import Decoding, Network
+from raybatch.models.network import Network
+from raybatch.models.seq2seq import Decoding
 from raybatch.passes import RESULT_TYPES, Pass
-from tests.models.reference import TEXTS, assert_same, run, spec_of
+from tests.models.reference import PASSES, TEXTS, assert_same, run, spec_of
 from tests.tiny import TOKENS, save_tiny
 
 SINGLE = {Pass.ENCODER, Pass.DECODER}
@@ -41,7 +42,7 @@ def test_each_checkpoint_is_loaded_once_and_only_when_needed(checkpoint):
         assert read.call_count == 0
         engine.load({Pass.DECODER})
         assert read.call_count == 1
-        engine.run(TEXTS[:1], set(Pass))
+        engine.run(TEXTS[:1], set(PASSES))
         assert [call.args[0].location for call in read.call_args_list] == members[::-1]
 
 
@@ -56,9 +57,9 @@ def test_progress_counts_each_row_once_and_beats_at_every_step(checkpoint):
 
 def test_results_survive_the_store_and_no_texts_give_none(checkpoint):
     engine = Engine(spec_of(checkpoint(), dropout_members=2, samples=2))
-    for name, result in engine.run(TEXTS, set(Pass)).results.items():
+    for name, result in engine.run(TEXTS, set(PASSES)).results.items():
         assert_same(RESULT_TYPES[name].from_table(result.to_table()), result, tolerance=0)
-    nothing = engine.run([], set(Pass))
+    nothing = engine.run([], set(PASSES))
     assert (nothing.results, nothing.errors) == ({}, {})
 
 
@@ -77,13 +78,13 @@ def test_permuted_rows_keep_their_length_and_change_their_states(checkpoint):
 
 def test_small_budgets_change_no_result(checkpoint, monkeypatch):
     spec = spec_of(checkpoint(), dropout_members=2, pool_layers="all", samples=2)
-    expected = Engine(spec).run(TEXTS, set(Pass)).results
+    expected = Engine(spec).run(TEXTS, set(PASSES)).results
     monkeypatch.setitem(batching.ENCODER_TOKENS, "cpu", 24)
     monkeypatch.setattr(batching, "_CPU_CACHE_BYTES", 250_000)
     progress = []
-    actual = Engine(spec, on_progress=progress.append).run(TEXTS, set(Pass)).results
+    actual = Engine(spec, on_progress=progress.append).run(TEXTS, set(PASSES)).results
     assert [rows for rows in progress if rows] == [3, 4]
-    for name in Pass:
+    for name in PASSES:
         assert_same(actual[name], expected[name])
 
 
@@ -118,7 +119,7 @@ def test_any_other_exception_propagates(checkpoint):
         Engine(spec_of(checkpoint())).run(TEXTS, SINGLE)
 
 
-@pytest.mark.parametrize("passes", [*([name] for name in Pass), list(Pass)], ids="+".join)
+@pytest.mark.parametrize("passes", [*([name] for name in PASSES), PASSES], ids="+".join)
 def test_a_row_with_non_finite_values_fails_alone(tmp_path, passes):
     spec = spec_of(save_tiny(tmp_path, "bart", tie_word_embeddings=False), dropout_members=2)
     expected = Engine(spec).run(TEXTS, passes).results
@@ -142,13 +143,27 @@ def test_a_token_beyond_the_models_vocabulary_fails_its_row(checkpoint):
     assert list(engine.run(["old", "novel"], SINGLE).errors) == [1]
 
 
-@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_a_text_that_gives_no_token_fails_its_row(checkpoint):
+    outcome = Engine(spec_of(checkpoint("gpt2"))).run(["", "x"], SINGLE)
+    assert outcome.errors == {0: "the tokenizer gave no token for this text"}
+    assert outcome.results[Pass.DECODER].n_tokens.tolist() == [1]
+
+
+def test_each_pass_is_timed_as_if_it_ran_alone(checkpoint, monkeypatch):
+    engine = Engine(spec_of(checkpoint()))
+    with spy(Network, "encode") as encode, spy(Decoding, "step") as step:
+        monkeypatch.setattr("time.perf_counter", lambda: 100 * encode.call_count + step.call_count)
+        seconds = engine.run(TEXTS, SINGLE | {Pass.PROFILE}).seconds
+    assert seconds == {Pass.ENCODER: 100, Pass.PROFILE: 100, Pass.DECODER: 100 + step.call_count}
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
 def test_bfloat16_is_finite_and_close_to_float32(checkpoint, family):
     specs = [
         spec_of(checkpoint(family), dropout_members=2, samples=2, precision=precision)
         for precision in ("bfloat16", "float32")
     ]
-    half, full = (Engine(spec).run(TEXTS, set(Pass)) for spec in specs)
+    half, full = (Engine(spec).run(TEXTS, set(PASSES)) for spec in specs)
     assert half.errors == {}
     assert np.isfinite(half.results[Pass.ENSEMBLE].pairwise_divergence).all()
     assert half.results[Pass.DECODER].embedding.dtype == np.float32

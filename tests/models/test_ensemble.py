@@ -23,8 +23,11 @@ class MeanOfMembers(LogitsProcessor):
         each = []
         for member in self.members:
             model, tokenizer = reference.plain(member)
-            inputs = tokenizer([self.text] * len(prefixes), return_tensors="pt")
-            each.append(model(**inputs, decoder_input_ids=prefixes).logits[:, -1].softmax(-1))
+            inputs = {"input_ids": prefixes}
+            if model.config.is_encoder_decoder:
+                inputs = tokenizer([self.text] * len(prefixes), return_tensors="pt")
+                inputs["decoder_input_ids"] = prefixes
+            each.append(model(**inputs).logits[:, -1].softmax(-1))
         allowed = scores.isfinite()
         forced = allowed.sum(-1, keepdim=True) == 1
         return torch.where(forced | ~allowed, scores, torch.stack(each).mean(0).log())
@@ -72,6 +75,7 @@ def slow_fields(members, text, tokens, free):
         ("t5", BEAMS),
         ("t5", BEAMS | {"num_beams": 1}),
         ("bart", BEAMS | {"forced_bos_token_id": BOS, "no_repeat_ngram_size": 2}),
+        ("llama", BEAMS | {"no_repeat_ngram_size": 1}),
     ],
 )
 def test_members_search_their_mean_and_every_field_is_teacher_forced(
@@ -79,11 +83,10 @@ def test_members_search_their_mean_and_every_field_is_teacher_forced(
 ):
     members = [checkpoint(family, seed) for seed in range(3)]
     beam = run(spec_of(members[0], generation, members), Pass.ENSEMBLE, TEXTS[:4])
-    tokenizer = reference.plain(members[0])[1]
     for row, text in enumerate(TEXTS[:4]):
         mean = [MeanOfMembers(members, text)]
         hypotheses = reference.generate(members[0], text, generation, logits_processor=mean)
-        assert beam.output[row] == tokenizer.decode(hypotheses[0], skip_special_tokens=True)
+        assert beam.output[row] == reference.output_of(members[0], hypotheses[0])
         for place, tokens in enumerate(hypotheses):
             free = reference.free_steps(members[0], tokens, generation)
             for field, expected in slow_fields(members, text, tokens, free).items():
@@ -102,8 +105,12 @@ def test_identical_members_do_not_disagree_and_equal_the_model(checkpoint):
     np.testing.assert_allclose(gap, 0, atol=2e-6)
 
 
-def test_members_may_differ_in_all_but_their_vocabulary(checkpoint):
-    members = [checkpoint(), checkpoint(d_model=16, num_decoder_layers=1)]
+@pytest.mark.parametrize(
+    ("family", "other"),
+    [("t5", {"d_model": 16, "num_decoder_layers": 1}), ("llama", {"family": "mistral"})],
+)
+def test_members_may_differ_in_all_but_their_vocabulary(checkpoint, family, other):
+    members = [checkpoint(family), checkpoint(**other)]
     forward = spec_of(members[0], members=members)
     beam = run(forward, Pass.ENSEMBLE)
     backward = run(dataclasses.replace(forward, members=forward.members[::-1]), Pass.ENSEMBLE)

@@ -10,7 +10,7 @@ from raybatch.passes import Pass
 from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
 
 SIZE = 3
-STEP = "raybatch.models.network.Decoding.step"
+STEP = "raybatch.models.seq2seq.Decoding.step"
 FAULTS = {
     "in the encoder": {0: ("raybatch.models.network.Network.encode", 1)},
     "in the decoder": {1: (STEP, 3)},
@@ -18,14 +18,16 @@ FAULTS = {
     "between exchanges": {2: ("raybatch.models.reduction.Reducer.of_members", 2)},
     "after the last exchange": {1: ("raybatch.models.batch._outputs", 1)},
 }
-UNDISTURBED = ("uneven members", "dropout", "fewer beams than ranks", "bfloat16")
+UNDISTURBED = ("uneven members", "dropout", "decoder-only", "fewer beams than ranks", "bfloat16")
 
 
 @pytest.fixture(scope="module")
 def jobs(checkpoint):
     members = [checkpoint("t5", seed) for seed in range(4)]
     penalised = spec_of(members[0], BEAMS | {"no_repeat_ngram_size": 2}, members)
+    prompted = spec_of(checkpoint("gpt2"), BEAMS | {"repetition_penalty": 1.6}, dropout_members=3)
     return {
+        "decoder-only": (prompted, TEXTS, {}),
         "uneven members": (penalised, TEXTS, {}),
         "dropout": (spec_of(checkpoint("bart", 2), dropout_members=3), TEXTS, {}),
         "fewer beams than ranks": (spec_of(members[0], {"num_beams": 1}, members), TEXTS[:1], {}),

@@ -9,42 +9,23 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
-from raybatch.models.checkpoint import FAMILIES
 from raybatch.models.engine import Engine
 from raybatch.models.reduction import top_k
 from raybatch.passes import Pass
 from tests.models import reference
 from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
-from tests.tiny import BOS, EOS, PAD, TOKENS, save_tiny
+from tests.tiny import BOS, EOS, TOKENS, save_tiny
 
 COMMON = [TOKENS.index(token) for token in ("s", "g", "A", ":", "O", "\r", "r", "\0")]
 
 
 def assert_beam_matches_generate(folder, generation, own=None):
     beam = run(spec_of(folder, generation), Pass.DECODER)
-    tokenizer = reference.plain(folder)[1]
-    for row, text in enumerate(TEXTS):
-        hypotheses = reference.generate(folder, text, generation)
-        assert beam.output[row] == tokenizer.decode(hypotheses[0], skip_special_tokens=True)
-        for place, tokens in enumerate(hypotheses):
-            free = reference.free_steps(folder, tokens, (own or {}) | generation)
-            log_p = reference.log_probabilities(folder, text, tokens)[free]
-            chosen = log_p[range(len(free)), [tokens[step + 1] for step in free]]
-            entropy = -(log_p.exp() * log_p).sum(-1).mean()
-            assert beam.length[row, place] == len(free)
-            assert beam.log_probability[row, place] == pytest.approx(chosen.sum().item(), abs=1e-4)
-            assert beam.entropy[row, place] == pytest.approx(entropy.item(), abs=1e-4)
+    reference.assert_beam(beam, folder, generation, own=own)
     return beam
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_gives_generates_beam_with_teacher_forced_scores(checkpoint, family):
-    # After a padding token, M2M-100's positions differ between `generate` and teacher forcing.
-    beam = assert_beam_matches_generate(checkpoint(family), BEAMS | {"suppress_tokens": [PAD]})
-    assert len(np.unique(beam.length)) > 1
-
-
-@pytest.mark.parametrize(("family", "seed"), [("t5", 0), ("bart", 2)])
+@pytest.mark.parametrize(("family", "seed"), [("t5", 0), ("bart", 2), ("gpt2", 0)])
 @pytest.mark.parametrize(
     "generation",
     [
@@ -70,6 +51,8 @@ def test_every_family_gives_generates_beam_with_teacher_forced_scores(checkpoint
     ids=str,
 )
 def test_settings_steer_the_search_but_not_the_scores(checkpoint, family, seed, generation):
+    if family == "gpt2":  # which takes no forced first token
+        generation = {k: v for k, v in generation.items() if k != "forced_bos_token_id"}
     assert_beam_matches_generate(checkpoint(family, seed), BEAMS | generation)
 
 
@@ -112,7 +95,7 @@ def test_a_place_that_the_search_cannot_fill_is_empty(checkpoint):
     assert (beam.entropy[:, 2:] == 0).all()
 
 
-@pytest.mark.parametrize("family", ["t5", "bart"])
+@pytest.mark.parametrize("family", ["t5", "bart", "llama"])
 @pytest.mark.parametrize("pool_tokens", ["mean", "max"])
 @pytest.mark.parametrize("pool_layers", ["last", "all"])
 def test_embeddings_are_the_pooled_teacher_forced_states(
@@ -123,22 +106,20 @@ def test_embeddings_are_the_pooled_teacher_forced_states(
     results = Engine(spec).run(TEXTS, {Pass.ENCODER, Pass.DECODER}).results
 
     def pool(layers):
-        states = (layers[-1] if pool_layers == "last" else sum(layers) / len(layers))[0]
+        states = layers[-1] if pool_layers == "last" else layers.mean(0)
         return states.mean(0) if pool_tokens == "mean" else states.amax(0)
 
     for row, text in enumerate(TEXTS):
         forced = reference.teacher_force(folder, text, reference.generate(folder, text, BEAMS)[0])
-        for name, layers in (
-            (Pass.ENCODER, forced.encoder_hidden_states),
-            (Pass.DECODER, forced.decoder_hidden_states),
-        ):
+        read = reference.input_states(folder, text)
+        for name, layers in ((Pass.ENCODER, read), (Pass.DECODER, forced.states)):
             np.testing.assert_allclose(results[name].embedding[row], pool(layers), atol=1e-4)
-            assert results[name].n_tokens[row] == forced.encoder_last_hidden_state.shape[1]
+            assert results[name].n_tokens[row] == read.shape[1]
 
 
-@pytest.mark.parametrize("family", ["t5", "bart", "m2m_100"])
-@pytest.mark.parametrize("one_pass", list(Pass))
-def test_a_row_does_not_depend_on_its_batch(checkpoint, family, one_pass):
+@pytest.mark.parametrize("family", ["t5", "bart", "m2m_100", "gpt2"])
+@pytest.mark.parametrize("one_pass", [Pass.ENSEMBLE, Pass.SAMPLES])
+def test_with_dropout_a_row_does_not_depend_on_its_batch(checkpoint, family, one_pass):
     engine = Engine(spec_of(checkpoint(family, 2), dropout_members=2, samples=2))
     together = engine.run(TEXTS, {one_pass}).results[one_pass]
     for rows in ([0], [2], [6, 4, 4, 3]):

@@ -1,0 +1,160 @@
+"""Every family against `generate` and teacher forcing, and what becomes of any other model."""
+
+import builtins
+import logging
+
+import numpy as np
+import pytest
+import transformers
+
+from raybatch.models.checks import allowed_passes, check
+from raybatch.models.engine import Engine
+from raybatch.models.families import DECODER_ONLY, ENCODERS, SEQ2SEQ
+from raybatch.models.spec import EngineSpec, Weights
+from raybatch.passes import Pass
+from tests.models import reference
+from tests.models.reference import BEAMS, PASSES, TEXTS, assert_same, run, spec_of
+from tests.models.refusals import edit, refused
+from tests.tiny import PAD, save_tiny
+
+ENCODING = {Pass.ENCODER, Pass.PROFILE}
+PLAIN = ("fnet", "convbert", "gemma2")  # the first two let padding into their states
+
+
+def assert_encodes(results, folder, texts=TEXTS):
+    for row, text in enumerate(texts):
+        states = reference.input_states(folder, text)[-1]
+        assert results[Pass.ENCODER].n_tokens[row] == len(states)
+        np.testing.assert_allclose(results[Pass.ENCODER].embedding[row], states.mean(0), atol=1e-4)
+        np.testing.assert_allclose(results[Pass.PROFILE].end[row], states[-1], atol=1e-4)
+
+
+@pytest.mark.parametrize("family", [*SEQ2SEQ, *DECODER_ONLY, *ENCODERS, *PLAIN])
+def test_every_family_equals_generate_and_teacher_forcing_in_any_batch(checkpoint, family):
+    # After a padding token, M2M-100's positions differ between `generate` and teacher forcing.
+    folder, generation = checkpoint(family), BEAMS | {"suppress_tokens": [PAD]}
+    decodes = family in SEQ2SEQ | DECODER_ONLY
+    passes = ENCODING | ({Pass.DECODER} if decodes else set())
+    engine = Engine(spec_of(folder, generation))
+    together = engine.run(TEXTS, passes).results
+
+    assert_encodes(together, folder)
+    if decodes:
+        reference.assert_beam(together[Pass.DECODER], folder, generation)
+        assert len(np.unique(together[Pass.DECODER].length)) > 1
+    for rows in ([2], [6, 4, 4, 3]):
+        for name, apart in engine.run([TEXTS[row] for row in rows], passes).results.items():
+            assert_same(apart, together[name], rows)
+
+
+@pytest.mark.parametrize(
+    ("family", "passes"),
+    [
+        ("t5", set(PASSES)),
+        ("gpt2", set(PASSES)),
+        ("llama", set(PASSES) - {Pass.SAMPLES}),
+        ("bert", ENCODING),
+        ("gemma2", ENCODING),
+    ],
+)
+def test_the_allowed_passes_run_and_any_other_is_refused_by_name(checkpoint, family, passes):
+    folder = checkpoint(family)
+    spec = spec_of(folder, members=[folder] * 2, samples=2)
+    assert allowed_passes(spec) == passes
+    assert set(Engine(spec).run(["x"], passes).results) == passes
+    for other in set(PASSES) - passes:
+        with refused(folder, "dropout rate of 0" if family == "llama" else repr(family)):
+            check(spec, {other})
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("roberta", "ForMaskedLM"),  # these two have no pooler
+        ("bert", "ForQuestionAnswering"),
+        ("distilbert", "ForSequenceClassification"),
+        ("gpt2", "ForSequenceClassification"),
+        ("llama", ""),
+        ("bart", "ForSequenceClassification"),
+        ("t5", "ForTextEncoding"),
+    ],
+)
+def test_a_checkpoint_with_another_head_encodes_quietly(tmp_path, caplog, family, head):
+    folder = save_tiny(tmp_path, family, loader=getattr(transformers, f"AutoModel{head}"))
+    library = logging.getLogger("transformers")
+    library.addHandler(caplog.handler)
+    results = Engine(spec_of(folder)).run(TEXTS, ENCODING).results
+    library.removeHandler(caplog.handler)
+    assert caplog.text == ""
+    assert_encodes(results, folder)
+    with refused(folder, "text"):
+        check(spec_of(folder), {Pass.DECODER})
+
+
+@pytest.mark.parametrize("family", ["roberta", "xlm-roberta", "mpnet"])
+def test_robertas_514_positions_hold_512_tokens(tmp_path, family):
+    folder = save_tiny(tmp_path, family, max_position_embeddings=514, pad_token_id=1)
+    edit(tmp_path / "tokenizer_config.json", model_max_length=10**30)
+    results = Engine(spec_of(folder, prompt="{text}?")).run(["0" * 600], ENCODING).results
+    assert results[Pass.ENCODER].n_tokens.tolist() == [512]
+    assert results[Pass.ENCODER].truncated.all()
+    assert_encodes(results, folder, ["0" * 509 + "?"])
+    with refused("at most 512"):
+        check(spec_of(folder, max_input_tokens=513), ENCODING)
+
+
+@pytest.mark.parametrize("family", ["vit", "whisper", "clip", "made_up"])
+def test_a_model_that_does_not_read_text_is_refused_by_name(tmp_path, family):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    with refused(tmp_path, repr(family)):
+        check(spec_of(str(tmp_path)), ENCODING)
+
+
+def test_a_model_that_needs_more_than_token_ids_is_refused_by_name(checkpoint):
+    with refused("'xmod'", "language"):
+        Engine(spec_of(checkpoint("xmod"))).load(ENCODING)
+
+
+OWN_CODE = """
+import pathlib
+from transformers import BertConfig, BertModel
+
+pathlib.Path({mark!r}).touch()
+
+class OwnConfig(BertConfig):
+    model_type = {name!r}
+
+class OwnModel(BertModel):
+    config_class = OwnConfig
+
+    def forward(self, *arguments, **options):
+        output = super().forward(*arguments, **options)
+        output.last_hidden_state = -output.last_hidden_state
+        return output
+"""
+
+
+@pytest.mark.parametrize("name", ["own", "bert"])
+def test_a_checkpoints_own_code_runs_only_when_trusted(checkpoint, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(builtins, "input", lambda question: pytest.fail(f"Asked: {question}"))
+    mark, folder = tmp_path / "ran", tmp_path / name
+    save_tiny(folder, "bert")
+    (folder / "own.py").write_text(OWN_CODE.format(mark=str(mark), name=name))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}
+    edit(folder / "config.json", model_type=name, auto_map=classes)
+    bert = run(spec_of(checkpoint("bert")), Pass.ENCODER)
+
+    if name == "bert":  # transformers' own code stands in
+        assert_same(run(spec_of(str(folder)), Pass.ENCODER), bert)
+    else:
+        with refused(folder, "'own'", "trust_remote_code"):
+            run(spec_of(str(folder)), Pass.ENCODER)
+    assert not mark.exists()
+
+    trusted = EngineSpec(Weights(str(folder), trust_remote_code=True))
+    np.testing.assert_allclose(run(trusted, Pass.ENCODER).embedding, -bert.embedding, atol=1e-4)
+    assert mark.exists()
+    with refused(folder, "own code"):
+        check(trusted, {Pass.DECODER})
