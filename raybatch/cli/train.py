@@ -31,6 +31,7 @@ _RATES = ", ".join(f"{rate:g} for {kind}" for kind, rate in LEARNING_RATES.items
 )
 @click.option("--prompt", default="{text}", help="For seq2seq: as the job's `model.prompt`.")
 @click.option("--rows", metavar="N", type=int, help="Use the first N rows only.")
+@click.option("--sample", metavar="N", type=int, help="Use N rows, picked at random.")
 @click.option("--validation", metavar="FILE", help="In place of a held-out 5% of the data.")
 @click.option("--learning-rate", type=float, show_default=_RATES)
 @click.option("--batch-size", metavar="N", default=16)

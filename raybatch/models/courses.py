@@ -10,15 +10,17 @@ import torch
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModel,
     DataCollatorForSeq2Seq,
     PreTrainedModel,
 )
 
 from raybatch.errors import JobError
-from raybatch.models import checkpoint
+from raybatch.models import checkpoint, families
 from raybatch.models.checks import Blueprint
-from raybatch.models.companions import classifier, language, loading
+from raybatch.models.companions import classifier, language
 from raybatch.models.companions.inputs import Input, Reader, collate
+from raybatch.models.families import Kind
 from raybatch.models.lesson import Example, Lesson
 from raybatch.models.spec import CompanionSpec, EngineSpec, Weights
 
@@ -71,7 +73,7 @@ class Course(ABC, Generic[Row]):
 class Seq2Seq(Course[dict[str, list[int]]]):
     def __init__(self, weights: Weights, lesson: Lesson) -> None:
         super().__init__(weights, lesson)
-        if not loading.read_config(weights).is_encoder_decoder:
+        if families.identify(checkpoint.read_config(weights), weights).kind is not Kind.SEQ2SEQ:
             raise JobError(
                 f"{weights.location} is no sequence-to-sequence model. Name one, such as "
                 "google-t5/t5-small, or give another --kind."
@@ -118,7 +120,7 @@ class Classification(Course[tuple[Input, int]]):
 
     def __init__(self, weights: Weights, lesson: Lesson) -> None:
         super().__init__(weights, lesson)
-        config = loading.read_config(weights)
+        config = checkpoint.read_config(weights)
         if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise JobError(
                 f"transformers has no classifier for {weights.location}, a {config.model_type!r} "
@@ -128,13 +130,18 @@ class Classification(Course[tuple[Input, int]]):
         self._classes = {label: index for index, label in enumerate(lesson.labels)}
 
     def load(self) -> Any:
-        config = loading.read_config(self.weights)
+        """The checkpoint's body under a new head, whatever head it had."""
+        config = checkpoint.read_config(self.weights)
         config.id2label, config.label2id = dict(enumerate(self._classes)), self._classes
         config.problem_type = "single_label_classification"
         if config.pad_token_id is None:  # GPT-2 has none, and no text holds its end token
             config.pad_token_id = self._reader.tokenizer.eos_token_id
-        auto_class = classifier.Classifier.auto_class
-        return loading.read_model(auto_class, self.weights, config, torch.float32, new_head=True)
+        model = classifier.Classifier.auto_class.from_config(config, dtype=torch.float32)
+        body = checkpoint.read_model(self.weights, torch.float32, AutoModel).state_dict()
+        model.base_model.load_state_dict(
+            {name: body[name] for name in model.base_model.state_dict()}
+        )
+        return model
 
     def tokenise(self, examples: Sequence[Example]) -> list[Item[tuple[Input, int]]]:
         return [
@@ -156,11 +163,10 @@ class LanguageModelling(Course[Input]):
     def __init__(self, weights: Weights, lesson: Lesson) -> None:
         super().__init__(weights, lesson)
         spec = CompanionSpec(weights, lesson.max_tokens)
-        self._config, self._reader = language.LanguageModel.prepare(spec)
+        _, self._reader = language.LanguageModel.prepare(spec)
 
     def load(self) -> Any:
-        auto_class = language.LanguageModel.auto_class
-        return loading.read_model(auto_class, self.weights, self._config, torch.float32)
+        return checkpoint.read_model(self.weights, torch.float32, language.LanguageModel.auto_class)
 
     def tokenise(self, examples: Sequence[Example]) -> list[Item[Input]]:
         rows = _read(self._reader, examples)

@@ -17,12 +17,14 @@ MOST_HELD_OUT = 1000
 _FEW_LABELS = 20  # beyond this many, labels that hardly repeat are taken for a wrong column
 
 
-def read_examples(path: str, layout: Layout, rows: int | None = None) -> list[Example]:
+def read_examples(
+    path: str, layout: Layout, rows: int | None = None, sample: int | None = None
+) -> list[Example]:
     """The rows that have a text, and a reference or label if the layout reads one."""
     found = find_files([path])
     wanted = next((name for name in ("reference", "label") if name in layout.wanted), None)
     examples, skipped = [], Counter[str]()
-    for batch in read(found, layout, inspect(found, layout), rows=rows):
+    for batch in read(found, layout, inspect(found, layout), rows=rows, sample=sample):
         for row in batch.to_pylist():
             target = _target(row)
             if row["error"] or (wanted and not target):
@@ -59,7 +61,7 @@ def find_labels(data: list[Example], validation: list[Example]) -> tuple[str, ..
     if len(labels) < 2:
         raise JobError(
             f"Every row of --data has the label {labels[0]!r:.80}. A classifier needs two or more: "
-            "check --label, and shuffle the data before using --rows."
+            "check --label, and if the data is sorted use --sample in place of --rows."
         )
     if len(labels) > max(_FEW_LABELS, len(data) // 2):
         raise JobError(

@@ -39,6 +39,7 @@ def train(
     label: str | None = None,
     prompt: str = "{text}",
     rows: int | None = None,
+    sample: int | None = None,
     validation: Location | None = None,
     learning_rate: float | None = None,
     batch_size: int = 16,
@@ -52,9 +53,9 @@ def train(
     call finished with the same data and settings are left as they are.
     """
     counts = {"seeds": seeds, "epochs": epochs, "batch_size": batch_size, "max_tokens": max_tokens}
-    _check_settings(kind, prompt, learning_rate=learning_rate, rows=rows, **counts)
+    _check_settings(kind, prompt, learning_rate=learning_rate, rows=rows, sample=sample, **counts)
     layout = _layout(kind, text, text_pair, no_text_pair, reference, label)
-    given = read_examples(_located(data), layout, rows)
+    given = read_examples(_located(data), layout, rows, sample)
     sides = (given, read_examples(_located(validation), layout)) if validation else hold_out(given)
     labels = find_labels(given, sides[1]) if kind == "classifier" else ()
     rate = learning_rate or LEARNING_RATES[kind]

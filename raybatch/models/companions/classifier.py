@@ -11,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 
 from raybatch.errors import JobError
-from raybatch.models import checkpoint
-from raybatch.models.companions import loading
+from raybatch.models import checkpoint, families
 from raybatch.models.companions.companion import Companion
 from raybatch.models.companions.inputs import Frame, Input, Reader, collate
 from raybatch.models.dropout import DropoutMasks, row_keys
@@ -27,7 +26,7 @@ class Classifier(Companion):
 
     @classmethod
     def prepare(cls, spec: CompanionSpec) -> tuple[PreTrainedConfig, Reader]:
-        config, location = loading.read_config(spec.weights), spec.weights.location
+        config, location = checkpoint.read_config(spec.weights), spec.weights.location
         heads = config.architectures or ()
         if heads and not any("SequenceClassification" in head for head in heads):
             raise JobError(
@@ -66,7 +65,7 @@ def reader(spec: CompanionSpec, config: PreTrainedConfig) -> Reader:
             "scores would depend on the batch. Use another architecture."
         )
     tokenizer = checkpoint.read_tokenizer(spec.weights)
-    window = loading.find_window(spec, config, tokenizer)
+    window = families.window(config, tokenizer, spec.max_input_tokens)
     return Reader(tokenizer, window, Frame.of(tokenizer, 1), Frame.of(tokenizer, 2))
 
 

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from raybatch.models import batching, linear
-from raybatch.models.companions import loading
+from raybatch.models import batching, checkpoint, linear
 from raybatch.models.companions.inputs import Input, Reader
-from raybatch.models.engine import Outcome, _select
+from raybatch.models.engine import Outcome, select
 from raybatch.models.spec import CompanionSpec
 from raybatch.passes import RESULT_TYPES, Pass, PassResult
 
@@ -27,15 +26,12 @@ class Companion(ABC):
     """`on_progress` gets the number of rows whenever some finish."""
 
     auto_class: ClassVar[Any]  # the transformers class that loads it
-    uses_head: ClassVar[bool] = True
 
     def __init__(self, spec: CompanionSpec, device: str, on_progress: Callable[[int], None]):
         self.spec, self.device, self._on_progress = spec, torch.device(device), on_progress
         config, self._reader = self.prepare(spec)
         dtype = getattr(torch, spec.precision)
-        model = loading.read_model(
-            self.auto_class, spec.weights, config, dtype, new_head=not self.uses_head
-        )
+        model = checkpoint.read_model(spec.weights, dtype, self.auto_class)
         self._vocabulary = config.get_text_config().vocab_size
         self.model: Any = model.to(self.device).eval().requires_grad_(False)
         self.model.config.use_cache = False
@@ -85,7 +81,7 @@ class Companion(ABC):
                     parts.append(outcome.results)
                     seconds = {name: seconds[name] + outcome.seconds[name] for name in passes}
                 self._on_progress(len(positions))
-        results = _select(parts, np.argsort(order)) if order else {}
+        results = select(parts, np.argsort(order)) if order else {}
         return Outcome(results, dict(sorted(errors.items())), seconds)
 
     def _fault(self, row: Input) -> str | None:
@@ -106,4 +102,4 @@ class Companion(ABC):
             for values in fields.values():
                 sound &= np.isfinite(values).reshape(len(rows), -1).all(axis=1)
         errors = dict.fromkeys(np.flatnonzero(~sound).tolist(), _UNSOUND)
-        return Outcome(_select([results], sound), errors, seconds)
+        return Outcome(select([results], sound), errors, seconds)

@@ -13,8 +13,7 @@ from transformers import (
 )
 
 from raybatch.errors import JobError
-from raybatch.models import checkpoint
-from raybatch.models.companions import loading
+from raybatch.models import checkpoint, families
 from raybatch.models.companions.companion import Companion
 from raybatch.models.companions.inputs import Frame, Input, Reader, collate
 from raybatch.models.spec import CompanionSpec
@@ -29,7 +28,7 @@ class LanguageModel(Companion):
 
     @classmethod
     def prepare(cls, spec: CompanionSpec) -> tuple[PreTrainedConfig, Reader]:
-        config, location = loading.read_config(spec.weights), spec.weights.location
+        config, location = checkpoint.read_config(spec.weights), spec.weights.location
         if not _is_causal(config):
             raise JobError(
                 f"{location} is a {(config.architectures or [config.model_type])[0]}, not a causal "
@@ -40,7 +39,7 @@ class LanguageModel(Companion):
         starts = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]
         if not starts:
             raise JobError(f"The tokenizer of {location} has no `bos_token`. Save it with one.")
-        window = loading.find_window(spec, config, tokenizer)
+        window = families.window(config, tokenizer, spec.max_input_tokens)
         return config, Reader(tokenizer, window, Frame([starts[0], None], types=None))
 
     def compute(self, name: Pass, rows: list[Input]) -> dict[str, np.ndarray]:

@@ -12,8 +12,7 @@ from transformers import AutoModel, PreTrainedConfig
 from transformers.utils import cached_file
 
 from raybatch.errors import JobError
-from raybatch.models import checkpoint
-from raybatch.models.companions import loading
+from raybatch.models import checkpoint, families
 from raybatch.models.companions.companion import Companion
 from raybatch.models.companions.inputs import Frame, Input, Reader, collate
 from raybatch.models.spec import CompanionSpec, Weights
@@ -37,7 +36,6 @@ _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 class SentenceEncoder(Companion):
     auto_class = AutoModel
-    uses_head = False
 
     def __init__(self, spec: CompanionSpec, device: str, on_progress: Callable[[int], None]):
         super().__init__(spec, device, on_progress)
@@ -45,7 +43,7 @@ class SentenceEncoder(Companion):
 
     @classmethod
     def prepare(cls, spec: CompanionSpec) -> tuple[PreTrainedConfig, Reader]:
-        config = loading.read_config(spec.weights)
+        config = checkpoint.read_config(spec.weights)
         if config.is_encoder_decoder or config.model_type == "t5":
             raise JobError(
                 f"{spec.weights.location} is a sequence-to-sequence model, not a sentence encoder. "
@@ -55,7 +53,7 @@ class SentenceEncoder(Companion):
         settings = _read_json(spec.weights, "sentence_bert_config.json") or {}
         tokenizer = checkpoint.read_tokenizer(spec.weights)
         tokenizer.model_max_length = settings.get("max_seq_length") or tokenizer.model_max_length
-        window = loading.find_window(spec, config, tokenizer)
+        window = families.window(config, tokenizer, spec.max_input_tokens)
         lower_case = settings.get("do_lower_case", False)
         return config, Reader(tokenizer, window, Frame.of(tokenizer, 1), lower_case=lower_case)
 
@@ -100,7 +98,7 @@ def _modes(settings: dict[str, Any]) -> list[str]:
 
 def _read_json(weights: Weights, name: str) -> Any:
     """None if the checkpoint has no such file."""
-    with checkpoint._reading(name, weights):
+    with checkpoint.reading(name, weights):
         path = cached_file(
             weights.location,
             name,
