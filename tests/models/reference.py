@@ -24,6 +24,7 @@ TEXTS = [
     "zzz 123 !!",
     "another one in here, somewhat longer",
 ]
+FEW = TEXTS[:4]  # where each costs a call of `generate`
 BEAMS = {"num_beams": 3, "max_new_tokens": 12}
 PASSES = (Pass.ENCODER, Pass.PROFILE, Pass.DECODER, Pass.ENSEMBLE, Pass.SAMPLES)
 

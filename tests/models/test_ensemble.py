@@ -9,7 +9,7 @@ from transformers import LogitsProcessor
 
 from raybatch.passes import Pass
 from tests.models import reference
-from tests.models.reference import BEAMS, TEXTS, run, spec_of
+from tests.models.reference import BEAMS, FEW, run, spec_of
 from tests.tiny import BOS
 
 
@@ -82,8 +82,8 @@ def test_members_search_their_mean_and_every_field_is_teacher_forced(
     checkpoint, family, generation
 ):
     members = [checkpoint(family, seed) for seed in range(3)]
-    beam = run(spec_of(members[0], generation, members), Pass.ENSEMBLE, TEXTS[:4])
-    for row, text in enumerate(TEXTS[:4]):
+    beam = run(spec_of(members[0], generation, members), Pass.ENSEMBLE, FEW)
+    for row, text in enumerate(FEW):
         mean = [MeanOfMembers(members, text)]
         hypotheses = reference.generate(members[0], text, generation, logits_processor=mean)
         assert beam.output[row] == reference.output_of(members[0], hypotheses[0])

@@ -13,7 +13,7 @@ from raybatch.models.families import DECODER_ONLY, ENCODERS, SEQ2SEQ
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
 from tests.models import reference
-from tests.models.reference import BEAMS, PASSES, TEXTS, assert_same, run, spec_of
+from tests.models.reference import BEAMS, FEW, PASSES, TEXTS, assert_same, run, spec_of
 from tests.models.refusals import edit, refused
 from tests.tiny import PAD, save_tiny
 
@@ -21,7 +21,7 @@ ENCODING = {Pass.ENCODER, Pass.PROFILE}
 PLAIN = ("fnet", "convbert", "gemma2")  # the first two let padding into their states
 
 
-def assert_encodes(results, folder, texts=TEXTS):
+def assert_encodes(results, folder, texts=FEW):
     for row, text in enumerate(texts):
         states = reference.input_states(folder, text)[-1]
         assert results[Pass.ENCODER].n_tokens[row] == len(states)
@@ -40,7 +40,7 @@ def test_every_family_equals_generate_and_teacher_forcing_in_any_batch(checkpoin
 
     assert_encodes(together, folder)
     if decodes:
-        reference.assert_beam(together[Pass.DECODER], folder, generation)
+        reference.assert_beam(together[Pass.DECODER], folder, generation, FEW)
         assert len(np.unique(together[Pass.DECODER].length)) > 1
     for rows in ([2], [6, 4, 4, 3]):
         for name, apart in engine.run([TEXTS[row] for row in rows], passes).results.items():

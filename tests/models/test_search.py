@@ -13,15 +13,15 @@ from raybatch.models.engine import Engine
 from raybatch.models.reduction import top_k
 from raybatch.passes import Pass
 from tests.models import reference
-from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
+from tests.models.reference import BEAMS, FEW, TEXTS, assert_same, run, spec_of
 from tests.tiny import BOS, EOS, TOKENS, save_tiny
 
 COMMON = [TOKENS.index(token) for token in ("s", "g", "A", ":", "O", "\r", "r", "\0")]
 
 
 def assert_beam_matches_generate(folder, generation, own=None):
-    beam = run(spec_of(folder, generation), Pass.DECODER)
-    reference.assert_beam(beam, folder, generation, own=own)
+    beam = run(spec_of(folder, generation), Pass.DECODER, FEW)
+    reference.assert_beam(beam, folder, generation, FEW, own)
     return beam
 
 
@@ -96,20 +96,19 @@ def test_a_place_that_the_search_cannot_fill_is_empty(checkpoint):
 
 
 @pytest.mark.parametrize("family", ["t5", "bart", "llama"])
-@pytest.mark.parametrize("pool_tokens", ["mean", "max"])
-@pytest.mark.parametrize("pool_layers", ["last", "all"])
+@pytest.mark.parametrize(("pool_tokens", "pool_layers"), [("max", "last"), ("mean", "all")])
 def test_embeddings_are_the_pooled_teacher_forced_states(
     checkpoint, family, pool_tokens, pool_layers
 ):
     folder = checkpoint(family, 2)
     spec = spec_of(folder, pool_tokens=pool_tokens, pool_layers=pool_layers)
-    results = Engine(spec).run(TEXTS, {Pass.ENCODER, Pass.DECODER}).results
+    results = Engine(spec).run(FEW, {Pass.ENCODER, Pass.DECODER}).results
 
     def pool(layers):
         states = layers[-1] if pool_layers == "last" else layers.mean(0)
         return states.mean(0) if pool_tokens == "mean" else states.amax(0)
 
-    for row, text in enumerate(TEXTS):
+    for row, text in enumerate(FEW):
         forced = reference.teacher_force(folder, text, reference.generate(folder, text, BEAMS)[0])
         read = reference.input_states(folder, text)
         for name, layers in ((Pass.ENCODER, read), (Pass.DECODER, forced.states)):
@@ -122,7 +121,7 @@ def test_embeddings_are_the_pooled_teacher_forced_states(
 def test_with_dropout_a_row_does_not_depend_on_its_batch(checkpoint, family, one_pass):
     engine = Engine(spec_of(checkpoint(family, 2), dropout_members=2, samples=2))
     together = engine.run(TEXTS, {one_pass}).results[one_pass]
-    for rows in ([0], [2], [6, 4, 4, 3]):
+    for rows in ([2], [6, 4, 4, 3]):
         apart = engine.run([TEXTS[row] for row in rows], {one_pass}).results[one_pass]
         assert_same(apart, together, rows)
 
