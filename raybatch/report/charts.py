@@ -22,7 +22,7 @@ from raybatch.report.wording import percent, rate
 
 # From Okabe and Ito's palette for the colour-blind.
 BLUE, VERMILION, GREEN, INK, GREY = "#0072b2", "#d55e00", "#009e73", "#1c2430", "#c9cfd8"
-_WIDE, _SQUARE = (4.7, 1.9), (2.3, 2.15)  # inches
+_WIDE, _SQUARE = (4.2, 1.75), (2.4, 2.2)  # inches
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, which is a tenth of the size
     "svg.hashsalt": "raybatch",  # the same findings give the same page
@@ -84,10 +84,11 @@ def _chart(size: tuple[float, float], left: float, bottom: float) -> Callable[..
 def distribution(axes: Axes, found: Report, threshold: float | None) -> None:
     place = np.log10 if found["logarithmic"] else np.asarray
     edges, rows, usual = place(found["edges"]), found["rows"], found["calibration"]
+    corners = np.repeat(edges, 2)
     if usual:
-        axes.stairs(usual, edges, fill=True, color=GREY, linewidth=0)
-    axes.stairs(rows, edges, fill=True, color=BLUE, alpha=0.16, linewidth=0)
-    axes.stairs(rows, edges, color=BLUE, linewidth=1.4)
+        axes.fill_between(corners, _outline(usual), color=GREY, linewidth=0)
+    axes.fill_between(corners, _outline(rows), color=BLUE, alpha=0.16, linewidth=0)
+    axes.plot(corners, _outline(rows), color=BLUE, linewidth=1.4, solid_joinstyle="miter")
     # One full bin must not flatten the rest: it is cut off, and says how full it is.
     usual_peak = max(usual or rows)
     top = 1.08 * min(max(*rows, usual_peak), 2.5 * usual_peak)
@@ -101,7 +102,7 @@ def distribution(axes: Axes, found: Report, threshold: float | None) -> None:
             color=BLUE,
         )
     if threshold is not None and np.isfinite(threshold):
-        axes.axvline(place(threshold), color=VERMILION, linewidth=1.3, dashes=(4, 2))
+        axes.axvline(float(place(threshold)), color=VERMILION, linewidth=1.3, dashes=(4, 2))
     margin = (edges[-1] - edges[0]) / 100
     axes.set(xlim=(edges[0] - margin, edges[-1] + margin), ylim=(0, top))
     if found["logarithmic"]:
@@ -136,7 +137,7 @@ def trend(axes: Axes, runs: Sequence[Report], expected: float, limit: float | No
     _shares_up_the_side(axes)
 
 
-@_chart(_SQUARE, left=0.47, bottom=0.42)
+@_chart(_SQUARE, left=0.56, bottom=0.42)
 def roc(axes: Axes, curves: Sequence[Report], strokes: Mapping[str, Stroke]) -> None:
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
     for curve in curves:
@@ -161,13 +162,20 @@ def rejection(axes: Axes, quality: Report, strokes: Mapping[str, Stroke]) -> Non
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 
 
+def _outline(heights: Sequence[float]) -> np.ndarray:
+    """Of a histogram, two corners an edge. matplotlib's `stairs` is several times slower."""
+    return np.pad(np.repeat(heights, 2), 1)
+
+
 def _line(axes: Axes, x: Sequence[float], y: Sequence[float], stroke: Stroke) -> None:
     style = (0, stroke.dashes) if stroke.dashes else "solid"
-    axes.plot(x, y, color=stroke.colour, linestyle=style, linewidth=1.5, clip_on=False)
+    # The solid line is the wider, so that it shows where a broken one lies on it.
+    width, layer = (1.4, 3) if stroke.dashes else (2.4, 2)
+    axes.plot(x, y, c=stroke.colour, ls=style, lw=width, zorder=layer, clip_on=False)
 
 
 def _shares_up_the_side(axes: Axes) -> None:
-    axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: rate(share)))
 
 

@@ -21,6 +21,8 @@ _USER, _OPTIONS = re.compile(r"(?<=://)[^/\s]*@"), re.compile(r"(://[^?\s]*)\?\S
 def render(report: Report, manifest: Report) -> str:
     job, datasets = manifest["job"], report["datasets"]
     watched = [name for name, figures in datasets.items() if figures["domain"] is None]
+    troubled = [concern["dataset"] for concern in report["verdict"]["concerns"]]
+    watched.sort(key=[*troubled, *watched].index)
     return (
         _environment()
         .get_template("page.html")
@@ -29,6 +31,7 @@ def render(report: Report, manifest: Report) -> str:
             flag=report["flag"],
             job=job,
             watched=watched,
+            troubled=troubled,
             labelled=[name for name in datasets if name not in watched],
             models={_without_secrets(name): facts for name, facts in manifest["models"].items()},
             versions=manifest["versions"],

@@ -10,12 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from raybatch.report import Report, comparison
-from raybatch.report.wording import METRICS, code_point, counted, percent, rate
+from raybatch.report.wording import METRICS, code_point, counted, percent, percentile, rate
 from raybatch.text import printable, shortened
 
 # The page and report.json have it all; a terminal gets what fits on about a screen.
 MOST_AUROC_LINES = 40
 MOST_EXAMPLES = 5
+MOST_DATASETS_WITH_EXAMPLES = 3
 MOST_LOST = 6
 EXAMPLE_CHARACTERS = 100
 
@@ -67,13 +68,14 @@ def print_datasets(report: Report) -> None:
         shift = drift["scores"].get(flag["score"], {}).get("mean_percentile")
         before = [run["flagged_share"] for run in drift["earlier"] if run["comparable"]]
         counts = (figures[key] for key in _COUNTS)
-        shares = (figures["flagged_share"], before[-1] if before else None, shift)
-        rows.append([name, *counts, *(None if s is None else percent(s) for s in shares)])
+        shares = figures["flagged_share"], before[-1] if before else None
+        standing = None if shift is None else percentile(shift)
+        rows.append([name, *counts, *(None if s is None else percent(s) for s in shares), standing])
     if rows:
         show_table(["dataset", *_COUNTS, "share", "before", "pctl"], rows)
     if rows and flag["threshold"] is not None:
         say(f"Flagged by {flag['score']}: up to {rate(flag['rate'])} of in-domain rows would be.")
-        say("before: the last run's share. pctl: mean percentile among calibration rows.")
+        say("before: the last run's share. pctl: mean percentile; 50 without drift.")
         say()
 
 
@@ -143,8 +145,9 @@ def _print_lost(report: Report) -> None:
 
 def _print_examples(report: Report) -> None:
     watched = [name for name in report["examples"] if report["datasets"][name]["domain"] is None]
-    for name in watched:
-        examples = report["examples"][name][: max(1, 2 * MOST_EXAMPLES // (len(watched) + 1))]
+    watched.sort(key=lambda name: -(report["datasets"][name]["flagged_share"] or 0))
+    for name in watched[:MOST_DATASETS_WITH_EXAMPLES]:
+        examples = report["examples"][name][:MOST_EXAMPLES]
         say(f"The most unusual rows of {name}", "bold")
         width = max(len(example["signal"]) for example in examples)
         for example in examples:
@@ -158,9 +161,10 @@ def _print_examples(report: Report) -> None:
 def _print_verdict(report: Report) -> None:
     verdict = report["verdict"]
     for concern in verdict["concerns"]:
-        if concern["sentence"] != verdict["sentence"]:
+        if concern["level"] == "warning" and concern["sentence"] != verdict["sentence"]:
             say(concern["sentence"])
-    say(verdict["sentence"], _STYLES[verdict["level"]])
+    if not report["alerts"]:
+        say(verdict["sentence"], _STYLES[verdict["level"]])
     for alert in report["alerts"]:
         kind = alert["kind"].removesuffix("_share")
         say(

@@ -142,7 +142,7 @@ def _share_of(part: int, whole: int, rows: str) -> str:
 
 
 def _expected(report: Report) -> str:
-    return f", where up to {rate(report['flag']['rate'])} would be normal."
+    return f", where up to {rate(report['flag']['rate'])} is normal."
 
 
 def _mostly(figures: Report) -> str:

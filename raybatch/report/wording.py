@@ -18,8 +18,8 @@ def rate(share: float) -> str:
 
 
 def percentile(share: float) -> str:
-    """Rounded down, so that 100 means above every calibration row."""
-    return str(int(round(100 * share, 6)))
+    """100 is kept for what is above every calibration row."""
+    return str(100 if share == 1 else min(99, round(100 * share)))
 
 
 def counted(count: int, noun: str) -> str:

@@ -97,7 +97,9 @@ def test_the_tables_hold_the_figures_of_the_json(visit, full):
         assert "No figures for news against empty" in page.inner_text("#detection")
 
         keys = "rows", "failed", "truncated", "flagged"
-        assert {row[0]: row[2:6] for row in cells(page.locator("#datasets"))[1:]} == {
+        assert {
+            row[0].removesuffix(" !"): row[2:6] for row in cells(page.locator("#datasets"))[1:]
+        } == {
             name: [str(figures[key]) for key in keys]
             for name, figures in report["datasets"].items()
         }
@@ -155,11 +157,8 @@ def test_hostile_rows_and_names_are_text_in_the_page(visit, hostile):
         for kind in (".row", ".output bdi"):
             seen = page.locator(kind).all_text_contents()[:3]
             assert [text.removesuffix(r"\r") for text in seen] == list(HOSTILE.values())
-        assert page.locator("h2").all_inner_texts()[:3] == [
-            "<i onclick=x>\"'",
-            r"[red]\x1b[2J",
-            r"\u202eabc",
-        ]
+        names = ["<i onclick=x>\"'", r"[red]\x1b[2J", r"\u202eabc"]
+        assert page.locator("h2").all_inner_texts()[:3] == names
         assert page.locator("script, [onerror], [onclick]").count() == 0
         assert not re.search("[\x07\x1b\u202e]", page.content())
 
