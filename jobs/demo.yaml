@@ -13,6 +13,6 @@ datasets:
   recipes: {path: recipes.jsonl, domain: out}
   shuffled: {permute: support}
   tonight: {path: tonight.jsonl, keep: [text]}
-scores: [md_enc, md_dec, rde_enc, rde_dec, usp, msp, nsp, entropy]
-flag: {score: md_enc, rate: 0.02}
+scores: [ood, md_enc, md_dec, rde_enc, rde_dec, usp, msp, nsp, entropy]
+flag: {score: ood, rate: 0.02}
 output: ../runs/demo

@@ -8,7 +8,7 @@ fit: {path: fit.jsonl}                  # what the model was built for
 calibration: {path: calibration.jsonl}  # more of the same, for the threshold
 datasets:
   traffic: {path: "tonight*.jsonl"}     # a file, a glob or a folder that grows
-scores: [md_enc]
+scores: [ood]
 flag: {rate: 0.01}
 alert: {flagged_share: 0.25, failed_share: 0.05}
 output: ../runs/nightly

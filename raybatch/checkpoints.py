@@ -16,6 +16,7 @@ _WEIGHTS = (".safetensors", ".bin")
 _SETTINGS = (".json", ".model", ".spm", ".txt", ".jinja", ".py")  # configuration, tokenizer, code
 # What trainers leave beside a checkpoint, and loading never reads.
 _BYSTANDERS = {"training_args.bin", "trainer_state.json", "training.json"}
+_TRAIN_AGAIN = "Run its `raybatch train` command again."
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,13 @@ class Checkpoint:
         if not files.is_uri(self.name):
             return Weights(self.name, self.revision)
         folder = self._copy
-        folder.mkdir(parents=True, exist_ok=True)
         for name in _model_files(self.name):
             if not (folder / name).exists() and (weights or name.endswith(_SETTINGS)):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
                     with files.open_file(files.join(self.name, name)) as source:
-                        source.download(f"{scratch}/{name}")
-                    Path(scratch, name).replace(folder / name)
+                        source.download(f"{scratch}/draft")
+                    Path(scratch, "draft").replace(folder / name)
         return Weights(str(folder))
 
     def confirm(self) -> None:
@@ -81,12 +82,13 @@ def resolve_training(name: str, revision: str | None = None) -> list[list[Checkp
     last = max(max(found, default=1) for found in epochs.values())
     grid = []
     for seed in range(max(seeds) + 1):
+        if files.exists(files.join(name, f"seed{seed}", ".training")):
+            raise JobError(f"The training of {name}/seed{seed} has not finished. {_TRAIN_AGAIN}")
         for epoch in range(1, last + 1):
             if epoch not in epochs.get(seed, ()):
                 raise JobError(
                     f"The classifier {name} lacks seed{seed}/epoch{epoch}: every seed needs a "
-                    f"checkpoint for each of the epochs 1 to {last}. Run its `raybatch train` "
-                    "command again."
+                    f"checkpoint for each of the epochs 1 to {last}. {_TRAIN_AGAIN}"
                 )
         grid.append([resolve(files.join(name, f"seed{seed}", f"epoch{e}")) for e in epochs[seed]])
     return grid
@@ -121,6 +123,9 @@ def _hub_commit(name: str, revision: str | None) -> str:
 
 def _model_files(folder: str) -> list[str]:
     names = _listing(folder, of_files=True)
+    for inner in _listing(folder, of_files=False):
+        if inner.endswith("_Pooling"):  # a sentence encoder's
+            names += [f"{inner}/{n}" for n in _listing(files.join(folder, inner), of_files=True)]
     return [n for n in names if n.endswith(_WEIGHTS + _SETTINGS) and n not in _BYSTANDERS]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from raybatch import __version__
-from raybatch.cli.inspecting import plan, status
+from raybatch.cli.inspecting import plan, report, status
 from raybatch.cli.oov import oov
 from raybatch.cli.scoring import run, score
 from raybatch.cli.submit import submit
@@ -41,7 +41,7 @@ class _Log(logging.Handler):
         print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-@click.group(cls=_Commands, commands=[run, score, plan, submit, status, train, oov])
+@click.group(cls=_Commands, commands=[run, score, plan, submit, status, report, train, oov])
 @click.version_option(__version__)
 def main() -> None:
     """Find the rows of a corpus that a text model was not built for.

@@ -22,6 +22,8 @@ from ray._private import ray_constants
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+from raybatch.errors import RunError
+
 LOOPBACK = "127.0.0.1"
 
 # Ray's sockets lie some 80 characters below the temporary folder, and their paths may have 103.
@@ -46,26 +48,33 @@ def private_ray() -> Iterator[None]:
                 _no_extras(),
             ):
                 reload_settings()
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    runtime_env=workers,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    _node_ip_address=LOOPBACK,
-                    _temp_dir=str(folder),
-                    _skip_env_hook=True,
-                    # Workers started ahead of time have the daemons' HOME, so would go unused.
-                    _system_config={
-                        "enable_worker_prestart": False,
-                        "prestart_worker_first_driver": False,
-                    },
-                )
+                _start(folder, workers)
             with _agents_listed(folder):
                 yield
         finally:
             ray.shutdown(wait_for_processes=True)
             reload_settings()
+
+
+def _start(folder: Path, workers: dict[str, Any]) -> None:
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            runtime_env=workers,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _node_ip_address=LOOPBACK,
+            _temp_dir=str(folder),
+            _skip_env_hook=True,
+            # Workers started ahead of time have the daemons' HOME, so would go unused.
+            _system_config={
+                "enable_worker_prestart": False,
+                "prestart_worker_first_driver": False,
+            },
+        )
+    except Exception as error:  # Ray raises the bare class when a node is slow to start
+        raise RunError(f"Ray did not start; is the machine overloaded? It said: {error}") from error
 
 
 def client_settings(folder: Path) -> dict[str, str]:

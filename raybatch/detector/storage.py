@@ -139,6 +139,12 @@ class SavedDetector:
             name.startswith(Pass.CLASSES) and name not in steps for name in earlier
         ):
             changed.add("classifier")
+        if (
+            "ood" in method.recipe.scores
+            and Pass.SENTENCE in earlier
+            and Pass.SENTENCE not in steps
+        ):
+            changed.add("sentence_encoder")
         if method.recipe.rde.model_dump() != self.index["recipe"]["rde"]:
             changed.add("rde")
         if "trust_remote_code" in changed and not method.recipe.trust_remote_code:

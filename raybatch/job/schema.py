@@ -236,7 +236,7 @@ class Recipe(Section):
     pooling: Pooling = Pooling()
     rde: Rde = Rde()
     bleuvar: Bleuvar = Bleuvar()
-    scores: Annotated[Texts, Field(min_length=1)] = ["md_enc"]
+    scores: Annotated[Texts, Field(min_length=1)] = ["ood"]
     flag: Flag | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

@@ -15,6 +15,7 @@ from raybatch.job import Job, Recipe
 from raybatch.passes import Pass, Step
 from raybatch.pipeline.corpora import dataset_sources, fit_sources
 from raybatch.pipeline.sources import Source
+from raybatch.report import quality
 from raybatch.scores import SCORES, Formula, conformal
 from raybatch.store.output import Output
 
@@ -133,7 +134,8 @@ def _allowed_scores(method: Method, job: Job) -> list[str]:
 def _check_kept_columns(plan: Plan) -> None:
     taken = {"id", *Scorer(plan.method, "").schema(plan.job.embeddings).names}
     for name, dataset in plan.job.datasets.items():
-        if clashes := sorted(taken.intersection(dataset.keep)):
+        judged = quality.columns(plan.job.metric) if dataset.reference else ()
+        if clashes := sorted(taken.union(judged).intersection(dataset.keep)):
             raise JobError(
                 f"datasets.{name}.keep: the output has its own column `{clashes[0]}`. "
                 "Leave it out of `keep`, or rename it in the corpus."

@@ -86,7 +86,9 @@ class Shard:
 
 def whole(role: str, given: Corpus, job: Job, recipe: Recipe, *, labels: bool = False) -> Source:
     """A corpus as one source. Checks that its files and columns are there."""
-    wanted = {"text_pair": bool(recipe.classifier or given.text_pair), "label": labels}
+    # `train` takes a corpus's pairs unasked, so the models that it made must be given them too.
+    has_pairs = given.text_pair or recipe.classifier or not recipe.model
+    wanted = {"text_pair": bool(has_pairs), "label": labels}
     names = {key: (getattr(given, key) or key) if wanted[key] else None for key in wanted}
     layout = corpus.Layout(
         text=given.text,

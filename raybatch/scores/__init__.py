@@ -8,7 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch.passes import FloatArray
-from raybatch.scores import bleuvar, ensemble, mahalanobis, meta, probability, robust, vocabulary
+from raybatch.scores import (
+    bleuvar,
+    ensemble,
+    mahalanobis,
+    meta,
+    ood,
+    probability,
+    robust,
+    vocabulary,
+)
 from raybatch.scores.density import Density
 from raybatch.scores.glossary import describe
 from raybatch.scores.kinds import Fit, Fitted, Formula, Learned
@@ -30,6 +39,7 @@ __all__ = [
 ]
 
 _FAMILIES = (
+    ood,
     mahalanobis,
     robust,
     probability,

@@ -3,6 +3,12 @@
 _WEIGHTINGS = ("pe_", "ep_")
 _MEANINGS = {
     "ood": "unlike the fit rows, all signals together",
+    "ood_distance": "input far from the fit rows",
+    "ood_style": "unusual style for its length",
+    "ood_ending": "unusual punctuation or sentence form",
+    "ood_wording": "unfamiliar words or word order",
+    "ood_topic": "no fit row is like it",
+    "ood_meaning": "no fit row of similar meaning",
     "md_enc": "input far from the fit rows",
     "md_dec": "output far from the fit rows' outputs",
     "rde_enc": "input far from the core of the fit rows",

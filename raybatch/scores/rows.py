@@ -19,10 +19,12 @@ class Rows:
 
     def sample(self, most: int, seed: int) -> Self:
         """The distinct rows that drew the lowest lots, in the order of their lots."""
-        chosen = np.unique(draw_lots(self.keys, seed), return_index=True)[1][:most]
-        results = {name: result.take(chosen) for name, result in self.results.items()}
-        labels = None if self.labels is None else self.labels[chosen]
-        return type(self)(self.keys[chosen], results, labels)
+        return self.take(np.unique(draw_lots(self.keys, seed), return_index=True)[1][:most])
+
+    def take(self, rows: np.ndarray) -> Self:
+        results = {name: result.take(rows) for name, result in self.results.items()}
+        labels = None if self.labels is None else self.labels[rows]
+        return type(self)(self.keys[rows], results, labels)
 
     def __add__(self, other: Self) -> Self:
         results = {n: r.concatenate([r, other.results[n]]) for n, r in self.results.items()}

@@ -89,6 +89,8 @@ class Output:
             raise JobError(f"No run has been started in {self.root}.")
         holder = next((c for c in read_claims(self.path(_CLAIMS)).values() if c.is_live()), None)
         done = manifest["state"] == "done"
+        if done and not files.exists(self.path("report.json")):
+            raise JobError(f"{self.root} has lost its report.json. Run `raybatch report` on it.")
         return Status(manifest, holder, files.read_json(self.path("report.json")) if done else None)
 
     def known_shards(self) -> dict[str, list[list[int]]]:

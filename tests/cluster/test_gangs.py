@@ -9,7 +9,7 @@ import pytest
 import raybatch
 from raybatch.cluster import pool
 from raybatch.cluster.session import session
-from raybatch.pipeline.work import ShardWork
+from raybatch.pipeline.work import Finishing
 from raybatch.scores import SCORES
 from tests.jobs import assert_same, scores, without_ray
 from tests.servers import two_nodes
@@ -35,10 +35,10 @@ def job(job, tiny_members, tmp_path):
 def sabotage(monkeypatch, marks, faults):
     """In mid-shard the second actor meets each of `faults` in turn, one in each of its lives."""
 
-    class Sabotaged(ShardWork):
-        def run(self, loaded, engine, leader):
+    class Sabotaged(Finishing):
+        def run(self, desk, runner, leader):
             turn = len(list(Path(marks).glob("fault*")))
-            if not leader and loaded.item.role == "datasets.new" and turn < len(faults):
+            if not leader and desk.item.role == "datasets.new" and turn < len(faults):
                 import torch.distributed as dist
 
                 exchange, calls = dist.all_to_all_single, iter(range(3))
@@ -52,9 +52,9 @@ def sabotage(monkeypatch, marks, faults):
                     return exchange(*arguments, **options)
 
                 dist.all_to_all_single = faulty
-            return super().run(loaded, engine, leader)
+            return super().run(desk, runner, leader)
 
-    monkeypatch.setattr("raybatch.pipeline.crew.ShardWork", Sabotaged)
+    monkeypatch.setattr("raybatch.pipeline.crew.Finishing", Sabotaged)
 
 
 def test_a_gang_across_two_nodes_gives_the_scores_of_packed_members(cluster, job, tmp_path):

@@ -1,5 +1,6 @@
 """The pool's bookkeeping, on gangs that stand in for actors and fail on demand."""
 
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -52,3 +53,29 @@ def test_a_start_that_always_fails_is_tried_three_times_however_large_the_cluste
     gangs.kind.dead = True
     with pool.Pool(1, Resources()) as gang_pool, pytest.raises(RunError, match="after 3 tries"):
         gang_pool.get_ready(None, frozenset(), items=1)
+
+
+def lanes_of_each_gang(gangs, monkeypatch, lanes, actors):
+    seen, call = {}, gangs.kind.call
+
+    def watched(self, method, *arguments, setup=False):
+        if method == "run":
+            seen.setdefault(self, []).append(arguments[1])
+        call(self, method, *arguments, setup=setup)
+
+    monkeypatch.setattr(gangs.kind, "call", watched)
+    with pool.Pool(1, Resources(actors=actors)) as gang_pool:
+        gang_pool.get_ready(None, frozenset(), items=len(lanes))
+        assert sorted(item for item, _ in gang_pool.map(None, lanes, lambda _: 0, lanes)) == lanes
+    return [[lane for lane, _ in groupby(items)] for items in seen.values()]
+
+
+def test_each_model_goes_to_one_gang_which_takes_it_through_all_its_shards(gangs, monkeypatch):
+    visits = lanes_of_each_gang(gangs, monkeypatch, sorted([*range(7)] * 5), actors=3)
+    assert len(visits) == 3
+    assert sorted(lane for lanes in visits for lane in lanes) == list(range(7))
+
+
+def test_gangs_that_would_be_idle_share_a_model_with_many_shards(gangs, monkeypatch):
+    visits = lanes_of_each_gang(gangs, monkeypatch, [0] * 100 + [1] * 100, actors=8)
+    assert len(visits) == 8

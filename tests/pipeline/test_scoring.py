@@ -110,7 +110,9 @@ def test_with_an_ensemble_the_output_is_its_own_and_msp_the_models(job, tiny_mem
     both, ensemble_only, single = (
         scores(tmp_path / name) for name in ("all", "ensemble", "single")
     )
-    assert len(report["scores"]) == 8 + 14 + 1
+    ensemble_scores = [name for name in report["scores"] if name.startswith(("pe_", "ep_"))]
+    assert len(ensemble_scores) == 14
+    assert set(report["scores"]) - set(ensemble_scores) == {"ood", *SINGLE, "bleuvar", "oov_rate"}
     assert both["output"] == ensemble_only["output"] != single["output"]
     np.testing.assert_allclose(both["msp"], single["msp"], atol=1e-5)
 

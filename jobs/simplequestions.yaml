@@ -1,0 +1,15 @@
+# The paper's question-answering experiment on SimpleQuestions, against Russian and complex questions.
+# docs/results.md lists the corpora's sources. Name their folder: --set data=DIR
+model: google-t5/t5-small
+generation: {beams: 4, max_new_tokens: 16}
+data: ../data
+fit: {path: simplequestions/train.parquet, rows: 3000}
+calibration: {path: simplequestions/dev.parquet, rows: 200}
+datasets:
+  questions: {path: simplequestions/test.parquet, rows: 500, domain: in}
+  permuted: {permute: questions}
+  russian: {path: rubq_ru/test.parquet, rows: 500, domain: out}
+  mintaka: {path: mintaka/test.parquet, rows: 500, domain: out, reference: answers}
+scores: [ood, md_enc, md_dec, rde_enc, rde_dec, usp, msp, nsp, entropy]
+metric: exact_match
+output: ../runs/simplequestions

@@ -1,0 +1,115 @@
+"""The signals that `ood` is made of. Each sees a kind of shift that the others miss."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from raybatch.passes import FloatArray, Pass
+from raybatch.scores.bigrams import Bigrams
+from raybatch.scores.density import Density, FitOptions
+from raybatch.scores.mahalanobis import md
+from raybatch.scores.rows import Rows
+from raybatch.scores.statistics import Statistics
+
+NEIGHBOURS = 5
+NEIGHBOUR_SHRINKAGE = 0.6  # full whitening would drown the topic in the smallest directions
+_LEAST_SIMILARITY = 0.01
+_LEAST_DISTANCE = 1e-6
+_ROWS_AT_ONCE = 512  # bounds the matrix of similarities
+
+
+@dataclass(frozen=True)
+class Signal:
+    name: str
+    needs: Pass
+    weight: float
+    given_length: bool  # judged against fit rows of the same length
+
+
+SIGNALS = (
+    Signal("ood_distance", Pass.PROFILE, 1, given_length=False),
+    Signal("ood_style", Pass.PROFILE, 1, given_length=True),
+    Signal("ood_ending", Pass.PROFILE, 1, given_length=True),
+    Signal("ood_wording", Pass.PROFILE, 1, given_length=True),
+    # The first four all answer to form, so each of the two that answer to content counts twice.
+    Signal("ood_topic", Pass.PROFILE, 2, given_length=False),
+    Signal("ood_meaning", Pass.SENTENCE, 2, given_length=False),
+)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The fit rows, in the form that the signals compare a row with."""
+
+    densities: Mapping[str, Density]  # by signal, over its vectors
+    bigrams: Bigrams
+    points: Mapping[str, FloatArray]  # by signal, [fit rows, width]: unit vectors, in float32
+
+    @classmethod
+    def of(cls, rows: Rows, options: FitOptions) -> Self:
+        densities = {}
+        for name, vectors in _vectors(rows).items():
+            statistics = Statistics.of(vectors, rows.keys, sample=False, seed=options.seed)
+            densities[name] = md(statistics, options)
+        bigrams = Bigrams.of(rows.results[Pass.PROFILE].ids)
+        return cls(densities, bigrams, _points(rows, densities["ood_distance"]))
+
+    def measure(self, rows: Rows) -> dict[str, FloatArray]:
+        """Each signal on a logarithmic scale, on which the fit rows' values are near to normal."""
+        values = {
+            name: np.log(self.densities[name].distance(vectors).clip(min=_LEAST_DISTANCE))
+            for name, vectors in _vectors(rows).items()
+        }
+        values["ood_wording"] = self.bigrams.surprise(rows.results[Pass.PROFILE].ids)
+        for name, points in _points(rows, self.densities["ood_distance"]).items():
+            similarity = _nearest_similarity(points, self.points[name])
+            values[name] = -np.log(similarity.clip(min=_LEAST_SIMILARITY))
+        return values
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        arrays = {"codes": self.bigrams.codes, "counts": self.bigrams.counts}
+        for name, density in self.densities.items():
+            arrays |= {f"{name}.mean": density.mean, f"{name}.whitening": density.whitening}
+        return arrays | {f"{name}.points": points for name, points in self.points.items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        def named(field: str) -> dict[str, np.ndarray]:
+            return {s.name: arrays[key] for s in SIGNALS if (key := f"{s.name}.{field}") in arrays}
+
+        means = named("mean")
+        densities = {name: Density(means[name], w) for name, w in named("whitening").items()}
+        return cls(densities, Bigrams(arrays["codes"], arrays["counts"]), named("points"))
+
+
+def _vectors(rows: Rows) -> dict[str, FloatArray]:
+    profile = rows.results[Pass.PROFILE]
+    mean, end = profile.mean.astype(np.float64), profile.end.astype(np.float64)
+    return {"ood_distance": mean, "ood_style": _unit(mean), "ood_ending": _unit(end)}
+
+
+def _points(rows: Rows, density: Density) -> dict[str, FloatArray]:
+    variances = 1 / np.square(density.whitening).sum(axis=0)
+    shrunk = (1 - NEIGHBOUR_SHRINKAGE) * variances + NEIGHBOUR_SHRINKAGE * variances.mean()
+    whitening = density.whitening * np.sqrt(variances / shrunk)
+    points = {"ood_topic": _unit((rows.results[Pass.PROFILE].mean - density.mean) @ whitening)}
+    if Pass.SENTENCE in rows.results:
+        points["ood_meaning"] = rows.results[Pass.SENTENCE].embedding
+    return {name: vectors.astype(np.float32) for name, vectors in points.items()}
+
+
+def _nearest_similarity(points: FloatArray, known: FloatArray) -> FloatArray:
+    """The mean cosine to the nearest few of `known`.
+
+    scikit-learn's search would multiply in float64, and this runs over every row every night.
+    """
+    count = min(NEIGHBOURS, len(known))
+    chunks = np.array_split(points, 1 + len(points) // _ROWS_AT_ONCE)
+    nearest = [np.partition(chunk @ known.T, -count)[:, -count:].copy() for chunk in chunks]
+    return np.concatenate(nearest).mean(axis=1, dtype=np.float64)
+
+
+def _unit(vectors: FloatArray) -> FloatArray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=_LEAST_DISTANCE)

@@ -1,0 +1,68 @@
+"""A classifier's checkpoints go over the rows one at a time, and each is stored on its own."""
+
+import gc
+import shutil
+import weakref
+from pathlib import Path
+
+import pytest
+
+import raybatch
+from raybatch.models import companions
+from tests.jobs import assert_same, scores
+from tests.tiny_companions import save_classifier, save_classifier_run
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+@pytest.fixture
+def job(job, tmp_path):
+    del job["model"]
+    classifier = save_classifier_run(tmp_path / "classifier", seeds=2, epochs=2)
+    return job | {"classifier": classifier, "scores": ["meta_confidence", "meta_mc_bald"]}
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The checkpoints loaded, in order. Loading one while another is in memory fails."""
+    names, alive, load = [], weakref.WeakSet(), companions.load
+
+    def watched(name, spec, *arguments):
+        gc.collect()
+        assert not alive
+        names.append("/".join(Path(spec.weights.location).parts[-2:]))
+        alive.add(loaded := load(name, spec, *arguments))
+        return loaded
+
+    monkeypatch.setattr(companions, "load", watched)
+    return names
+
+
+def test_each_checkpoint_is_loaded_once_for_all_shards_and_never_beside_another(job, loads):
+    report = raybatch.run(job)
+    assert sorted(loads) == ["seed0/epoch1", "seed0/epoch2", "seed1/epoch1", "seed1/epoch2"]
+    assert report["datasets"]["new"]["computed"] == 40
+
+
+def test_a_replaced_checkpoint_is_the_only_one_that_runs_again(job, loads, tmp_path):
+    raybatch.run(job)
+    save_classifier(Path(job["classifier"], "seed1", "epoch1"), seed=99)
+    loads.clear()
+    raybatch.run(job)
+    assert loads == ["seed1/epoch1"]
+    raybatch.run(job, tmp_path / "fresh")
+    assert_same(scores(job["output"]), scores(tmp_path / "fresh"))
+
+
+@pytest.mark.parametrize("gone", ["seed1/epoch2", "seed0/epoch1", "seed0"])
+def test_a_missing_checkpoint_is_named(job, gone):
+    shutil.rmtree(Path(job["classifier"], gone))
+    with pytest.raises(raybatch.JobError, match=f"lacks {gone}"):
+        raybatch.run(job)
+
+
+def test_a_detector_refuses_a_classifier_that_has_lost_a_seed(job):
+    raybatch.run(job)
+    shutil.rmtree(Path(job["classifier"], "seed1"))
+    with pytest.raises(raybatch.JobError, match="other weights"):
+        raybatch.Detector.load(Path(job["output"], "detector"))

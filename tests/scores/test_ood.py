@@ -1,0 +1,132 @@
+"""`ood` on made-up states, against scikit-learn and arithmetic by hand."""
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from sklearn.covariance import EmpiricalCovariance, shrunk_covariance
+from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import normalize
+
+from raybatch import JobError
+from raybatch.passes import Encoded, Pass, Profile
+from raybatch.scores import Rows, bigrams, ood
+from raybatch.scores.density import FitOptions
+from raybatch.scores.ood_signals import Reference
+
+OPTIONS = FitOptions(components=5, seed=0, precision="float32")
+WIDTH = 12
+
+
+def sequences(rows):
+    return np.fromiter((np.array(row, np.int32) for row in rows), object, len(rows))
+
+
+def made_up(count, seed, lengths=(4, 60), step=1, end_shift=0, sentences=False):
+    """A mean over n tokens has a variance of 1 / n, as real ones do. Ids count up by `step`."""
+    random = np.random.default_rng(seed)
+    n = random.integers(*lengths, count)
+    ids = [(random.integers(50) + step * np.arange(size)) % 50 for size in n]
+    mean = 1 + random.normal(size=(count, WIDTH)) * np.arange(1, 13) / np.sqrt(n)[:, None] / 8
+    end = 3 + random.normal(size=(count, WIDTH)) + end_shift * np.eye(WIDTH)[0]
+    inputs = n, np.zeros(count, bool)
+    results = {Pass.PROFILE: Profile(*inputs, sequences(ids), *np.float32([mean, end]))}
+    if sentences:
+        results[Pass.SENTENCE] = Encoded(*inputs, normalize(random.normal(size=(count, 5))))
+    return Rows(random.integers(2**63, size=count).astype(np.uint64), results)
+
+
+def test_the_signals_equal_scikit_learns_distances_and_neighbours():
+    fit, new = made_up(300, 0, sentences=True), made_up(20, 1, sentences=True)
+    found = Reference.from_arrays(Reference.of(fit, OPTIONS).to_arrays()).measure(new)
+    known, asked = (rows.results[Pass.PROFILE] for rows in (fit, new))
+
+    def log_distance(field, prepare=lambda vectors: vectors):
+        ours, theirs = (prepare(np.float64(getattr(side, field))) for side in (known, asked))
+        return np.log(EmpiricalCovariance().fit(ours).mahalanobis(theirs))
+
+    def remoteness(points, queries):
+        distances, _ = NearestNeighbors(metric="cosine").fit(points).kneighbors(queries, 5)
+        return -np.log(1 - distances.mean(axis=1))
+
+    assert_allclose(found["ood_distance"], log_distance("mean"))
+    assert_allclose(found["ood_style"], log_distance("mean", normalize))
+    assert_allclose(found["ood_ending"], log_distance("end", normalize))
+    gaussian = EmpiricalCovariance().fit(known.mean)
+    root = np.linalg.cholesky(np.linalg.inv(shrunk_covariance(gaussian.covariance_, 0.6)))
+    whitened = ((side.mean - gaussian.location_) @ root for side in (known, asked))
+    assert_allclose(found["ood_topic"], remoteness(*whitened), atol=1e-5)
+    embeddings = (rows.results[Pass.SENTENCE].embedding for rows in (fit, new))
+    assert_allclose(found["ood_meaning"], remoteness(*embeddings), atol=1e-5)
+
+
+token_rows = st.lists(st.lists(st.integers(0, 6), min_size=1, max_size=6), min_size=1, max_size=6)
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(token_rows, token_rows)
+def test_the_bigram_model_is_kneser_neys(fit, new):
+    counts = Counter(pair for row in fit for pair in pairwise([None, *row]))
+
+    def probability(before, token):
+        contexts = sum(b == token for _, b in counts)
+        backoff = max(contexts - 0.75, 0) + 0.75 * len({b for _, b in counts}) / 2**15
+        backoff /= len(counts)
+        after = [n for (a, _), n in counts.items() if a == before]
+        own = max(counts[before, token] - 0.75, 0)
+        return (own + 0.75 * len(after) * backoff) / sum(after) if after else backoff
+
+    expected = [-np.mean([np.log(probability(*p)) for p in pairwise([None, *r])]) for r in new]
+    assert_allclose(bigrams.Bigrams.of(sequences(fit)).surprise(sequences(new)), expected)
+
+
+def test_first_tokens_have_probabilities_that_sum_to_1():
+    model = bigrams.Bigrams.of(sequences([[1, 2, 3], [1, 3], [2, 2]]))
+    every = sequences([[token] for token in range(bigrams.VOCABULARY)])
+    assert np.exp(-model.surprise(every)).sum() == pytest.approx(1)
+
+
+def test_new_in_domain_rows_have_standard_parts_at_every_length():
+    fitted = ood.fit(made_up(1500, 0), OPTIONS)
+    parts = ood.compute(fitted, made_up(1500, 1))
+    for name in ("ood_distance", "ood_style", "ood_ending", "ood_topic"):
+        assert (parts[name].mean(), parts[name].std()) == pytest.approx((0, 1), abs=0.25), name
+    short = ood.compute(fitted, made_up(500, 2, lengths=(5, 9)))
+    assert short["ood_distance"].mean() > 1
+    assert short["ood_style"].mean() == pytest.approx(0, abs=0.25)
+
+
+def test_the_score_is_the_soft_maximum_of_its_columns():
+    found = ood.compute(
+        ood.fit(made_up(60, 0, sentences=True), OPTIONS), made_up(9, 1, sentences=True)
+    )
+    single = sum(np.exp(found[f"ood_{n}"] / 2) for n in ("distance", "style", "ending", "wording"))
+    double = sum(np.exp(found[f"ood_{n}"] / 2) for n in ("topic", "meaning"))
+    assert_allclose(found["ood"], 2 * np.log((single + 2 * double) / 8))
+
+
+@pytest.mark.parametrize(
+    ("shift", "part"), [({"step": 7}, "ood_wording"), ({"end_shift": 12}, "ood_ending")]
+)
+def test_a_shift_that_one_signal_sees_is_found_and_named(shift, part):
+    fitted = ood.fit(made_up(400, 0), OPTIONS)
+    inside, outside = (ood.compute(fitted, r) for r in (made_up(200, 1), made_up(200, 2, **shift)))
+    assert roc_auc_score([0] * 200 + [1] * 200, [*inside["ood"], *outside.pop("ood")]) > 0.9
+    assert max(outside, key=lambda name: outside[name].mean()) == part
+
+
+@pytest.mark.parametrize("count", [3, 4, 11])
+def test_a_tiny_fit_of_one_length_gives_finite_scores_and_a_note(count):
+    fitted = ood.fit(made_up(count, 0, lengths=(5, 6)), OPTIONS)
+    assert np.isfinite(list(ood.compute(fitted, made_up(30, 1)).values())).all()
+    assert "shrinkage" in fitted.notes[0]
+
+
+def test_two_fit_rows_are_refused():
+    with pytest.raises(JobError, match="fewer than 3"):
+        ood.fit(made_up(2, 0), OPTIONS)
