@@ -89,7 +89,7 @@ def mark_errors(columns: Columns) -> Columns:
     `text_pair` and `label` too, if they are there. A blank one is null, and no error.
     """
     text = columns["text"]
-    extras = {
+    extras: Columns = {
         name: _unless(_is_blank(columns[name]), columns[name])
         for name in ("text_pair", "label")
         if name in columns
@@ -100,7 +100,7 @@ def mark_errors(columns: Columns) -> Columns:
         too_long = pc.greater(pc.binary_length(values), limits.TEXT_BYTES)
         faults[f"the {name} is longer than {limits.TEXT_BYTES:,} bytes"] = too_long
     error = pc.coalesce(columns["error"], pc.case_when(pc.make_struct(*faults.values()), *faults))
-    marked = {"text": text, **extras, "error": error}
+    marked: Columns = {"text": text, "error": error} | extras
     if error.null_count < len(error):
         marked |= {name: _unless(error.is_valid(), marked[name]) for name in texts}
     return marked

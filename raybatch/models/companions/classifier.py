@@ -34,7 +34,7 @@ class Classifier(Companion):
                 "classification checkpoint, or train one with `raybatch train --kind classifier`."
             )
         kind = getattr(config, "problem_type", None)
-        if config.num_labels < 2 or kind not in (None, "single_label_classification"):
+        if len(config.id2label or ()) < 2 or kind not in (None, "single_label_classification"):
             raise JobError(
                 f"{location} is made for {kind or 'regression'}, so it gives no distribution over "
                 "classes. Use a classifier that picks one of two or more."
