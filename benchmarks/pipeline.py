@@ -1,6 +1,6 @@
 """The whole product, through its command line: reruns, growth with the corpus, and more actors.
 
-    python -m benchmarks.pipeline --data DIR [--parts scores rerun scale actors]
+    python -m benchmarks.pipeline --data DIR [--parts scores default rerun scale actors]
 
 DIR holds the corpora that docs/results.md lists. `scale` needs none of them.
 """
@@ -23,6 +23,7 @@ from tests.tiny import save_tiny
 
 T5 = {"name": "google-t5/t5-small", "prompt": "translate English to German: {text}"}
 EIGHT = ["md_enc", "md_dec", "rde_enc", "rde_dec", "usp", "msp", "nsp", "entropy"]
+STAGES = ("fit_s", "score_s", "total_s")
 SENTENCES = [
     "clinc150",
     "simplequestions",
@@ -58,6 +59,20 @@ def scores(data: Path, scratch: Path) -> None:
         )
 
 
+def default(data: Path, scratch: Path) -> None:
+    """`ood` against `md_enc`, in turn and twice: fitting on 1,000 rows and scoring 1,000"""
+    job = {
+        "model": T5,
+        "fit": {"path": str(data / "wmt_en_de/train.parquet"), "rows": 1000},
+        "datasets": {"news": {"path": str(data / "wmt_en_de/test.parquet"), "rows": 1000}},
+        "precision": "float32",
+    }
+    for turn in range(2):
+        base, ours = (run(job | {"scores": [s]}, scratch / f"{s}{turn}") for s in ("md_enc", "ood"))
+        stages = [(s, ours.report["timing"][s] / base.report["timing"][s]) for s in STAGES]
+        print("".join(f"  {stage} {ratio:.2f}x" for stage, ratio in stages), flush=True)
+
+
 def rerun(data: Path, scratch: Path) -> None:
     """100,000 sentences with t5-small; then 1% of them edited, and the file shuffled"""
     texts = _sentences(data)[:100_000]
@@ -65,6 +80,7 @@ def rerun(data: Path, scratch: Path) -> None:
         "model": T5["name"],
         "fit": {"path": str(data / "clinc150/train.parquet"), "sample": 3000},
         "datasets": {"corpus": write_corpus(scratch / "corpus", texts)},
+        "scores": ["md_enc"],
         "precision": "float32",
     }
     first = run(job, scratch / "out")
@@ -80,6 +96,7 @@ def scale(data: Path, scratch: Path) -> None:
     job = {
         "model": save_tiny(scratch / "model"),
         "fit": write_corpus(scratch / "fit", [f"fit {n}" for n in range(1000)]),
+        "scores": ["md_enc"],
         "precision": "float32",
     }
     for files in (1, 1000):
@@ -99,6 +116,7 @@ def actors(data: Path, scratch: Path) -> None:
         "model": T5["name"],
         "fit": {"path": str(data / "clinc150/train.parquet"), "rows": 100},
         "datasets": {"corpus": write_corpus(scratch / "corpus", texts)},
+        "scores": ["md_enc"],
         "precision": "float32",
         "shard_rows": 256,
     }
@@ -114,7 +132,7 @@ def actors(data: Path, scratch: Path) -> None:
     print(f"  processes: {2 * alone / together:.2f}x")
 
 
-PARTS = {part.__name__: part for part in (scores, rerun, scale, actors)}
+PARTS = {part.__name__: part for part in (scores, default, rerun, scale, actors)}
 
 
 def _independently(work: trials.Workload, count: int) -> float:

@@ -7,14 +7,15 @@ ensemble:
   members: [../runs/members/seed0, ../runs/members/seed1, ../runs/members/seed2]
 generation: {beams: 4, max_new_tokens: 64}
 data: ../data
-fit: {path: wmt_en_de/train.parquet, rows: 600}
+fit: {path: wmt_en_de/train.parquet, rows: 500}
 calibration: {path: wmt_en_de/dev.parquet, rows: 20}
 datasets:
-  news: {path: wmt_en_de/test.parquet, rows: 80, domain: in}
+  news: {path: wmt_en_de/test.parquet, rows: 50, domain: in, reference: reference}
   permuted: {permute: news}
-  french: {path: wmt14_fr/test.parquet, rows: 80, domain: out}
-  reddit: {path: reddit_goemotions/test.parquet, rows: 80, domain: out}
+  french: {path: wmt14_fr/test.parquet, rows: 50, domain: out}
+  librispeech: {path: librispeech/test.parquet, rows: 50, domain: out}
+  reddit: {path: reddit_goemotions/test.parquet, rows: 50, domain: out}
 scores: all
-bleuvar: {samples: 4}
+bleuvar: {samples: 3}
 flag: {rate: 0.05}
 output: ../runs/ensemble
