@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -93,27 +93,14 @@ class Engine:
             for index, row in enumerate(rows)
             if not row.ids or max(row.ids) >= vocabulary
         }
-        if errors:
-            self._on_progress(len(errors))
         lengths = {i: len(row.ids) for i, row in enumerate(rows) if i not in errors}
 
         def work(positions: list[int]) -> Outcome:
             return self._run_batch([rows[position] for position in positions], passes)
 
-        order: list[int] = []
-        parts: list[dict[Pass, PassResult]] = []
         gang = self._gang if Pass.ENSEMBLE in passes else None
-        for positions, outcome in batching.run_batches(lengths, self._budget(passes), work, gang):
-            if outcome is None:
-                errors[positions[0]] = _OUT_OF_MEMORY
-            else:
-                errors |= {positions[index]: why for index, why in outcome.errors.items()}
-                order += [position for position in positions if position not in errors]
-                parts.append(outcome.results)
-                seconds = {name: seconds[name] + outcome.seconds[name] for name in passes}
-            self._on_progress(len(positions))
-        results = select(parts, np.argsort(order)) if order else {}
-        return Outcome(results, dict(sorted(errors.items())), seconds)
+        batches = batching.run_batches(lengths, self._budget(passes), work, gang)
+        return gather(Outcome({}, errors, seconds), batches, _OUT_OF_MEMORY, self._on_progress)
 
     @torch.inference_mode()
     def _run_batch(self, rows: list[Row], passes: Collection[Pass]) -> Outcome:
@@ -206,6 +193,31 @@ class Engine:
     def _searcher(self) -> Searcher:
         blueprint, beat = self._blueprint, functools.partial(self._on_progress, 0)
         return Searcher(blueprint.settings(), blueprint.prompt.tokenizer, self.device, beat)
+
+
+def gather(
+    tokenised: Outcome,  # its errors and seconds
+    batches: Iterable[tuple[list[int], Outcome | None]],  # as `run_batches` gives them
+    out_of_memory: str,
+    on_progress: Callable[[int], None],
+) -> Outcome:
+    """The outcome of all rows, in input order."""
+    errors, seconds = dict(tokenised.errors), tokenised.seconds
+    if errors:
+        on_progress(len(errors))
+    order: list[int] = []
+    parts: list[dict[Pass, PassResult]] = []
+    for positions, outcome in batches:
+        if outcome is None:
+            errors[positions[0]] = out_of_memory
+        else:
+            errors |= {positions[index]: why for index, why in outcome.errors.items()}
+            order += [position for position in positions if position not in errors]
+            parts.append(outcome.results)
+            seconds = {name: spent + outcome.seconds[name] for name, spent in seconds.items()}
+        on_progress(len(positions))
+    results = select(parts, np.argsort(order)) if order else {}
+    return Outcome(results, dict(sorted(errors.items())), seconds)
 
 
 def select(parts: list[dict[Pass, PassResult]], rows: np.ndarray) -> dict[Pass, PassResult]:
