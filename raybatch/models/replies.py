@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 import torch
+from torch import Tensor
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -11,17 +12,18 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.modeling_outputs import BaseModelOutput
 
 from raybatch.errors import JobError
 from raybatch.models import checkpoint, families
-from raybatch.models.batching import Budget, run_batches
+from raybatch.models.batching import ENCODER_TOKENS, Budget, run_batches
 from raybatch.models.device import default_device
 from raybatch.models.linear import can_pack, pack_linear_layers
 from raybatch.models.prompt import PLACEHOLDER, Prompt
 from raybatch.models.spec import Weights
 
 _MOST_TOKENS = 4096  # T5 has no limit of its own, and its memory grows with the length squared
-_BATCH_TOKENS = {"cpu": 4096, "cuda": 32768}
+_BATCH_TOKENS = {"cpu": 8192, "cuda": 32768}
 
 
 class LocalModel:
@@ -84,6 +86,7 @@ class LocalModel:
                 max_new_tokens=max_tokens,
                 num_return_sequences=drawn,  # they share one pass of the encoder
                 **(sampling if temperature else {}),
+                **({"encoder_outputs": self._encode(ids, mask)} if self._is_seq2seq else {}),
             )
         texts = self._tokenizer.batch_decode(
             outputs if self._is_seq2seq else outputs[:, ids.shape[1] :], skip_special_tokens=True
@@ -93,6 +96,16 @@ class LocalModel:
             lines[start : start + drawn] * (samples // drawn)
             for start in range(0, len(lines), drawn)
         ]
+
+    def _encode(self, ids: Tensor, mask: Tensor) -> BaseModelOutput:
+        """A few rows at a time: decoding gains from a large batch, but attention over one loses."""
+        rows = max(1, ENCODER_TOKENS[ids.device.type] // ids.shape[1])
+        encoder = self._model.get_encoder()
+        states = [
+            encoder(input_ids=some, attention_mask=own).last_hidden_state
+            for some, own in zip(ids.split(rows), mask.split(rows), strict=True)
+        ]
+        return BaseModelOutput(last_hidden_state=torch.cat(states))
 
 
 def _load(weights: Weights, config: PreTrainedConfig) -> PreTrainedModel:

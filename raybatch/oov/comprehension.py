@@ -19,11 +19,14 @@ from raybatch.progress import progress
 log = logging.getLogger("raybatch")
 
 PROMPTS = {
-    "en": "Read the text and answer.\nText: {context}\nQuestion: {question}\nAnswer:",
-    "es": "Lee el texto y responde.\nTexto: {context}\nPregunta: {question}\nRespuesta:",
-    "ru": "Прочитайте текст и ответьте.\nТекст: {context}\nВопрос: {question}\nОтвет:",
-    "ko": "지문을 읽고 답하세요.\n지문: {context}\n질문: {question}\n답:",
-    "ja": "文章を読んで答えてください。\n文章: {context}\n質問: {question}\n答え:",
+    "en": "Extract the answer to the question from the following context.\n"
+    "Question: {question}\nContext: {context}\nAnswer:",
+    "es": "Extrae del siguiente contexto la respuesta a la pregunta.\n"
+    "Pregunta: {question}\nContexto: {context}\nRespuesta:",
+    "ru": "Извлеките из следующего текста ответ на вопрос.\n"
+    "Вопрос: {question}\nТекст: {context}\nОтвет:",
+    "ko": "다음 지문에서 질문의 답을 찾아 쓰세요.\n질문: {question}\n지문: {context}\n답:",
+    "ja": "次の文章から質問の答えを抜き出してください。\n質問: {question}\n文章: {context}\n答え:",
 }
 _PLACE = re.compile(r"\{(context|question)\}")
 

@@ -20,7 +20,7 @@ ROWS = [
 
 
 def reader(prompt):
-    passage = prompt.splitlines()[1]
+    passage = prompt.splitlines()[-2]
     return re.sub("[íñ]", "", passage.split()[-1])
 
 
@@ -70,7 +70,7 @@ def test_accuracy_and_prediction_are_as_worked_out_on_paper(evaluate, server):
     )
     assert (found["skipped_rows"], found["replies"][0]["patched"]) == (1, ["niño"] * 5)
     assert re.search(r"lost character +2 +2 +0\.0% +50\.0%", result.stdout)
-    assert any("Text: dijo {question} pan\n" in prompt for prompt in server.prompts)
+    assert any("Context: dijo {question} pan\n" in prompt for prompt in server.prompts)
 
 
 def test_the_papers_settings_are_sent_and_an_unchanged_prompt_is_asked_once_a_run(evaluate, server):
@@ -97,9 +97,9 @@ def test_a_question_with_no_reply_is_counted_and_not_called_wrong(evaluate, serv
 
 def test_the_prompt_is_english_native_or_the_users_own(evaluate, server):
     for options, start in [
-        ([], "Read"),
-        (["--language", "es"], "Lee"),
-        (["--prompt", "{question}\n{context}"], "Cual?\n"),
+        ([], "Extract"),
+        (["--language", "es"], "Extrae"),
+        (["--prompt", "{question}\n{context}\n>"], "Cual?\n"),
     ]:
         evaluate("--runs", 1, *options)
         assert server.prompts[-1].startswith(start)

@@ -210,7 +210,7 @@ def test_an_interrupted_probe_resumes(probe, server, tmp_path):
     released.set()
     server.model, server.prompts = server.repeat, []
     assert verdicts(probe()[1]) == ("èéêëìîïð", "íñ", "")
-    assert set(map(asked_in, server.prompts)) == {"ðñ", "ñ", "mañta", "ñra", "belñ"}
+    assert set(map(asked_in, server.prompts)) == {"ðñ", "ñ", "mañta", "slñva", "komñnata"}
 
 
 def test_more_characters_extend_a_vocabulary_and_settled_ones_cost_nothing(probe, server):
