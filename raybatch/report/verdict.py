@@ -9,6 +9,7 @@ from raybatch.report.comparison import mean_aurocs
 from raybatch.report.wording import counted, listed, percent, percentile, rate
 
 CHANCE = 0.01  # that one kind of test warns of nothing, over all of a run's datasets and scores
+DOUBT = 0.1  # a chance below this is no warning yet, and no all-clear either
 LEAST_SHIFT = 0.1  # as a KS distance: with enough rows, any trifle is significant
 LEAST_FAILED = 0.01
 
@@ -24,14 +25,15 @@ def verdict(report: Report) -> dict[str, Any]:
     """A `level` with its `sentence`, and all `concerns`, the gravest first.
 
     The datasets with no domain are what the job watches. Those with one are its yardsticks, and
-    a warning about them leads only if there are no others.
+    a warning about them leads only if there is nothing else to tell.
     """
     datasets = report["datasets"]
     watched = [name for name, figures in datasets.items() if figures["domain"] is None]
     concerns = [concern for name in datasets for concern in _concerns(report, name)]
     concerns.sort(key=lambda concern: (concern.level != "alert", concern.dataset not in watched))
     first = concerns[0] if concerns else None
-    if first and (first.level == "alert" or first.dataset in watched or not watched):
+    is_all_there_is = not (watched or mean_aurocs(report["detection"]))
+    if first and (first.level == "alert" or first.dataset in watched or is_all_there_is):
         level, sentence = first.level, first.sentence
     else:
         level, sentence = _all_clear(report, watched) if watched else ("info", _outcome(report))
@@ -108,7 +110,14 @@ def _all_clear(report: Report, watched: list[str]) -> tuple[str, str]:
             f"Scored {counted(scored, 'row')} of {listed(watched)}, but cannot say whether any is "
             f"unusual: there are {lack} calibration rows to flag by.{failures}"
         )
-    flagged = _share_of(sum(dataset["flagged"] for dataset in figures), scored, "rows")
+    count = sum(dataset["flagged"] for dataset in figures)
+    flagged = _share_of(count, scored, "rows")
+    least_chance = min(report["drift"][name]["flagged_p_value"] for name in watched)
+    if count > 2 * flag["rate"] * scored and least_chance < DOUBT:
+        return "info", (
+            f"Unclear for {listed(watched)}: {flagged} flagged. That is high for a false-alarm "
+            f"rate of {rate(flag['rate'])}, but with so few rows it may be chance.{failures}"
+        )
     return "ok", (
         f"Nothing unusual in {listed(watched)}: {flagged} flagged, which chance explains at a "
         f"false-alarm rate of {rate(flag['rate'])}.{failures}"

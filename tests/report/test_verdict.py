@@ -34,14 +34,16 @@ LABELLED = {"news": Made(domain="in"), "french": Made(domain="out", shift=9)}
             "(10.0%) could not be scored. Most often: the text",
         ),
         ({"a": Made(), "b": Made(5, "out", failed=5)}, {}, "alert", "No row of b could be scored"),
+        ({"a": Made(5, strange=1)}, {}, "info", "Unclear for a: 1 of 5 rows (20.0%) is flagged"),
         ({"a": Made(0)}, {}, "warning", "a has no rows."),
         ({"a": Made(9000, strange=9, new=9)}, {}, "warning", "9 of 9 new rows of a (100.0%) are"),
-        ({"a": Made(shift=-1)}, {}, "warning", "a has drifted: by md_enc its rows are more famil"),
+        ({"a": Made(shift=-1)}, {}, "warning", "a has drifted: by ood its rows are more famil"),
         ({"a": Made(shift=9)}, {"calibration_rows": 50}, "warning", "less familiar"),
         ({"a": Made()}, {"calibration_rows": 50}, "info", "too few calibration rows"),
         ({"a": Made(shift=9)}, {"calibration_rows": 0}, "info", "cannot say whether any is unus"),
-        (LABELLED, {"scores": 3}, "info", "md_enc tells out-of-domain rows from in-domain rows "),
-        (LABELLED | {"news": Made(domain="in", shift=3)}, {}, "warning", "rows of news ("),
+        (LABELLED, {"scores": 3}, "info", "ood tells out-of-domain rows from in-domain rows "),
+        (LABELLED | {"news": Made(domain="in", shift=3)}, {}, "info", "with an AUROC of 1.000."),
+        ({"news": Made(domain="in", shift=3)}, {}, "warning", "rows of news ("),
         ({"french": LABELLED["french"]}, {}, "info", "An AUROC needs both"),
         ({}, {}, "info", "The job has no dataset to score."),
     ],
@@ -60,5 +62,5 @@ def test_a_doubt_about_a_labelled_dataset_is_listed_but_does_not_lead(tmp_path):
 
 def test_a_trifling_shift_of_very_many_rows_is_no_drift(tmp_path):
     found = Folder(tmp_path, {"a": Made(20_000, shift=-0.1)}, calibration_rows=20_000).findings()
-    assert found["drift"]["a"]["scores"]["md_enc"]["ks_p_value"] < 1e-6
+    assert found["drift"]["a"]["scores"]["ood"]["ks_p_value"] < 1e-6
     assert found["verdict"]["level"] == "ok"
