@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from raybatch.models import batching, checkpoint, linear
 from raybatch.models.companions.inputs import Input, Reader
-from raybatch.models.engine import Outcome, select
+from raybatch.models.engine import Outcome, gather, select
 from raybatch.models.spec import CompanionSpec
 from raybatch.passes import RESULT_TYPES, Pass, PassResult
 
@@ -19,7 +19,7 @@ _OUT_OF_MEMORY = "out of memory, even alone; lower max_input_tokens"
 _UNSOUND = "the model gave non-finite values"
 _FOREIGN_TOKEN = "the tokenizer gave a token that the model does not have"
 _NO_TOKEN = "the tokenizer gave no token for the text"
-_MOST_ROWS = 256
+_MOST_ROWS = 256  # fewer than DeBERTa has relative positions, so dropout can tell the two apart
 
 
 class Companion(ABC):
@@ -60,29 +60,19 @@ class Companion(ABC):
         rows = self._reader.read(texts, pairs, self.spec.seed if permute else None)
         seconds = dict.fromkeys(passes, time.perf_counter() - start)
         errors = {i: fault for i, row in enumerate(rows) if (fault := self._fault(row))}
-        if errors:
-            self._on_progress(len(errors))
 
         def work(positions: list[int]) -> Outcome:
             return self._run_batch([rows[position] for position in positions], passes)
 
-        order: list[int] = []
-        parts: list[dict[Pass, PassResult]] = []
+        groups: dict[bool, dict[int, int]] = {True: {}, False: {}}
+        for position, row in enumerate(rows):
+            if position not in errors:  # pairs go apart: BART wants as many end tokens in each row
+                groups[row.is_pair][position] = len(row.ids)
         budget = batching.Budget(_MOST_ROWS, batching.ENCODER_TOKENS[self.device.type])
-        sound = {i: row for i, row in enumerate(rows) if i not in errors}
-        for is_pair in (True, False):  # BART wants as many end tokens in each row of a batch
-            lengths = {i: len(row.ids) for i, row in sound.items() if row.is_pair == is_pair}
-            for positions, outcome in batching.run_batches(lengths, budget, work):
-                if outcome is None:
-                    errors[positions[0]] = _OUT_OF_MEMORY
-                else:
-                    errors |= {positions[index]: why for index, why in outcome.errors.items()}
-                    order += [position for position in positions if position not in errors]
-                    parts.append(outcome.results)
-                    seconds = {name: seconds[name] + outcome.seconds[name] for name in passes}
-                self._on_progress(len(positions))
-        results = select(parts, np.argsort(order)) if order else {}
-        return Outcome(results, dict(sorted(errors.items())), seconds)
+        batches = (
+            b for group in groups.values() for b in batching.run_batches(group, budget, work)
+        )
+        return gather(Outcome({}, errors, seconds), batches, _OUT_OF_MEMORY, self._on_progress)
 
     def _fault(self, row: Input) -> str | None:
         if not row.has_text:
@@ -93,7 +83,8 @@ class Companion(ABC):
     def _run_batch(self, rows: list[Input], passes: Collection[Pass]) -> Outcome:
         n_tokens = np.array([len(row.ids) for row in rows], dtype=np.int32)
         truncated = np.array([row.truncated for row in rows])
-        results, seconds, sound = {}, {}, np.ones(len(rows), dtype=bool)
+        results: dict[Pass, PassResult] = {}
+        seconds, sound = {}, np.ones(len(rows), dtype=bool)
         for name in passes:
             start = time.perf_counter()
             fields = self.compute(name, rows)
