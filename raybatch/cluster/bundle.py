@@ -90,7 +90,7 @@ def _find(key: Key, path: str) -> list[Path]:
         if names_a_corpus(key):
             return [Path(file.path) for file in find_files([path])]
         if not Path(path).exists():
-            raise JobError(f"There is no {path}.")
+            raise JobError(f"There is no file or folder {path}.")
     except JobError as error:
         raise JobError(
             f"{'.'.join(key)}: {error} A relative path is sent from this machine; name what is "

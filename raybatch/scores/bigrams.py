@@ -1,15 +1,21 @@
-"""A bigram model of token ids, with interpolated Kneser-Ney smoothing."""
+"""The fit rows' tokens and token pairs, set against text at large.
+
+A rare name is unlikely in any corpus, so it says little; a common word that the fit rows never use
+says much. Hence likelihood ratios (Ren et al., 2019). They need no second corpus: tokenizers number
+their subwords roughly by frequency, so Zipf's law gives a background from the ids alone.
+"""
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from raybatch.passes import FloatArray, IntArray
 
 DISCOUNT = 0.75
-VOCABULARY = 2**15  # nominal: it sets only how unlikely a token is that the fit never saw
+_ZIPF_OFFSET = 10
+_ZIPF_TOTAL = np.log(2**15 / _ZIPF_OFFSET)  # for a nominal vocabulary; it grows very slowly
 
 Sequences = NDArray[np.object_]  # [rows], each an array of at least one id
 
@@ -23,24 +29,46 @@ class Bigrams:
     def of(cls, rows: Sequences) -> Self:
         return cls(*np.unique(_codes(rows), return_counts=True))
 
-    def surprise(self, rows: Sequences) -> FloatArray:
-        """Each row's mean of −log p(token | the token before it)."""
+    def disorder(self, rows: Sequences) -> FloatArray:
+        """Each row's mean of log(p(token) / p(token | the token before it)).
+
+        p is a bigram model with absolute discounting, which backs off to single tokens and then
+        to the background.
+        """
         codes = _codes(rows)
         place = np.searchsorted(self.codes, codes).clip(max=len(self.codes) - 1)
         count = np.where(self.codes[place] == codes, self.counts[place], 0)
         context, token = np.divmod(codes, 2**32)
         contexts, tokens = np.divmod(self.codes, 2**32)
-
-        # How likely a token is after an unknown context: by how many contexts it has followed.
-        followed = _totals(tokens, token)
-        spare = DISCOUNT * np.count_nonzero(np.bincount(tokens)) / VOCABULARY
-        backoff = ((followed - DISCOUNT).clip(min=0) + spare) / len(self.codes)
-
+        kinds, background = np.count_nonzero(np.bincount(tokens)), _background(token)
+        alone = _smoothed(_totals(tokens, token, self.counts), self.counts.sum(), kinds, background)
         seen, followers = _totals(contexts, context, self.counts), _totals(contexts, context)
-        mass = (count - DISCOUNT).clip(min=0) + DISCOUNT * followers * backoff
-        probability = np.where(seen > 0, mass / seen.clip(min=1), backoff)
-        lengths = _lengths(rows)
-        return np.add.reduceat(-np.log(probability), lengths.cumsum() - lengths) / lengths
+        probability = np.where(seen > 0, _smoothed(count, seen.clip(1), followers, alone), alone)
+        return _row_means(np.log(alone / probability), rows)
+
+    def shortfall(self, rows: Sequences) -> FloatArray:
+        """Each row's mean of log((a token's expected count + 1) / (its count in the fit + 1))."""
+        token = _codes(rows) % 2**32
+        expected = self.counts.sum() * _background(token)
+        seen = _totals(self.codes % 2**32, token, self.counts)
+        return _row_means(np.log((expected + 1) / (seen + 1)), rows)
+
+
+def _background(ids: IntArray) -> FloatArray:
+    return 1 / ((ids + _ZIPF_OFFSET) * _ZIPF_TOTAL)
+
+
+def _smoothed(
+    count: ArrayLike, total: ArrayLike, kinds: ArrayLike, backoff: FloatArray
+) -> FloatArray:
+    """Each of the `kinds` that were seen gives up a little of its count to `backoff`."""
+    own = np.maximum(np.subtract(count, DISCOUNT), 0)
+    return (own + DISCOUNT * np.multiply(kinds, backoff)) / total
+
+
+def _row_means(values: FloatArray, rows: Sequences) -> FloatArray:
+    lengths = _lengths(rows)
+    return np.add.reduceat(values, lengths.cumsum() - lengths) / lengths
 
 
 def _codes(rows: Sequences) -> IntArray:

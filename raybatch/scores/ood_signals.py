@@ -32,10 +32,10 @@ SIGNALS = (
     Signal("ood_distance", Pass.PROFILE, 1, given_length=False),
     Signal("ood_style", Pass.PROFILE, 1, given_length=True),
     Signal("ood_ending", Pass.PROFILE, 1, given_length=True),
-    Signal("ood_wording", Pass.PROFILE, 1, given_length=True),
-    # The first four all answer to form, so each of the two that answer to content counts twice.
-    Signal("ood_topic", Pass.PROFILE, 2, given_length=False),
-    Signal("ood_meaning", Pass.SENTENCE, 2, given_length=False),
+    Signal("ood_order", Pass.PROFILE, 1, given_length=True),
+    Signal("ood_vocabulary", Pass.PROFILE, 1, given_length=True),
+    Signal("ood_topic", Pass.PROFILE, 1, given_length=False),
+    Signal("ood_meaning", Pass.SENTENCE, 2, given_length=False),  # a second model's only voice
 )
 
 
@@ -62,7 +62,8 @@ class Reference:
             name: np.log(self.densities[name].distance(vectors).clip(min=_LEAST_DISTANCE))
             for name, vectors in _vectors(rows).items()
         }
-        values["ood_wording"] = self.bigrams.surprise(rows.results[Pass.PROFILE].ids)
+        values["ood_order"] = self.bigrams.disorder(rows.results[Pass.PROFILE].ids)
+        values["ood_vocabulary"] = self.bigrams.shortfall(rows.results[Pass.PROFILE].ids)
         for name, points in _points(rows, self.densities["ood_distance"]).items():
             similarity = _nearest_similarity(points, self.points[name])
             values[name] = -np.log(similarity.clip(min=_LEAST_SIMILARITY))

@@ -102,7 +102,7 @@ def test_hub_ids_absolute_paths_and_uris_are_the_clusters(job_file, tmp_path, da
         ({"output": "runs/x"}, "'runs/x' is relative"),
         ({"output": None}, "output: there is none"),
         ({"fit": "gone.jsonl"}, "fit.path: .*gone.jsonl"),
-        ({"model": "./gone"}, "model.name: There is no folder"),
+        ({"model": "./gone"}, "model.name: There is no .*gone"),
         ({"scors": ["msp"]}, "unknown key 'scors'"),
     ],
 )
@@ -153,7 +153,7 @@ class TestOnACluster:
 
         assert done.returncode == 0, done.stderr
         scores = pq.read_table(tmp_path / "out" / "scores" / "rows")
-        assert [score is None for score in scores["md_enc"].to_pylist()] == [False, False, True]
+        assert [score is None for score in scores["ood"].to_pylist()] == [False, False, True]
         assert str(tmp_path / "out") in done.stderr, "the job's own log"
         assert "WebSocket" not in done.stderr
         record = repr(JobSubmissionClient(nodes.url).get_job_info(done.stdout.strip()))

@@ -12,7 +12,7 @@ from tests.tiny_companions import save_sentence_encoder
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
-PARTS = ["ood_distance", "ood_style", "ood_ending", "ood_wording", "ood_topic"]
+PARTS = ["ood_distance", "ood_style", "ood_ending", "ood_order", "ood_vocabulary", "ood_topic"]
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def test_the_default_never_decodes_and_flags_what_is_foreign(job, tmp_path, in_p
     job["datasets"]["codes"] = write(tmp_path / "codes.parquet", numbers(20, 0))
     figures = raybatch.run(job)["datasets"]
     assert set().union(*(passes for passes, _ in in_process)) == {"profile"}
-    assert scores(job["output"]).column_names[:7] == ["id", "ood", *PARTS]
+    assert scores(job["output"]).column_names[:8] == ["id", "ood", *PARTS]
     assert figures["codes"]["flagged"] == 20
     assert figures["new"]["flagged"] < 12
 

@@ -1,6 +1,5 @@
 """`ood` on made-up states, against scikit-learn and arithmetic by hand."""
 
-from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -70,25 +69,28 @@ token_rows = st.lists(st.lists(st.integers(0, 6), min_size=1, max_size=6), min_s
 
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(token_rows, token_rows)
-def test_the_bigram_model_is_kneser_neys(fit, new):
-    counts = Counter(pair for row in fit for pair in pairwise([None, *row]))
+def test_the_token_signals_equal_plain_counting(fit, new):
+    pairs = [pair for row in fit for pair in pairwise([None, *row])]
+    tokens = [token for _, token in pairs]
 
-    def probability(before, token):
-        contexts = sum(b == token for _, b in counts)
-        backoff = max(contexts - 0.75, 0) + 0.75 * len({b for _, b in counts}) / 2**15
-        backoff /= len(counts)
-        after = [n for (a, _), n in counts.items() if a == before]
-        own = max(counts[before, token] - 0.75, 0)
-        return (own + 0.75 * len(after) * backoff) / sum(after) if after else backoff
+    def zipf(token):
+        return 1 / (token + 10) / np.log(2**15 / 10)
 
-    expected = [-np.mean([np.log(probability(*p)) for p in pairwise([None, *r])]) for r in new]
-    assert_allclose(bigrams.Bigrams.of(sequences(fit)).surprise(sequences(new)), expected)
+    def discounted(token, seen, backoff):
+        own = max(seen.count(token) - 0.75, 0)
+        return (own + 0.75 * len(set(seen)) * backoff) / len(seen) if seen else backoff
 
+    def disorder(before, token):
+        alone = discounted(token, tokens, zipf(token))
+        return np.log(alone / discounted(token, [b for a, b in pairs if a == before], alone))
 
-def test_first_tokens_have_probabilities_that_sum_to_1():
-    model = bigrams.Bigrams.of(sequences([[1, 2, 3], [1, 3], [2, 2]]))
-    every = sequences([[token] for token in range(bigrams.VOCABULARY)])
-    assert np.exp(-model.surprise(every)).sum() == pytest.approx(1)
+    def shortfall(token):
+        return np.log((len(tokens) * zipf(token) + 1) / (tokens.count(token) + 1))
+
+    model, rows = bigrams.Bigrams.of(sequences(fit)), sequences(new)
+    expected = [np.mean([disorder(*pair) for pair in pairwise([None, *row])]) for row in new]
+    assert_allclose(model.disorder(rows), expected, atol=1e-12)
+    assert_allclose(model.shortfall(rows), [np.mean([*map(shortfall, row)]) for row in new])
 
 
 def test_new_in_domain_rows_have_standard_parts_at_every_length():
@@ -105,13 +107,12 @@ def test_the_score_is_the_soft_maximum_of_its_columns():
     found = ood.compute(
         ood.fit(made_up(60, 0, sentences=True), OPTIONS), made_up(9, 1, sentences=True)
     )
-    single = sum(np.exp(found[f"ood_{n}"] / 2) for n in ("distance", "style", "ending", "wording"))
-    double = sum(np.exp(found[f"ood_{n}"] / 2) for n in ("topic", "meaning"))
-    assert_allclose(found["ood"], 2 * np.log((single + 2 * double) / 8))
+    total = sum(np.exp(values / 2) for name, values in found.items() if name != "ood")
+    assert_allclose(found["ood"], 2 * np.log((total + np.exp(found["ood_meaning"] / 2)) / 8))
 
 
 @pytest.mark.parametrize(
-    ("shift", "part"), [({"step": 7}, "ood_wording"), ({"end_shift": 12}, "ood_ending")]
+    ("shift", "part"), [({"step": 7}, "ood_order"), ({"end_shift": 12}, "ood_ending")]
 )
 def test_a_shift_that_one_signal_sees_is_found_and_named(shift, part):
     fitted = ood.fit(made_up(400, 0), OPTIONS)
