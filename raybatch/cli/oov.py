@@ -195,7 +195,8 @@ def _target(options: dict[str, Any]) -> "Target":
     given = {field.name: options.pop(field.name) for field in fields(Target)}
     if given["settings"] and given["endpoint"] is None:
         raise JobError("--setting is for an endpoint's requests. Give --endpoint, or leave it out.")
-    return Target(**given | {"settings": dict(map(_setting, given["settings"]))})
+    given["settings"] = dict(map(_setting, given["settings"]))
+    return Target(**given)
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -1,16 +1,18 @@
 """A local model that answers prompts by the library's own `generate`, as a server would."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     GenerationConfig,
     PreTrainedConfig,
-    PreTrainedModel,
 )
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -48,14 +50,14 @@ class LocalModel:
         room = self._window - (0 if self._is_seq2seq else max_tokens)
         # Prompts that differ only in lost characters have the same tokens, and are answered once.
         askers: dict[tuple[int, ...], list[int]] = {}
-        for index, row in enumerate(self._prompt.fill(prompts)):
-            if row.truncated or not 0 < len(row.ids) <= room:
+        for index, prompt in enumerate(self._prompt.fill(prompts)):
+            if prompt.truncated or not 0 < len(prompt.ids) <= room:
                 yield from [(index, None)] * samples
             else:
-                askers.setdefault(tuple(row.ids), []).append(index)
+                askers.setdefault(tuple(prompt.ids), []).append(index)
         inputs = list(askers)
 
-        def work(rows: list[int]) -> list[list[str]]:
+        def work(rows: list[int]) -> Sequence[Sequence[str | None]]:
             batch = [inputs[row] for row in rows]
             return self._generate(batch, min(max_tokens, self._window), temperature, samples)
 
@@ -69,12 +71,11 @@ class LocalModel:
         self, inputs: list[tuple[int, ...]], max_tokens: int, temperature: float, samples: int
     ) -> list[list[str]]:
         model = self._model
-        padding = {"batch_first": True, "padding_side": "right" if self._is_seq2seq else "left"}
+        side = "right" if self._is_seq2seq else "left"
+        pad = partial(pad_sequence, batch_first=True, padding_side=side)
         rows = [torch.tensor(ids, device=model.device) for ids in inputs]
-        ids = torch.nn.utils.rnn.pad_sequence(
-            rows, padding_value=model.generation_config.pad_token_id, **padding
-        )
-        mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], **padding)
+        ids = pad(rows, padding_value=model.generation_config.pad_token_id)
+        mask = pad([torch.ones_like(row) for row in rows])
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0}
         drawn = samples if temperature else 1  # greedy replies would all be the same
         self._seed += 1
@@ -108,14 +109,14 @@ class LocalModel:
         return BaseModelOutput(last_hidden_state=torch.cat(states))
 
 
-def _load(weights: Weights, config: PreTrainedConfig) -> PreTrainedModel:
+def _load(weights: Weights, config: PreTrainedConfig) -> Any:
     if config.model_type in families.ENCODERS:
         raise JobError(
             f"{weights.location} is an encoder, which answers no prompts. In a job, `oov_rate` "
             "finds its lost characters through its tokenizer."
         )
     loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = checkpoint.read_model(weights, torch.float32, loader).to(default_device())
+    model: Any = checkpoint.read_model(weights, torch.float32, loader).to(default_device())
     # Its special tokens and nothing else: a checkpoint's penalties and bans forbid repeating.
     own = model.generation_config
     ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]

@@ -82,7 +82,7 @@ class _Chooser:
         return self._chosen[place]
 
     def _search(self, left: str, trigram: str) -> str:
-        before, lost, after = trigram
+        before, lost, after = tuple(trigram)
         if lost not in self._candidates:
             self._candidates[lost] = self._substitutes.ranked(lost, self._in_use)
         for candidate in self._candidates[lost]:

@@ -83,7 +83,9 @@ def _settle(characters: str, replier: Replier, questions: Questions, findings: _
         """Note the characters that come back, and give those that a reply lacked."""
         lacking = set()
         for index, reply in replier.ask(prompts, max_tokens=questions.reply_tokens):
-            for character in groups[index] if reply is not None else ():
+            if reply is None:
+                continue
+            for character in groups[index]:
                 if character in reply:
                     findings.add(findings.known, character)
                 else:
