@@ -16,6 +16,7 @@ _WEIGHTS = (".safetensors", ".bin")
 _SETTINGS = (".json", ".model", ".spm", ".txt", ".jinja", ".py")  # configuration, tokenizer, code
 # What trainers leave beside a checkpoint, and loading never reads.
 _BYSTANDERS = {"training_args.bin", "trainer_state.json", "training.json"}
+_MARKS = (".training", "training.json")  # `raybatch train` has begun a seed, and has ended it
 _TRAIN_AGAIN = "Run its `raybatch train` command again."
 
 
@@ -82,7 +83,8 @@ def resolve_training(name: str, revision: str | None = None) -> list[list[Checkp
     last = max(max(found, default=1) for found in epochs.values())
     grid = []
     for seed in range(max(seeds) + 1):
-        if files.exists(files.join(name, f"seed{seed}", ".training")):
+        begun, ended = (files.exists(files.join(name, f"seed{seed}", mark)) for mark in _MARKS)
+        if begun and not ended:
             raise JobError(f"The training of {name}/seed{seed} has not finished. {_TRAIN_AGAIN}")
         for epoch in range(1, last + 1):
             if epoch not in epochs.get(seed, ()):
@@ -126,6 +128,9 @@ def _model_files(folder: str) -> list[str]:
     for inner in _listing(folder, of_files=False):
         if inner.endswith("_Pooling"):  # a sentence encoder's
             names += [f"{inner}/{n}" for n in _listing(files.join(folder, inner), of_files=True)]
+    configs = (files.join(folder, name) for name in names if name.endswith("config.json"))
+    if not any(b'"auto_map"' in files.read_bytes(path) for path in configs):
+        names = [name for name in names if not name.endswith(".py")]  # not the model's own code
     return [n for n in names if n.endswith(_WEIGHTS + _SETTINGS) and n not in _BYSTANDERS]
 
 

@@ -121,7 +121,7 @@ class Samples(PassResult):
 class Profile(PassResult):
     """The input as the encoder sees it, from several sides. No pooling option changes it."""
 
-    ids: NDArray[np.object_]  # [rows], each an int32 array: the prompted input's tokens
+    ids: NDArray[np.object_]  # [rows], bytes: the prompted input's tokens, as little-endian int32
     mean: FloatArray  # [rows, width], float32: the mean of the last layer's states
     end: FloatArray  # [rows, width], float32: the last token's state
 

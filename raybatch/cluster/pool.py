@@ -95,9 +95,11 @@ class Pool:
             for post in (post for post in self._posts if post.idle):
                 if post.items:
                     ended.append((items[post.items.popleft()], post.gang.results[0]))
+                lane = post.lane
                 if self._deal(post):
                     current, upcoming, *_ = [*(items[n] for n in post.items), None]
-                    post.gang.call("run", shared, current, upcoming)
+                    loads = bool(lanes) and post.lane != lane
+                    post.gang.call("run", shared, current, upcoming, setup=loads)
                     post.idle = False
             left -= len(ended)
             if left:

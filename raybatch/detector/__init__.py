@@ -13,6 +13,7 @@ from raybatch.corpus.reading import mark_errors
 from raybatch.detector.runner import Runner
 from raybatch.detector.scorer import Scorer
 from raybatch.detector.storage import SavedDetector
+from raybatch.job.schema import COMPANIONS
 from raybatch.scores import Rows
 from raybatch.store.keys import as_numbers, row_keys
 
@@ -32,17 +33,22 @@ class Detector:
         path: str | os.PathLike[str],
         *,
         model: str | os.PathLike[str] | None = None,
+        classifier: str | os.PathLike[str] | None = None,
+        language_model: str | os.PathLike[str] | None = None,
+        sentence_encoder: str | os.PathLike[str] | None = None,
         device: str | None = None,
         trust_remote_code: bool = False,
     ) -> "Detector":
         """Open the `detector` folder of an output, and load its models.
 
-        `model` says where the same weights are now, if they have moved. `device` is a torch
-        device; by default a GPU where there is one.
+        Each model's argument says where the same weights are now, if they have moved. `device` is
+        a torch device; by default a GPU where there is one.
         """
         settings: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-        if model:
-            settings["model"] = {"name": locate_model(os.fspath(model), ".")}
+        places = model, classifier, language_model, sentence_encoder
+        for key, place in zip(("model", *COMPANIONS), places, strict=True):
+            if place:
+                settings[key] = {"name": locate_model(os.fspath(place), ".")}
         saved = SavedDetector.open(files.absolute(os.fspath(path), "."))
         return cls(saved.restore(settings), device)
 

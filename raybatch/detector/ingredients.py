@@ -19,6 +19,8 @@ def ingredients(recipe: Recipe, lineup: Lineup, step: Step) -> dict[str, Any]:
         "max_input_tokens": getattr(recipe, key).max_input_tokens,
         "precision": recipe.precision,
     }
+    if recipe.trust_remote_code:
+        found["trust_remote_code"] = True
     if key == "model":
         found |= _of_the_input(recipe, lineup)
     if name in (Pass.ENCODER, Pass.DECODER):
@@ -43,6 +45,4 @@ def _of_the_input(recipe: Recipe, lineup: Lineup) -> dict[str, Any]:
     found = recipe.model.model_dump(include=options, exclude_defaults=True)
     if vocabulary := lineup.vocabulary:
         found["vocabulary"] = files.digest(vocabulary.known, vocabulary.oov)
-    if recipe.trust_remote_code:
-        found["trust_remote_code"] = True
     return found | {"prompt": recipe.model.prompt}

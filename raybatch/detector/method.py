@@ -57,6 +57,10 @@ class Method:
         return [score for score in scores if isinstance(score, Fitted | Learned)]
 
     @property
+    def versions(self) -> dict[str, int]:
+        return {score.name: score.version for score in self.fitted if isinstance(score, Learned)}
+
+    @property
     def flag_score(self) -> str:
         return (self.recipe.flag or Flag()).score or self.recipe.scores[0]
 

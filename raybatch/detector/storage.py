@@ -47,6 +47,7 @@ def save(scorer: Scorer, folder: str) -> None:
         "rows": scorer.rows,
         "notes": {name: density.notes for name, density in scorer.densities.items()},
         "fits": {name: fit.notes for name, fit in scorer.fits.items()},
+        "versions": method.versions,
         "vocabulary": method.lineup.vocabulary and asdict(method.lineup.vocabulary),
         "arrays": arrays_name,
     }
@@ -120,7 +121,11 @@ class SavedDetector:
         except ValidationError as error:
             key = error.errors()[0]["loc"][0]
             raise JobError(f"The job's `{key}` does not fit the detector {self.folder}.") from error
-        stored = None if "vocabulary" in settings.get("model", {}) else self.index.get("vocabulary")
+        if recipe.model and not recipe.model.name:
+            raise JobError(f"The detector {self.folder} has no `model`. Remove that key.")
+        stored = (
+            None if "vocabulary" in (settings.get("model") or {}) else self.index.get("vocabulary")
+        )
         method = Method(recipe, Lineup.find(recipe, revisions, stored and Vocabulary(**stored)))
         if unknown := [name for name in method.recipe.scores if name not in own["scores"]]:
             raise JobError(
@@ -132,39 +137,45 @@ class SavedDetector:
         return self.scorer(method)
 
     def _refuse_changes(self, method: Method) -> None:
-        earlier = self.index["passes"]
-        changed = {key for name in method.passes for key in method.changes(name, earlier)}
-        steps = method.ingredients(method.passes)
-        if Pass.EPOCHS in method.passes and any(
-            name.startswith(Pass.CLASSES) and name not in steps for name in earlier
-        ):
-            changed.add("classifier")
-        if (
-            "ood" in method.recipe.scores
-            and Pass.SENTENCE in earlier
-            and Pass.SENTENCE not in steps
-        ):
-            changed.add("sentence_encoder")
-        if method.recipe.rde.model_dump() != self.index["recipe"]["rde"]:
-            changed.add("rde")
+        for name, version in method.versions.items():
+            if self.index["versions"][name] != version:
+                raise JobError(f"{self.folder} holds another release's `{name}`. Fit a new one.")
+        changed = self._changes(method)
         if "trust_remote_code" in changed and not method.recipe.trust_remote_code:
             raise JobError(
                 f"The detector {self.folder} was fitted with `trust_remote_code`. "
                 "If you trust its models' code, set that again."
             )
-        if "version" in changed:
+        if changed == {"version"}:
             log.warning(
                 "%s was fitted by a release that computed otherwise. Refit it.", self.folder
             )
-        names = {key: [checkpoint] for key, checkpoint in method.lineup.named.items()}
-        names["ensemble"] = list(method.lineup.members)
-        for key in sorted(changed - {"version"}, key=lambda key: (key not in names, key)):
-            now = ", ".join(checkpoint.name for checkpoint in names.get(key, ()))
-            what = f"other weights than those of {now}" if now else f"another `{key}` setting"
+        weights = {key: [checkpoint] for key, checkpoint in method.lineup.named.items()}
+        weights["ensemble"] = list(method.lineup.members)
+        for key in sorted(changed - {"version"}, key=lambda key: (key not in weights, key)):
+            if not (now := ", ".join(checkpoint.name for checkpoint in weights.get(key, ()))):
+                what = f"with another `{key}` setting"
+            elif self.index["recipe"].get(key):
+                what = f"with other weights than those of {now}"
+            else:
+                what = f"without a `{key}`"
             raise JobError(
-                f"The detector {self.folder} was fitted with {what}. "
+                f"The detector {self.folder} was fitted {what}. "
                 "Use what it was fitted with, or fit a new one."
             )
+
+    def _changes(self, method: Method) -> set[str]:
+        """The keys that shape a score and that differ from the detector's own."""
+        earlier = self.index["passes"]
+        changed = {key for name in method.passes for key in method.changes(name, earlier)}
+        gone = earlier.keys() - method.ingredients(method.passes).keys()
+        if Pass.EPOCHS in method.passes and any(name.startswith(Pass.CLASSES) for name in gone):
+            changed.add("classifier")
+        if "ood" in method.recipe.scores and Pass.SENTENCE in gone:
+            changed.add("sentence_encoder")
+        if method.recipe.rde.model_dump() != self.index["recipe"]["rde"]:
+            changed.add("rde")
+        return changed
 
 
 def _within(

@@ -14,7 +14,7 @@ def profile(ids: Sequence[list[int]], states: Tensor) -> dict[str, Any]:
     is_token = torch.arange(states.shape[1], device=states.device) < lengths[:, None]
     states = states.float().where(is_token[..., None], 0)
     return {
-        "ids": np.fromiter((np.array(row, np.int32) for row in ids), object, len(ids)),
+        "ids": np.array([np.array(row, "<i4").tobytes() for row in ids], object),
         "mean": (states.sum(1) / lengths[:, None]).cpu().numpy(),
         "end": states[torch.arange(len(ids)), lengths - 1].cpu().numpy(),
     }

@@ -81,7 +81,7 @@ class Backlog:
             contents.append((sum(s.rows for s in shards), sum(s.checksum for s in shards) % 2**64))
         passes = {str(step): method.fingerprint(step) for step in method.steps(method.passes)}
         options = sorted(method.recipe.scores), method.recipe.rde.components, method.recipe.seed
-        return files.digest(__version__, passes, options, contents)
+        return files.digest(__version__, passes, options, method.versions, contents)
 
     def _saved_detector(self, output: Output) -> Scorer | None:
         saved = SavedDetector.find(output.path("detector"))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from raybatch import corpus
 from raybatch.detector.method import Method
+from raybatch.errors import JobError
 from raybatch.job import Job
 from raybatch.pipeline.sources import Source, by_file, whole
 from raybatch.scores import Learned
@@ -37,6 +38,8 @@ def dataset_sources(job: Job, method: Method) -> dict[str, list[Source]]:
             own = read[name]
             spare = dataset.model_copy(update={"path": dataset.top_up, "rows": None})
             more = whole(own.role, spare, job, method.recipe)
+            if {file.path for file in own.files} & {file.path for file in more.files}:
+                raise JobError(f"{own.role}.top_up names a file of its `path`. Leave that one out.")
             more = replace(more, tops_up=(own, *(read[n] for n in job.topped_up_to)))
             schema = corpus.inspect(own.files + more.files, own.layout)
             sources[name] = [replace(source, schema=schema) for source in (*sources[name], more)]

@@ -103,12 +103,16 @@ def make_plan(job: Job) -> Plan:
 def _bind(recipe: Recipe, job: Job, earlier: dict[str, Any]) -> Method:
     method = Method(recipe, Lineup.find(recipe, {}))
     if not recipe.model and "scores" not in recipe.model_fields_set:
-        method = method.having(scores=[n for n in WITHOUT_A_MODEL if not method.lack(n)][:1])
+        able = [name for name in WITHOUT_A_MODEL if not method.lack(name)]
+        unfitted = [name for name in able if isinstance(SCORES[name], Formula)]
+        method = method.having(scores=(able if job.fit else unfitted or able)[:1])
     if recipe.precision == "auto":
         method = method.having(precision=earlier.get("precision") or "auto")
     if "all" in recipe.scores:
         named = [name for name in recipe.scores if name != "all"]
         method = method.having(scores=list(dict.fromkeys(named + _allowed_scores(method, job))))
+    if not method.recipe.scores:
+        raise JobError("Every score that these models allow is fitted: name rows under `fit`.")
     method.check_scores()
     if method.fitted and not job.fit:
         raise JobError(

@@ -17,7 +17,7 @@ DISCOUNT = 0.75
 _ZIPF_OFFSET = 10
 _ZIPF_TOTAL = np.log(2**15 / _ZIPF_OFFSET)  # for a nominal vocabulary; it grows very slowly
 
-Sequences = NDArray[np.object_]  # [rows], each an array of at least one id
+Sequences = NDArray[np.object_]  # [rows], as `Profile.ids` has them; at least one id each
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ def _row_means(values: FloatArray, rows: Sequences) -> FloatArray:
 
 def _codes(rows: Sequences) -> IntArray:
     """(previous id + 1) · 2³² + id for every token. A row's first has the previous id −1."""
-    ids, lengths = np.concatenate(rows.tolist()).astype(np.int64), _lengths(rows)
+    ids, lengths = np.frombuffer(b"".join(rows), "<i4").astype(np.int64), _lengths(rows)
     previous = np.roll(ids, 1)
     previous[lengths.cumsum() - lengths] = -1
     return (previous + 1) * 2**32 + ids
 
 
 def _lengths(rows: Sequences) -> IntArray:
-    return np.array([len(row) for row in rows])
+    return np.array([len(row) // 4 for row in rows])
 
 
 def _totals(values: IntArray, wanted: IntArray, weights: IntArray | None = None) -> np.ndarray:

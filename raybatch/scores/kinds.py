@@ -79,3 +79,4 @@ class Learned:
     # whose pass is not in `needs` takes part if the job has the model for it.
     parts: Mapping[str, Pass] = field(default_factory=dict)
     reads_labels: bool = False
+    version: int = 1  # raise it whenever the same rows would give another fit or score

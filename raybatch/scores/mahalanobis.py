@@ -8,17 +8,17 @@ from raybatch.scores.kinds import Fitted
 from raybatch.scores.statistics import Statistics
 
 
-def md(statistics: Statistics, options: FitOptions) -> Density:
+def md(statistics: Statistics, options: FitOptions, *, shrink: bool = False) -> Density:
     """(h − μ)ᵀ Σ⁻¹ (h − μ), with the mean and maximum-likelihood covariance of the fit rows."""
     count, mean, covariance = statistics.count, statistics.mean, statistics.covariance
     width = len(mean)
     mean_square = mean**2 + covariance.diagonal()
     notes = []
-    if count < ROWS_A_DIMENSION * width:
+    if shrink or count < ROWS_A_DIMENSION * width:
         covariance, shrinkage = _oas(covariance, count)
         notes.append(
             f"{count:,} fit rows are few for {width:,} dimensions, so the covariance has OAS "
-            f"shrinkage of {shrinkage:.3g}. {ROWS_A_DIMENSION * width:,} rows would need none."
+            f"shrinkage of {shrinkage:.3g}. More rows would need none."
         )
     variances, axes = np.linalg.eigh(covariance)
     kept = above_noise(variances, axes, mean_square, options.precision)

@@ -7,6 +7,7 @@ They are then joined by a soft maximum, so that several weak signs count and so 
 """
 
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.polynomial import polynomial
 
 from raybatch.errors import JobError
 from raybatch.passes import FloatArray, Pass
-from raybatch.scores.density import FitOptions
+from raybatch.scores.density import ROWS_A_DIMENSION, FitOptions
 from raybatch.scores.kinds import Fit, Learned
 from raybatch.scores.ood_signals import SIGNALS, Reference
 from raybatch.scores.rows import Rows
@@ -61,11 +62,14 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
             "Give it more in-domain rows."
         )
     # The rows come in the order of their lots, so consecutive ones make a random fold.
-    unseen = [
-        Reference.of(rows.take(np.delete(np.arange(count), fold)), options).measure(rows.take(fold))
-        for fold in np.array_split(np.arange(count), min(FOLDS, count))
-    ]
-    reference = Reference.of(rows, options)
+    folds = np.array_split(np.arange(count), min(FOLDS, count))
+    # If one fit is shrunk, all must be, or the folds would give the scale of another estimator.
+    width = rows.results[Pass.PROFILE].mean.shape[1]
+    learn = partial(
+        Reference.of, options=options, shrink=count - len(folds[0]) < ROWS_A_DIMENSION * width
+    )
+    unseen = [learn(rows.take(np.delete(np.arange(count), f))).measure(rows.take(f)) for f in folds]
+    reference = learn(rows)
     arrays = reference.to_arrays()
     for signal in (signal for signal in SIGNALS if signal.needs in rows.results):
         values = np.concatenate([fold[signal.name] for fold in unseen])

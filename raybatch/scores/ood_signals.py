@@ -48,11 +48,11 @@ class Reference:
     points: Mapping[str, FloatArray]  # by signal, [fit rows, width]: unit vectors, in float32
 
     @classmethod
-    def of(cls, rows: Rows, options: FitOptions) -> Self:
+    def of(cls, rows: Rows, options: FitOptions, *, shrink: bool = False) -> Self:
         densities = {}
         for name, vectors in _vectors(rows).items():
             statistics = Statistics.of(vectors, rows.keys, sample=False, seed=options.seed)
-            densities[name] = md(statistics, options)
+            densities[name] = md(statistics, options, shrink=shrink)
         bigrams = Bigrams.of(rows.results[Pass.PROFILE].ids)
         return cls(densities, bigrams, _points(rows, densities["ood_distance"]))
 

@@ -42,6 +42,16 @@ def test_shards_the_fits_order_and_a_saved_detector_change_nothing(job, tmp_path
     assert_same(detector.score(sentences(40, 3)), expected)
 
 
+def test_a_new_version_of_the_recipe_is_fitted_anew_and_refuses_an_old_detector(job, monkeypatch):
+    raybatch.run(job)
+    detector = Path(job["output"], "detector")
+    monkeypatch.setitem(SCORES, "ood", replace(SCORES["ood"], version=2))
+    with pytest.raises(raybatch.JobError, match="another release's `ood`"):
+        raybatch.Detector.load(detector)
+    assert raybatch.run(job)["datasets"]["new"]["computed"] == 0
+    assert_same(raybatch.Detector.load(detector).score(sentences(40, 3)), scores(job["output"]))
+
+
 def test_only_a_bounded_sample_of_a_large_fit_goes_through_the_model(job, tmp_path, monkeypatch):
     monkeypatch.setitem(SCORES, "ood", replace(SCORES["ood"], most_rows=50))
     report = raybatch.run(job)

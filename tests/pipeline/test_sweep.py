@@ -61,8 +61,19 @@ def test_a_missing_checkpoint_is_named(job, gone):
         raybatch.run(job)
 
 
-def test_a_detector_refuses_a_classifier_that_has_lost_a_seed(job):
+def test_a_seed_that_is_still_in_training_is_refused(job):
+    Path(job["classifier"], "seed1", ".training").touch()
+    with pytest.raises(raybatch.JobError, match="seed1 has not finished"):
+        raybatch.run(job)
+    Path(job["classifier"], "seed1", "training.json").write_text("{}")
+    assert raybatch.run(job)["datasets"]["new"]["failed"] == 0
+
+
+def test_a_detector_follows_a_moved_classifier_but_not_one_that_has_lost_a_seed(job):
     raybatch.run(job)
-    shutil.rmtree(Path(job["classifier"], "seed1"))
+    detector, moved = Path(job["output"], "detector"), Path(job["classifier"]).with_name("moved")
+    Path(job["classifier"]).rename(moved)
+    assert raybatch.Detector.load(detector, classifier=moved).score(["a lid"])["error"].null_count
+    shutil.rmtree(moved / "seed1")
     with pytest.raises(raybatch.JobError, match="other weights"):
-        raybatch.Detector.load(Path(job["output"], "detector"))
+        raybatch.Detector.load(detector, classifier=moved)

@@ -23,7 +23,7 @@ WIDTH = 12
 
 
 def sequences(rows):
-    return np.fromiter((np.array(row, np.int32) for row in rows), object, len(rows))
+    return np.array([np.array(row, "<i4").tobytes() for row in rows], object)
 
 
 def made_up(count, seed, lengths=(4, 60), step=1, end_shift=0, sentences=False):
