@@ -38,6 +38,7 @@ ENCODERS = (
     *("electra", "albert", "mpnet", "deberta-v2", "modernbert"),
 )
 
+_POSITION_KEYS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
 # These number their positions from after the padding token's id.
 _AFTER_PADDING = (
     *("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text", "esm"),
@@ -70,8 +71,8 @@ def identify(config: PreTrainedConfig, weights: Weights) -> Family:
         return Family(Kind.ENCODER_ONLY, own, plain=True, why_no_text=cause)
     if not _reads_text(config):
         raise JobError(
-            f"{weights.location} has the architecture {name!r}, which is not supported: raybatch "
-            "runs models that read text and nothing else. Use one such as BERT, T5 or Llama."
+            f"{weights.location} has the architecture {name!r}, which is not supported. "
+            "Use a model that reads only text, with one vocabulary, such as BERT, T5 or Llama."
         )
     rates = (SEQ2SEQ | DECODER_ONLY).get(name)
     if cause := _why_no_text(config):
@@ -91,7 +92,7 @@ def positions(config: PreTrainedConfig) -> int:
     if rotary.get("rope_type") == "longrope":
         # Past this, the longest row of a batch would change the frequencies of all.
         return rotary["original_max_position_embeddings"]
-    count = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
+    count = next(filter(None, (getattr(config, key, 0) for key in _POSITION_KEYS)), 0)
     if config.model_type in _AFTER_PADDING:
         count -= config.pad_token_id + 1
     return count if count > 0 else _NO_LIMIT

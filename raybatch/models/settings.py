@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from raybatch.errors import JobError
 
 _DEFAULT_NEW_TOKENS = 20
+_MOST_BEAMS = 1000  # a row's attention mask grows with the square of its beams
 
 # Settings that change what `generate` returns, each with the value at which it does nothing.
 _UNSUPPORTED: dict[str, Any] = {
@@ -177,7 +178,10 @@ def _rules(vocabulary: int) -> dict[str, tuple[Callable[[Any], bool], str]]:
     one_or_more = (lambda v: token(v) or each(token)(v), f"{one_id[1]}, or a list of them")
     flag = (lambda v: isinstance(v, bool), "true or false")
     return {
-        "num_beams": whole(1),
+        "num_beams": (
+            lambda v: type(v) is int and 1 <= v <= _MOST_BEAMS,
+            f"a whole number from 1 to {_MOST_BEAMS}",
+        ),
         "max_new_tokens": whole(1),
         "max_length": whole(2),
         **dict.fromkeys(("min_new_tokens", "min_length", "no_repeat_ngram_size"), whole(0)),
