@@ -24,8 +24,9 @@ TEXTS = [
     "zzz 123 !!",
     "another one in here, somewhat longer",
 ]
-FEW = TEXTS[:4]  # where each costs a call of `generate`
+FEW = TEXTS[:3]  # where each costs a call of `generate`
 BEAMS = {"num_beams": 3, "max_new_tokens": 12}
+SHORT = BEAMS | {"max_new_tokens": 4}  # where it does not matter how a search ends
 PASSES = (Pass.ENCODER, Pass.PROFILE, Pass.DECODER, Pass.ENSEMBLE, Pass.SAMPLES)
 
 

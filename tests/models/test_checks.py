@@ -8,11 +8,10 @@ from raybatch.models.engine import Engine
 from raybatch.passes import Pass
 from tests.models.reference import PASSES, spec_of
 from tests.models.refusals import edit, refused
-from tests.tiny import save_tiny
 
 
-def test_the_check_needs_no_weights_but_loading_does(tmp_path):
-    spec = spec_of(save_tiny(tmp_path), dropout_members=2)
+def test_the_check_needs_no_weights_but_loading_does(copy_of, tmp_path):
+    spec = spec_of(copy_of(), dropout_members=2)
     (tmp_path / "model.safetensors").unlink()
     check(spec, set(PASSES))
     with refused("weights", tmp_path):
@@ -20,8 +19,8 @@ def test_the_check_needs_no_weights_but_loading_does(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["t5", "bart", "mbart", "marian", "pegasus", "m2m_100"])
-def test_a_checkpoint_without_a_tokenizer_is_refused(tmp_path, family):
-    save_tiny(tmp_path, family)
+def test_a_checkpoint_without_a_tokenizer_is_refused(copy_of, tmp_path, family):
+    copy_of(family)
     for file in tmp_path.glob("tokenizer*"):
         file.unlink()
     with refused("tokenizer"):
@@ -29,8 +28,8 @@ def test_a_checkpoint_without_a_tokenizer_is_refused(tmp_path, family):
 
 
 @pytest.mark.parametrize("fault", ["missing", "misshapen"])
-def test_a_faulty_weight_is_refused_by_name(tmp_path, fault):
-    name, spec = "decoder.final_layer_norm.weight", spec_of(save_tiny(tmp_path))
+def test_a_faulty_weight_is_refused_by_name(copy_of, tmp_path, fault):
+    name, spec = "decoder.final_layer_norm.weight", spec_of(copy_of())
     weights = load_file(tmp_path / "model.safetensors")
     weight = weights.pop(name)
     save_file(weights | ({} if fault == "missing" else {name: weight[:3]}), tmp_path / "new")
@@ -39,8 +38,8 @@ def test_a_faulty_weight_is_refused_by_name(tmp_path, fault):
         Engine(spec).load({Pass.DECODER})
 
 
-def test_members_with_another_vocabulary_are_refused_by_name(checkpoint, tmp_path):
-    swapped = save_tiny(tmp_path)
+def test_members_with_another_vocabulary_are_refused_by_name(checkpoint, copy_of, tmp_path):
+    swapped = copy_of()
     tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["A"], vocabulary["B"] = vocabulary["B"], vocabulary["A"]
@@ -72,6 +71,7 @@ def test_a_dropout_rate_of_zero_is_refused(checkpoint, family, rate, one_pass):
         ({"do_sample": True}, ["`do_sample` is not supported"]),
         ({"temperature": 0.7}, ["`temperature` is not supported"]),
         ({"num_beams": 0}, ["`num_beams`", "from 1"]),
+        ({"num_beams": 1001}, ["`num_beams`", "to 1000"]),
         ({"length_penalty": "long"}, ["`length_penalty`", "a number"]),
         ({"bad_words_ids": [[5000]]}, ["`bad_words_ids`", "below 160"]),
         ({"max_new_tokens": 129}, ["128 tokens", "129", "`max_new_tokens`"]),
@@ -83,8 +83,8 @@ def test_a_wrong_generation_setting_is_refused_by_name(checkpoint, generation, w
         check(spec_of(checkpoint("bart"), generation), {Pass.DECODER})
 
 
-def test_a_checkpoints_unsupported_setting_is_refused_only_where_it_would_count(tmp_path):
-    folder = save_tiny(tmp_path)
+def test_a_checkpoints_unsupported_setting_is_refused_only_where_it_would_count(copy_of, tmp_path):
+    folder = copy_of()
     edit(tmp_path / "generation_config.json", encoder_no_repeat_ngram_size=3)
     check(spec_of(folder), {Pass.ENCODER})
     check(spec_of(folder, {"encoder_no_repeat_ngram_size": None}), {Pass.DECODER})
@@ -124,8 +124,8 @@ def test_a_window_that_cannot_work_is_refused(checkpoint):
     ("name", "content"),
     [("generation_config.json", '{"repetition_penalty": 3'), ("tokenizer.json", "{}")],
 )
-def test_a_damaged_file_is_refused_and_not_passed_over(tmp_path, name, content):
-    folder = save_tiny(tmp_path)
+def test_a_damaged_file_is_refused_and_not_passed_over(copy_of, tmp_path, name, content):
+    folder = copy_of()
     (tmp_path / name).write_text(content)
     with refused("Cannot read", folder):
         check(spec_of(folder), {Pass.DECODER})

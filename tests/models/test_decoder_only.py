@@ -9,7 +9,7 @@ from raybatch.passes import Pass
 from tests.models import reference
 from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
 from tests.models.refusals import edit, refused
-from tests.tiny import PAD, TOKENS, save_tiny
+from tests.tiny import EOS, PAD, TOKENS, save_tiny
 
 SINGLE = {Pass.ENCODER, Pass.DECODER}
 
@@ -52,8 +52,14 @@ def test_penalties_see_the_prompt_but_not_its_padding(checkpoint, beams):
     assert ["x" in output for output in beam.output] == ["x" not in text for text in TEXTS]
 
 
-def test_a_checkpoint_that_samples_is_searched_all_the_same(checkpoint, tmp_path):
-    folder = save_tiny(tmp_path, "llama")
+def test_min_length_counts_the_prompt_but_not_its_padding(checkpoint):
+    eager_to_end = {"min_length": 12, "sequence_bias": [[[EOS], 100.0]]}
+    beam = run(spec_of(checkpoint("gpt2"), eager_to_end), Pass.DECODER, ["0" * 20, "000", "0"])
+    assert beam.length[:, 0].tolist() == [1, 10, 12]  # the end token too
+
+
+def test_a_checkpoint_that_samples_is_searched_all_the_same(checkpoint, copy_of, tmp_path):
+    folder = copy_of("llama")
     edit(tmp_path / "generation_config.json", do_sample=True, temperature=0.6, top_k=2)
     expected = run(spec_of(checkpoint("llama")), Pass.DECODER)
     assert_same(run(spec_of(folder), Pass.DECODER), expected)

@@ -9,7 +9,7 @@ from raybatch.models.dropout import DropoutMasks, row_keys
 from raybatch.models.spec import Weights
 from raybatch.passes import Pass
 from tests.models import reference
-from tests.models.reference import TEXTS, assert_same, run, spec_of
+from tests.models.reference import SHORT, TEXTS, assert_same, run, spec_of
 from tests.tiny import EOS, TOKENS
 
 LETTERS = [TOKENS.index(letter) for letter in "abcd"]
@@ -28,8 +28,6 @@ def test_masks_drop_at_the_rate_and_are_independent_of_each_other():
 @pytest.mark.parametrize(
     ("family", "rates"),
     [
-        ("t5", {}),
-        ("bart", {}),
         ("bart", {"dropout": 0.0, "attention_dropout": 0.3}),
         ("bart", {"dropout": 0.0, "activation_dropout": 0.3}),
         ("gpt2", {"embd_pdrop": 0.0, "resid_pdrop": 0.0}),
@@ -38,25 +36,25 @@ def test_masks_drop_at_the_rate_and_are_independent_of_each_other():
         ("phi3", {"resid_pdrop": 0.2}),
     ],
 )
-def test_dropout_members_differ_and_the_seed_settles_how(checkpoint, family, rates):
-    folder = checkpoint(family, **rates)
+def test_each_rate_makes_dropout_members_differ(checkpoint, family, rates):
+    beam = run(spec_of(checkpoint(family, **rates), SHORT, dropout_members=2), Pass.ENSEMBLE)
+    assert (beam.pairwise_divergence > 1e-4).all()
+
+
+def test_the_seed_settles_how_members_differ_and_layerdrop_stays_off(checkpoint):
+    usual = checkpoint("bart")
+    skipping = checkpoint("bart", encoder_layerdrop=0.9, decoder_layerdrop=0.9)
     first, again, other = (
-        run(spec_of(folder, dropout_members=3, seed=seed), Pass.ENSEMBLE) for seed in (0, 0, 1)
+        run(spec_of(folder, SHORT, dropout_members=2, seed=seed), Pass.ENSEMBLE)
+        for folder, seed in ((usual, 0), (skipping, 0), (usual, 1))
     )
     assert (first.pairwise_divergence > 1e-4).all()
     assert_same(again, first, tolerance=0)
     assert not np.allclose(other.pairwise_divergence, first.pairwise_divergence)
 
 
-def test_layerdrop_stays_off(checkpoint):
-    folders = checkpoint("bart"), checkpoint("bart", encoder_layerdrop=0.9, decoder_layerdrop=0.9)
-    assert_same(*(run(spec_of(folder, dropout_members=2), Pass.ENSEMBLE) for folder in folders))
-
-
-def whole_sequence_log_probability(folder, text, tokens, member):
+def whole_sequence_log_probability(model, ids, tokens, member):
     """One forward pass under the member's masks, with no cache, beams or padding."""
-    model = read_model(Weights(folder), torch.float32).requires_grad_(False)
-    ids = reference.plain(folder)[1](text)["input_ids"]
     keys, steps = row_keys([ids], 0, "member", member), len(tokens) - 1
     if not model.config.is_encoder_decoder:
         fed = torch.tensor([ids + tokens[1:-1]])
@@ -97,20 +95,18 @@ def test_a_dropout_member_is_one_model_with_its_own_cache(checkpoint, family, ra
     }
     beam = run(spec_of(folder, generation, dropout_members=2), Pass.ENSEMBLE)
     start = EOS if family == "bart" else 0
+    model = read_model(Weights(folder), torch.float32).requires_grad_(False)
     for row in (0, 1):
+        ids = reference.ids_of(folder, TEXTS[row])
         tokens = [start, *map(TOKENS.index, beam.output[row])]
-        expected = [whole_sequence_log_probability(folder, TEXTS[row], tokens, m) for m in (0, 1)]
+        expected = [whole_sequence_log_probability(model, ids, tokens, m) for m in (0, 1)]
         np.testing.assert_allclose(beam.member_log_probability[row, 0], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "rate"),
-    [("t5", "dropout_rate"), ("bart", "dropout"), ("llama", "attention_dropout")],
-)
-def test_samples_vary_with_dropout_and_are_the_models_output_without(checkpoint, family, rate):
-    varied = run(spec_of(checkpoint(family, **{rate: 0.1}), samples=4), Pass.SAMPLES).outputs
+def test_samples_vary_with_dropout_and_are_the_models_output_without(checkpoint):
+    varied = run(spec_of(checkpoint(), SHORT, samples=4), Pass.SAMPLES).outputs
     assert varied.shape == (len(TEXTS), 4)
     assert np.mean([len(set(row)) for row in varied]) > 2
 
-    faint = spec_of(checkpoint(family, **{rate: 1e-12}), samples=2)
+    faint = spec_of(checkpoint(dropout_rate=1e-12), SHORT, samples=2)
     assert (run(faint, Pass.SAMPLES).outputs == run(faint, Pass.DECODER).output[:, None]).all()

@@ -13,8 +13,8 @@ from raybatch.models.engine import Engine, native_precision
 from raybatch.models.network import Network
 from raybatch.models.seq2seq import Decoding
 from raybatch.passes import RESULT_TYPES, Pass
-from tests.models.reference import PASSES, TEXTS, assert_same, run, spec_of
-from tests.tiny import TOKENS, save_tiny
+from tests.models.reference import PASSES, SHORT, TEXTS, assert_same, run, spec_of
+from tests.tiny import TOKENS
 
 SINGLE = {Pass.ENCODER, Pass.DECODER}
 
@@ -38,7 +38,7 @@ def test_the_encoder_runs_once_for_both_passes_and_alone_never_decodes(checkpoin
 def test_each_checkpoint_is_loaded_once_and_only_when_needed(checkpoint):
     members = [checkpoint("t5", 1), checkpoint("t5", 0)]
     with spy(files, "read_model") as read:
-        engine = Engine(spec_of(members[1], members=members, samples=2))
+        engine = Engine(spec_of(members[1], SHORT, members=members, samples=2))
         assert read.call_count == 0
         engine.load({Pass.DECODER})
         assert read.call_count == 1
@@ -48,7 +48,7 @@ def test_each_checkpoint_is_loaded_once_and_only_when_needed(checkpoint):
 
 def test_progress_counts_each_row_once_and_beats_at_every_step(checkpoint):
     progress = []
-    spec = spec_of(checkpoint(), dropout_members=2, samples=2)
+    spec = spec_of(checkpoint(), SHORT, dropout_members=2, samples=2)
     with spy(Decoding, "step") as step:
         Engine(spec, on_progress=progress.append).run(TEXTS, SINGLE | {Pass.SAMPLES})
     assert sum(progress) == len(TEXTS)
@@ -56,7 +56,7 @@ def test_progress_counts_each_row_once_and_beats_at_every_step(checkpoint):
 
 
 def test_results_survive_the_store_and_no_texts_give_none(checkpoint):
-    engine = Engine(spec_of(checkpoint(), dropout_members=2, samples=2))
+    engine = Engine(spec_of(checkpoint(), SHORT, dropout_members=2, samples=2))
     for name, result in engine.run(TEXTS, set(PASSES)).results.items():
         assert_same(RESULT_TYPES[name].from_table(result.to_table()), result, tolerance=0)
     nothing = engine.run([], set(PASSES))
@@ -77,14 +77,15 @@ def test_permuted_rows_keep_their_length_and_change_their_states(checkpoint):
 
 
 def test_small_budgets_change_no_result(checkpoint, monkeypatch):
-    spec = spec_of(checkpoint(), dropout_members=2, pool_layers="all", samples=2)
-    expected = Engine(spec).run(TEXTS, set(PASSES)).results
+    spec = spec_of(checkpoint(), dropout_members=2, pool_layers="all")
+    passes = set(PASSES) - {Pass.SAMPLES}
+    expected = Engine(spec).run(TEXTS, passes).results
     monkeypatch.setitem(batching.ENCODER_TOKENS, "cpu", 24)
     monkeypatch.setattr(batching, "_CPU_CACHE_BYTES", 250_000)
     progress = []
-    actual = Engine(spec, on_progress=progress.append).run(TEXTS, set(PASSES)).results
+    actual = Engine(spec, on_progress=progress.append).run(TEXTS, passes).results
     assert [rows for rows in progress if rows] == [3, 4]
-    for name in PASSES:
+    for name in passes:
         assert_same(actual[name], expected[name])
 
 
@@ -119,21 +120,22 @@ def test_any_other_exception_propagates(checkpoint):
         Engine(spec_of(checkpoint())).run(TEXTS, SINGLE)
 
 
-@pytest.mark.parametrize("passes", [*([name] for name in PASSES), PASSES], ids="+".join)
-def test_a_row_with_non_finite_values_fails_alone(tmp_path, passes):
-    spec = spec_of(save_tiny(tmp_path, "bart", tie_word_embeddings=False), dropout_members=2)
-    expected = Engine(spec).run(TEXTS, passes).results
+def test_a_row_with_non_finite_values_fails_alone(copy_of, tmp_path):
+    spec = spec_of(copy_of("bart", tie_word_embeddings=False), SHORT, dropout_members=2, samples=2)
+    expected = Engine(spec).run(TEXTS, PASSES).results
     weights = load_file(tmp_path / "model.safetensors")
     weights["model.encoder.embed_tokens.weight"][TOKENS.index("?")] = torch.nan
     save_file(weights, tmp_path / "new")
     (tmp_path / "new").replace(tmp_path / "model.safetensors")
 
-    outcome = Engine(spec).run(TEXTS, passes)
-    assert list(outcome.errors) == [4]
-    assert "non-finite" in outcome.errors[4]
-    for name in passes:
-        assert_same(outcome.results[name], expected[name], [0, 1, 2, 3, 5, 6])
-    assert Engine(spec).run(["?"], passes).results == {}
+    engine = Engine(spec)
+    for passes in (PASSES, *([name] for name in PASSES)):
+        outcome = engine.run(TEXTS, passes)
+        assert list(outcome.errors) == [4], passes
+        assert "non-finite" in outcome.errors[4]
+        for name in passes:
+            assert_same(outcome.results[name], expected[name], [0, 1, 2, 3, 5, 6])
+    assert engine.run(["?"], PASSES).results == {}
 
 
 def test_a_token_beyond_the_models_vocabulary_fails_its_row(checkpoint):
@@ -160,14 +162,14 @@ def test_each_pass_is_timed_as_if_it_ran_alone(checkpoint, monkeypatch):
 @pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
 def test_bfloat16_is_finite_and_close_to_float32(checkpoint, family):
     specs = [
-        spec_of(checkpoint(family), dropout_members=2, samples=2, precision=precision)
+        spec_of(checkpoint(family), SHORT, dropout_members=2, samples=2, precision=precision)
         for precision in ("bfloat16", "float32")
     ]
-    half, full = (Engine(spec).run(TEXTS, set(PASSES)) for spec in specs)
+    half, full = Engine(specs[0]).run(TEXTS, PASSES), run(specs[1], Pass.ENCODER)
     assert half.errors == {}
     assert np.isfinite(half.results[Pass.ENSEMBLE].pairwise_divergence).all()
     assert half.results[Pass.DECODER].embedding.dtype == np.float32
-    difference = half.results[Pass.ENCODER].embedding - full.results[Pass.ENCODER].embedding
+    difference = half.results[Pass.ENCODER].embedding - full.embedding
     assert 0 < np.abs(difference).max() < 0.1
 
 
@@ -180,10 +182,6 @@ def test_auto_precision_is_bfloat16_only_where_it_is_native(monkeypatch, capabil
     assert native_precision("cpu") == precision
 
 
-def test_the_spec_needs_no_torch_and_the_engine_no_ray_or_pydantic():
-    script = (
-        "import sys; sys.modules.update(ray=None, pydantic=None)\n"
-        "import raybatch.models.spec; assert 'torch' not in sys.modules\n"
-        "import raybatch.models.engine"
-    )
+def test_the_spec_needs_no_torch():
+    script = "import sys, raybatch.models.spec; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

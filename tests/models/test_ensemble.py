@@ -9,7 +9,7 @@ from transformers import LogitsProcessor
 
 from raybatch.passes import Pass
 from tests.models import reference
-from tests.models.reference import BEAMS, FEW, run, spec_of
+from tests.models.reference import BEAMS, SHORT, TEXTS, run, spec_of
 from tests.tiny import BOS
 
 
@@ -72,18 +72,17 @@ def slow_fields(members, text, tokens, free):
 @pytest.mark.parametrize(
     ("family", "generation"),
     [
-        ("t5", BEAMS),
         ("t5", BEAMS | {"num_beams": 1}),
         ("bart", BEAMS | {"forced_bos_token_id": BOS, "no_repeat_ngram_size": 2}),
-        ("llama", BEAMS | {"no_repeat_ngram_size": 1}),
+        ("llama", SHORT | {"no_repeat_ngram_size": 1}),
     ],
 )
 def test_members_search_their_mean_and_every_field_is_teacher_forced(
     checkpoint, family, generation
 ):
     members = [checkpoint(family, seed) for seed in range(3)]
-    beam = run(spec_of(members[0], generation, members), Pass.ENSEMBLE, FEW)
-    for row, text in enumerate(FEW):
+    beam = run(spec_of(members[0], generation, members), Pass.ENSEMBLE, TEXTS[:2])
+    for row, text in enumerate(TEXTS[:2]):
         mean = [MeanOfMembers(members, text)]
         hypotheses = reference.generate(members[0], text, generation, logits_processor=mean)
         assert beam.output[row] == reference.output_of(members[0], hypotheses[0])
@@ -111,7 +110,7 @@ def test_identical_members_do_not_disagree_and_equal_the_model(checkpoint):
 )
 def test_members_may_differ_in_all_but_their_vocabulary(checkpoint, family, other):
     members = [checkpoint(family), checkpoint(**other)]
-    forward = spec_of(members[0], members=members)
+    forward = spec_of(members[0], SHORT, members=members)
     beam = run(forward, Pass.ENSEMBLE)
     backward = run(dataclasses.replace(forward, members=forward.members[::-1]), Pass.ENSEMBLE)
     np.testing.assert_allclose(

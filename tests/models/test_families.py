@@ -9,11 +9,11 @@ import transformers
 
 from raybatch.models.checks import allowed_passes, check
 from raybatch.models.engine import Engine
-from raybatch.models.families import DECODER_ONLY, ENCODERS, SEQ2SEQ
+from raybatch.models.families import DECODER_ONLY, ENCODERS, SEQ2SEQ, positions
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
 from tests.models import reference
-from tests.models.reference import BEAMS, FEW, PASSES, TEXTS, assert_same, run, spec_of
+from tests.models.reference import BEAMS, FEW, PASSES, SHORT, TEXTS, assert_same, run, spec_of
 from tests.models.refusals import edit, refused
 from tests.tiny import PAD, save_tiny
 
@@ -40,11 +40,11 @@ def test_every_family_equals_generate_and_teacher_forcing_in_any_batch(checkpoin
 
     assert_encodes(together, folder)
     if decodes:
-        reference.assert_beam(together[Pass.DECODER], folder, generation, FEW)
+        reference.assert_beam(together[Pass.DECODER], folder, generation, TEXTS[:2])
         assert len(np.unique(together[Pass.DECODER].length)) > 1
-    for rows in ([2], [6, 4, 4, 3]):
-        for name, apart in engine.run([TEXTS[row] for row in rows], passes).results.items():
-            assert_same(apart, together[name], rows)
+    rows = [4, 2, 2, 3]  # without the longest, in another order, and one of them twice
+    for name, apart in engine.run([TEXTS[row] for row in rows], passes).results.items():
+        assert_same(apart, together[name], rows)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_every_family_equals_generate_and_teacher_forcing_in_any_batch(checkpoin
 )
 def test_the_allowed_passes_run_and_any_other_is_refused_by_name(checkpoint, family, passes):
     folder = checkpoint(family)
-    spec = spec_of(folder, members=[folder] * 2, samples=2)
+    spec = spec_of(folder, SHORT, members=[folder] * 2, samples=2)
     assert allowed_passes(spec) == passes
     assert set(Engine(spec).run(["x"], passes).results) == passes
     for other in set(PASSES) - passes:
@@ -101,6 +101,13 @@ def test_robertas_514_positions_hold_512_tokens(tmp_path, family):
     assert_encodes(results, folder, ["0" * 509 + "?"])
     with refused("at most 512"):
         check(spec_of(folder, max_input_tokens=513), ENCODING)
+
+
+@pytest.mark.parametrize(
+    ("family", "key"), [("led", "max_encoder_position_embeddings"), ("mpt", "max_seq_len")]
+)
+def test_positions_are_found_under_their_other_names(family, key):
+    assert positions(transformers.AutoConfig.for_model(family, **{key: 96})) == 96
 
 
 @pytest.mark.parametrize("family", ["vit", "whisper", "clip", "made_up"])

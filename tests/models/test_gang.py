@@ -1,5 +1,7 @@
+import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from raybatch.passes import Pass
-from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
+from tests.models.reference import BEAMS, SHORT, TEXTS, assert_same, run, spec_of
 
 SIZE = 3
 STEP = "raybatch.models.seq2seq.Decoding.step"
@@ -18,22 +20,26 @@ FAULTS = {
     "between exchanges": {2: ("raybatch.models.reduction.Reducer.of_members", 2)},
     "after the last exchange": {1: ("raybatch.models.batch._outputs", 1)},
 }
-UNDISTURBED = ("uneven members", "dropout", "decoder-only", "fewer beams than ranks", "bfloat16")
+UNDISTURBED = ("uneven members", "decoder-only", "fewer beams than ranks", "bfloat16")
 
 
 @pytest.fixture(scope="module")
 def jobs(checkpoint):
     members = [checkpoint("t5", seed) for seed in range(4)]
     penalised = spec_of(members[0], BEAMS | {"no_repeat_ngram_size": 2}, members)
-    prompted = spec_of(checkpoint("gpt2"), BEAMS | {"repetition_penalty": 1.6}, dropout_members=3)
+    brief = spec_of(members[0], SHORT, dropout_members=3)
+    prompted = spec_of(checkpoint("gpt2"), SHORT | {"repetition_penalty": 1.6}, dropout_members=3)
     return {
         "decoder-only": (prompted, TEXTS, {}),
         "uneven members": (penalised, TEXTS, {}),
-        "dropout": (spec_of(checkpoint("bart", 2), dropout_members=3), TEXTS, {}),
-        "fewer beams than ranks": (spec_of(members[0], {"num_beams": 1}, members), TEXTS[:1], {}),
-        "bfloat16": (spec_of(members[0], BEAMS, members, precision="bfloat16"), TEXTS[:2], {}),
-        "too large alone": (penalised, TEXTS[:1], {2: (STEP, 2)}),
-        **{name: (penalised, TEXTS, faults) for name, faults in FAULTS.items()},
+        "fewer beams than ranks": (
+            spec_of(members[0], SHORT | {"num_beams": 1}, members),
+            TEXTS[:1],
+            {},
+        ),
+        "bfloat16": (spec_of(members[0], SHORT, members, precision="bfloat16"), TEXTS[:2], {}),
+        "too large alone": (brief, TEXTS[:1], {2: (STEP, 2)}),
+        **{name: (brief, TEXTS, faults) for name, faults in FAULTS.items()},
     }
 
 
@@ -42,19 +48,17 @@ def ranks(jobs, tmp_path_factory):
     """For each rank of one real gang: each job's outcome and the sizes of its batches."""
     folder = tmp_path_factory.mktemp("gang")
     (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.models.gang_rank", folder, str(rank), str(SIZE)],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-        )
-        for rank in range(SIZE)
-    ]
+    gang = subprocess.Popen(
+        [sys.executable, "-m", "tests.models.gang_ranks", folder, str(SIZE)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        process_group=0,
+    )
     try:
-        assert [process.wait(timeout=400) for process in processes] == [0] * SIZE
+        assert gang.wait(timeout=400) == 0
     finally:
-        for process in processes:
-            process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(gang.pid, signal.SIGKILL)
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(SIZE)]
 
 

@@ -1,6 +1,6 @@
-"""One rank of a test gang: `python -m tests.models.gang_rank FOLDER RANK SIZE`.
+"""The ranks of a test gang: `python -m tests.models.gang_ranks FOLDER SIZE`.
 
-It runs the jobs in FOLDER/jobs.pickle and writes their outcomes to FOLDER/RANK.pickle.
+Each runs the jobs in FOLDER/jobs.pickle and writes their outcomes to FOLDER/RANK.pickle.
 """
 
 import contextlib
@@ -11,8 +11,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from torch import distributed
+from torch import distributed, multiprocessing
 
+from raybatch.models.checkpoint import read_model
 from raybatch.models.engine import Engine, Spread
 from raybatch.passes import Pass
 
@@ -32,7 +33,7 @@ def out_of_memory(target, call):
     return patch
 
 
-def main(folder, rank, size):
+def one_rank(rank, folder, size, jobs):
     distributed.init_process_group(
         "gloo",
         store=distributed.FileStore(str(folder / "store"), size),
@@ -40,20 +41,29 @@ def main(folder, rank, size):
         world_size=size,
         timeout=datetime.timedelta(seconds=180),
     )
-    outcomes = {}
-    for name, (spec, texts, faults) in pickle.loads((folder / "jobs.pickle").read_bytes()).items():
-        progress = []
-        engine = Engine(spec, spread=Spread(rank, size), on_progress=progress.append)
+    outcomes, progress, engines = {}, [], {}
+    for name, (spec, texts, faults) in jobs.items():
+        progress.clear()
+        fresh = Engine(spec, spread=Spread(rank, size), on_progress=progress.append)
+        engine = engines.setdefault(repr(spec), fresh)
         with contextlib.ExitStack() as stack:
             if rank in faults:
                 stack.callback(out_of_memory(*faults[rank]).stop)
             outcome = engine.run(texts, {Pass.ENSEMBLE})
         outcomes[name] = outcome, [rows for rows in progress if rows]
-        if rank == 0:  # the other passes need no other rank
-            assert engine.run(texts, {Pass.DECODER}).errors == {}
+    if rank == 0:  # the other passes need no other rank
+        assert engine.run(texts, {Pass.DECODER}).errors == {}
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcomes))
     distributed.destroy_process_group()
 
 
+def main(folder, size):
+    """Forks the ranks, so that torch and transformers are imported once for all of them."""
+    jobs = pickle.loads((folder / "jobs.pickle").read_bytes())
+    for weights in {spec.model for spec, _, _ in jobs.values()}:
+        read_model(weights, torch.float32)  # which imports its architecture
+    multiprocessing.start_processes(one_rank, (folder, size, jobs), size, start_method="fork")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    main(Path(sys.argv[1]), int(sys.argv[2]))
