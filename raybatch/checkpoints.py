@@ -16,7 +16,6 @@ _WEIGHTS = (".safetensors", ".bin")
 _SETTINGS = (".json", ".model", ".spm", ".txt", ".jinja", ".py")  # configuration, tokenizer, code
 # What trainers leave beside a checkpoint, and loading never reads.
 _BYSTANDERS = {"training_args.bin", "trainer_state.json", "training.json"}
-_MARKS = (".training", "training.json")  # `raybatch train` has begun a seed, and has ended it
 _TRAIN_AGAIN = "Run its `raybatch train` command again."
 
 
@@ -77,15 +76,17 @@ def resolve(name: str, revision: str | None = None) -> Checkpoint:
 
 def resolve_training(name: str, revision: str | None = None) -> list[list[Checkpoint]]:
     """By seed and epoch, as `raybatch train` writes a classifier; or one checkpoint alone."""
+    if _numbered(name, "epoch"):
+        raise JobError(
+            f"{name} is one seed of a classifier. Name its parent, or one of its epochs."
+        )
     if not (seeds := _numbered(name, "seed")):
         return [[resolve(name, revision)]]
     epochs = {seed: _numbered(files.join(name, f"seed{seed}"), "epoch") for seed in seeds}
-    last = max(max(found, default=1) for found in epochs.values())
+    trained = (_epochs_trained(files.join(name, f"seed{seed}")) for seed in seeds)
+    last = max(*trained, *(max(found, default=1) for found in epochs.values()))
     grid = []
     for seed in range(max(seeds) + 1):
-        begun, ended = (files.exists(files.join(name, f"seed{seed}", mark)) for mark in _MARKS)
-        if begun and not ended:
-            raise JobError(f"The training of {name}/seed{seed} has not finished. {_TRAIN_AGAIN}")
         for epoch in range(1, last + 1):
             if epoch not in epochs.get(seed, ()):
                 raise JobError(
@@ -99,6 +100,16 @@ def resolve_training(name: str, revision: str | None = None) -> list[list[Checkp
 def resolve_first_seed(name: str, revision: str | None = None) -> Checkpoint:
     """A checkpoint, or the first in a folder that `raybatch train` wrote."""
     return resolve(files.join(name, "seed0") if _numbered(name, "seed") else name, revision)
+
+
+def _epochs_trained(seed: str) -> int:
+    """By the record that `raybatch train` leaves in a seed's folder; 0 if it did not write it."""
+    record = files.join(seed, "training.json")
+    if files.exists(record):
+        return int(files.read_json(record).get("epochs", 0))
+    if files.exists(files.join(seed, ".training")):
+        raise JobError(f"The training of {seed} has not finished. {_TRAIN_AGAIN}")
+    return 0
 
 
 def _is_folder(name: str) -> bool:

@@ -100,3 +100,20 @@ def test_a_mistake_is_named(load, extra, cause):
     with pytest.raises(JobError, match=cause) as refusal:
         load(BASE + extra)
     assert "secret" not in str(refusal.value)
+
+
+def test_a_tab_may_be_named_in_a_word(load):
+    assert load(BASE + "fit: {path: f.tsv, delimiter: tab}").fit.delimiter == "tab"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"model": "t5", "datasets": {"a": "a.csv", "a": "b.csv"}}', "'a' is given twice"),
+        ('{"model": ' + "[" * 600 + "]" * 600 + "}", "nested more than 20"),
+    ],
+)
+def test_a_json_job_has_the_limits_of_a_yaml_one(tmp_path, text, cause):
+    (tmp_path / "job.json").write_text(text)
+    with pytest.raises(JobError, match=cause):
+        load_job(tmp_path / "job.json")

@@ -53,7 +53,11 @@ class DelimitedSource:
         lines = streams.lines(self._file, text)
         _skip(lines, above)
         reader = csv.reader(
-            lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
+            lines,
+            delimiter=header.delimiter,
+            skipinitialspace=header.padded,
+            quoting=csv.QUOTE_NONE if self._layout.quotes is False else csv.QUOTE_MINIMAL,
+            strict=True,
         )
         width = len(header.names)
         while True:
@@ -65,6 +69,8 @@ class DelimitedSource:
                 continue
             if cells is None:
                 return
+            if above + reader.line_num > line + 1 and self._layout.quotes is None:
+                self._refuse_swallowed_rows(line, cells, header)
             content = "".join(cells)
             # With one column, `""` is how a writer tells an empty text from an empty line.
             if (content and not content.isspace()) or (cells and width == 1):
@@ -73,7 +79,11 @@ class DelimitedSource:
 
     def _ragged(self, line: int, cells: list[str]) -> _Row:
         width = len(self.names)
-        if not "".join(cells[width:]).strip():
+        # A space after a delimiter shows prose that has spilled into the last column.
+        spilled = (
+            len(cells) > width and cells[width - 1].startswith(" ") and cells[width - 1].strip()
+        )
+        if not "".join(cells[width:]).strip() and not spilled:
             # Spreadsheets leave out empty cells at the end of a row, or add some.
             return [*cells[:width], *[None] * max(0, width - len(cells)), None]
         # Any cell may hold the stray delimiter. The first is kept, as it is usually the id.
@@ -83,8 +93,21 @@ class DelimitedSource:
         )
         return [cells[0], *[None] * (width - 1), error]
 
+    def _refuse_swallowed_rows(self, first: int, cells: list[str], header: Header) -> None:
+        """Many TSV files know no quoting. There, two stray quotes enclose the rows between them."""
+        rows = [line.split("\t") for line in "\t".join(cells).splitlines()]
+        is_table = all(len(row) == len(self.names) and row[0].strip() for row in rows)
+        if header.delimiter == "\t" and len(self.names) > 1 and is_table:
+            raise JobError(
+                f"{self._file.path}: a quote on line {first} encloses lines that look like rows. "
+                "Set `quotes: false` if they are, and `quotes: true` if they are one cell."
+            )
+
     def _misquoted(self, first: int, last: int, error: csv.Error) -> _Row:
-        remedy = 'put the whole cell in quotes, and write each quote within it as ""'
+        remedy = (
+            'put the whole cell in quotes and write each quote within it as "", '
+            "or set `quotes: false` if the file quotes nothing"
+        )
         if last > first:
             # Rows may have been taken for part of a cell, and there is no telling how many.
             raise JobError(

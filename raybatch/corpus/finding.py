@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from pyarrow import fs
 
@@ -29,16 +29,18 @@ def find_files(paths: Sequence[str], *, outside: str | None = None) -> list[Corp
 
     No folder or glob leads into `outside`, so that a run never reads its own output.
     """
-    found: dict[str, CorpusFile] = {}
+    found: dict[tuple[str, str], CorpusFile] = {}
     for path in paths:
         try:
             for file in _files_of(path, outside):
-                found.setdefault(file.path, file)
+                folder, _, name = file.path.rpartition("/")
+                # Two links to one file stay two files: stores keep equal files in that way.
+                found.setdefault((_identity(folder or "/"), name), file)
         except OSError as error:
             raise JobError(f"Cannot list {path}: {error}") from error
     if len({file.name for file in found.values()}) == len(found):
         return list(found.values())
-    inner = {path: PurePosixPath("/", files.inner_path(path)) for path in found}
+    inner = {f.path: PurePosixPath("/", files.inner_path(f.path)) for f in found.values()}
     shared = posixpath.commonpath([file.parent for file in inner.values()])
     return [CorpusFile(path, str(file.relative_to(shared))) for path, file in inner.items()]
 
@@ -107,6 +109,10 @@ def _data_entries(folder: str, wanted: str) -> list[fs.FileInfo]:
     entries = {entry.base_name: entry for entry in files.entries(folder)}
     if wanted in entries and wanted != "*":
         return [entries[wanted]]
+    for link in () if files.is_uri(folder) else Path(folder).iterdir():
+        is_wanted = fnmatch.fnmatchcase(link.name, wanted) and not _is_hidden(link.name, wanted)
+        if link.name not in entries and is_wanted and link.is_symlink():
+            raise JobError(f"{link} is a link that leads nowhere. Mend it or remove it.")
     names = list(entries)
     if {"state.json", "dataset_info.json"} <= entries.keys():
         names = _saved_dataset(files.join(folder, "state.json"), names)

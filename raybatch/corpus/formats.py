@@ -9,7 +9,7 @@ from raybatch.corpus import streams
 from raybatch.corpus.columnar import ArrowSource, ParquetSource
 from raybatch.corpus.delimited import DelimitedSource
 from raybatch.corpus.json_source import JsonSource
-from raybatch.corpus.layout import KEEP, CorpusFile, Layout, Source, match, missing_column
+from raybatch.corpus.layout import KEEP, CorpusFile, Layout, Source, fold, match, missing_column
 from raybatch.corpus.plain import PlainSource
 from raybatch.errors import JobError
 
@@ -51,7 +51,10 @@ def unknown_format(path: str) -> JobError:
 def open_source(file: CorpusFile, layout: Layout) -> OpenedFile:
     if not is_known(file.path):
         raise unknown_format(file.path)
-    source = _SOURCES[streams.suffixes(file.path)[0]](file, layout)
+    reader = _SOURCES[streams.suffixes(file.path)[0]]
+    if reader not in (ParquetSource, ArrowSource):
+        streams.check_encoding(file, layout.encoding)
+    source = reader(file, layout)
     in_path = _partitions(file.path)
     picked, partitions = {}, {}
     for column, name in layout.wanted.items():
@@ -59,8 +62,8 @@ def open_source(file: CorpusFile, layout: Layout) -> OpenedFile:
         optional |= column in layout.optional
         if (found := match(file, name, source.names)) is not None:
             picked[column] = found
-        elif column != "text" and name in in_path:
-            partitions[column] = in_path[name]
+        elif column != "text" and fold(name) in in_path:
+            partitions[column] = in_path[fold(name)]
         elif source.names and not optional:
             raise missing_column(file, column, name, source.names)
     return OpenedFile(source, picked, partitions)
@@ -69,7 +72,9 @@ def open_source(file: CorpusFile, layout: Layout) -> OpenedFile:
 def _partitions(path: str) -> dict[str, str | None]:
     pairs = (folder.split("=", 1) for folder in files.inner_path(path).split("/")[:-1])
     return {
-        unquote(pair[0]): None if pair[1] == "__HIVE_DEFAULT_PARTITION__" else unquote(pair[1])
+        fold(unquote(pair[0])): None
+        if pair[1] == "__HIVE_DEFAULT_PARTITION__"
+        else unquote(pair[1])
         for pair in pairs
         if len(pair) == 2
     }

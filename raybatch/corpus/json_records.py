@@ -11,7 +11,10 @@ from raybatch.corpus import limits, streams
 from raybatch.corpus.layout import CorpusFile, Layout, fold
 from raybatch.errors import JobError
 
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab within a string can mean only a tab
+# A raw tab within a string can mean only a tab, and NaN is how Python writes a missing value.
+_DECODER = json.JSONDecoder(
+    strict=False, parse_constant=lambda name: None if name == "NaN" else float(name)
+)
 _BROKEN = (ValueError, RecursionError)
 _SPACE = re.compile(r"\s*")
 _BLOCK = 1 << 20

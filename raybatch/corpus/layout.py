@@ -24,6 +24,7 @@ class Layout:
     reference: str | None = None
     keep: tuple[str, ...] = ()
     delimiter: str | None = None
+    quotes: bool | None = None  # None: as true, but a file that seems to have none is refused
     encoding: str = "utf-8"
     skip_rows: int | None = None
     text_pair: str | None = None

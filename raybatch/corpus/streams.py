@@ -89,7 +89,10 @@ def _only_member(file: CorpusFile, archive: zipfile.ZipFile) -> IO[bytes]:
     members = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX/" not in n]
     if len(members) != 1:
         raise JobError(f"{file.path} holds {len(members)} files, not one. Unpack it first.")
-    return archive.open(members[0])
+    try:
+        return archive.open(members[0])
+    except RuntimeError as error:  # it is encrypted, or packed in a way that Python lacks
+        raise JobError(f"Cannot read {file.path} ({error}). Unpack it first.") from error
 
 
 @contextlib.contextmanager
@@ -105,6 +108,18 @@ def open_text(file: CorpusFile, encoding: str) -> Iterator[TextIO]:
         encoding = "utf-8-sig"
     with open_bytes(file) as stream, io.TextIOWrapper(stream, encoding, newline="") as text:
         yield text
+
+
+def check_encoding(file: CorpusFile, encoding: str) -> None:
+    """Refuse the two mistakes that decode without an error."""
+    with open_text(file, encoding) as text:
+        head = text.read(200)
+    if head.startswith(codecs.BOM_UTF8.decode("latin-1")):
+        raise JobError(f"{file.path} is marked as UTF-8, but `encoding` is {encoding}. Remove it.")
+    if head.count("\0") > max(2, 0.4 * len(head)):
+        raise JobError(
+            f"Half of {file.path} is zero bytes. Set `encoding` to utf-16-le or utf-16-be."
+        )
 
 
 def lines(file: CorpusFile, text: TextIO) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -108,14 +109,25 @@ def _read_file(path: Path) -> dict[str, Any]:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise ValueError("a job file may be 1 MB at most")
-        settings = json.loads(text) if path.suffix == ".json" else yaml.load(text, _Loader)
+        if path.suffix == ".json":
+            settings = json.loads(text, object_pairs_hook=_once_each)
+            yaml.compose(json.dumps(settings), _Loader)  # for its limits
+        else:
+            settings = yaml.load(text, _Loader)
     except OSError as error:
         raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
+    except (ValueError, KeyError, RecursionError, yaml.YAMLError) as error:
         raise JobError(f"Cannot read the job file {path}: {error}") from None
     if not isinstance(settings, dict):
         raise JobError(f"{path} is not a job file: it should hold keys such as `model`.")
     return settings
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise ValueError(f"the key '{key}' is given twice")
+    return dict(pairs)
 
 
 def _split(override: str) -> tuple[Key, str]:

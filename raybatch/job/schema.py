@@ -76,6 +76,13 @@ class Model(Section):
     max_input_tokens: PositiveInt | None = None
     vocabulary: Text | None = None
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _is_quoted(cls, prompt: Any) -> Any:
+        if isinstance(prompt, dict):
+            raise ValueError("put it in quotes, as YAML reads braces as a mapping")
+        return prompt
+
     @field_validator("prompt")
     @classmethod
     def _has_a_place_for_the_text(cls, prompt: str) -> str:
@@ -193,7 +200,8 @@ class Corpus(Section):
     label: Text | None = None
     reference: Text | None = None
     keep: Texts = []
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    delimiter: Text | None = None
+    quotes: bool | None = None
     encoding: Text = "utf-8"
     skip_rows: NonNegativeInt | None = None
 

@@ -100,6 +100,7 @@ def whole(role: str, given: Corpus, job: Job, recipe: Recipe, *, labels: bool = 
         reference=given.reference,
         keep=tuple(given.keep),
         delimiter=given.delimiter,
+        quotes=given.quotes,
         encoding=given.encoding,
         skip_rows=given.skip_rows,
     )

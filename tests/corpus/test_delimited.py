@@ -104,3 +104,22 @@ def test_an_exact_name_comes_first_and_two_loose_ones_are_refused(tmp_path):
 def test_a_setting_that_cannot_work_is_named(tmp_path, layout):
     with pytest.raises(JobError, match=f"`{next(iter(layout))}`"):
         load(put(tmp_path / "a.csv", "id,text\n1,a\n"), **layout)
+
+
+def test_a_tsv_that_quotes_nothing_loses_no_row(tmp_path):
+    path = put(tmp_path / "a.tsv", 'id\ttext\n1\t"I said no.\n2\tplain\n3\the left."\n')
+    with pytest.raises(JobError, match=r"line 2 .* `quotes: false`"):
+        load(path)
+    assert load(path, quotes=False)["text"].to_pylist() == ['"I said no.', "plain", 'he left."']
+    assert len(load(path, quotes=True)) == 1
+
+
+def test_prose_that_spills_into_an_empty_last_column_is_not_cut_silently(tmp_path):
+    table = load(put(tmp_path / "a.csv", "id,text,note\n1,Hello, world,\n2,fine,seen,\n"))
+    assert pairs(table) == [("1", None), ("2", "fine")]
+
+
+@pytest.mark.parametrize(("saved", "named"), [("utf-8-sig", "cp1252"), ("utf-16-le", "utf-8")])
+def test_a_wrong_encoding_that_would_decode_is_refused(tmp_path, saved, named):
+    with pytest.raises(JobError, match="`encoding`"):
+        load(put(tmp_path / "a.txt", "text\nhello\n".encode(saved)), encoding=named)

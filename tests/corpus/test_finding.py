@@ -89,3 +89,11 @@ def test_a_saved_dataset_gives_its_data_files_and_not_its_caches(tmp_path):
     (split / data).unlink()
     with pytest.raises(JobError, match=data):
         load(tmp_path)
+
+
+def test_a_linked_folder_adds_no_rows_and_a_dead_link_is_named(root):
+    (root / "x" / "z").symlink_to(root / "x" / "y")
+    assert names(root / "x") == ["a.csv", "y/c.jsonl.gz"]
+    (root / "x" / "lost.csv").symlink_to(root / "unmounted.csv")
+    with pytest.raises(JobError, match=r"lost\.csv is a link that leads nowhere"):
+        names(root / "x")

@@ -90,3 +90,9 @@ def test_a_kept_key_that_first_appears_after_the_head_is_kept(tmp_path, monkeypa
     put(tmp_path / "a.jsonl", '{"id": 0, "text": "a", "x": "early"}')
     put(tmp_path / "b.jsonl", f"{A}\n" * 20 + '{"id": 9, "text": "z", "x": "late"}')
     assert load(tmp_path, keep=("x",))["keep.x"].to_pylist() == ["early", *[None] * 20, "late"]
+
+
+def test_nan_is_a_missing_value(tmp_path):
+    path = put(tmp_path / "a.jsonl", '{"id": 1, "text": NaN}\n{"id": NaN, "text": "b"}\n')
+    table = load(path)
+    assert (pairs(table), str(table["id"].type)) == ([(1, None), (None, "b")], "int64")

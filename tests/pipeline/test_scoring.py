@@ -171,12 +171,14 @@ def test_files_of_every_format_are_scored_in_order(job, tmp_path):
     folder.mkdir()
     (folder / "a.csv").write_text("text\nmy lid\nthe parcel\n")
     (folder / "b.jsonl").write_text('{"text": "the parcel"}\n')
+    (folder / "e.jsonl").write_text(json.dumps({"text": "long " * 1_000_000}))
     (folder / "c.txt").write_text("my lid\n")
     pq.write_table(pa.table({"text": ["the parcel"]}), folder / "d.parquet")
     job["datasets"]["new"] = {"path": str(folder)}
     raybatch.run(job, folder / "out")
     raybatch.run(job, folder / "out")  # the output lies in the corpus's folder, and is no corpus
     table = scores(folder / "out").to_pydict()
-    assert table["id"] == ["a.csv:1", "a.csv:2", "b.jsonl:1", "c.txt:1", "d.parquet:1"]
+    assert table["id"] == ["a.csv:1", "a.csv:2", "b.jsonl:1", "c.txt:1", "d.parquet:1", "e.jsonl:1"]
+    assert (table["truncated"], table["error"]) == ([False] * 5 + [True], [None] * 6)
     lid, parcel = table["md_enc"][:2]
-    assert table["md_enc"] == pytest.approx([lid, parcel, parcel, lid, parcel], rel=1e-4)
+    assert table["md_enc"][:5] == pytest.approx([lid, parcel, parcel, lid, parcel], rel=1e-4)

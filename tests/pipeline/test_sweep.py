@@ -61,12 +61,13 @@ def test_a_missing_checkpoint_is_named(job, gone):
         raybatch.run(job)
 
 
-def test_a_seed_that_is_still_in_training_is_refused(job):
+def test_an_unfinished_seed_and_a_lost_last_epoch_are_refused(job):
     Path(job["classifier"], "seed1", ".training").touch()
     with pytest.raises(raybatch.JobError, match="seed1 has not finished"):
         raybatch.run(job)
-    Path(job["classifier"], "seed1", "training.json").write_text("{}")
-    assert raybatch.run(job)["datasets"]["new"]["failed"] == 0
+    Path(job["classifier"], "seed1", "training.json").write_text('{"epochs": 3}')
+    with pytest.raises(raybatch.JobError, match="lacks seed0/epoch3"):
+        raybatch.run(job)
 
 
 def test_a_detector_follows_a_moved_classifier_but_not_one_that_has_lost_a_seed(job):
