@@ -39,10 +39,12 @@ def findings(
 
 def publish_report(report: Report, output: Output) -> None:
     own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
-    own["datasets"] = {name: found | {"errors": {}} for name, found in own["datasets"].items()}
     files.publish_json(output.path(*_RUN), own)
     files.publish_json(output.path("report.json"), report)
-    files.publish(output.path("report.html"), render(report, output.manifest()).encode())
+    manifest = output.manifest()
+    if manifest["job"]["detector"]:  # such a job's own recipe is mostly defaults that went unused
+        manifest["job"] |= _detector(output).index["recipe"]
+    files.publish(output.path("report.html"), render(report, manifest).encode())
 
 
 def redraw(output: Output) -> dict[str, Any]:
@@ -52,7 +54,7 @@ def redraw(output: Output) -> dict[str, Any]:
     try:
         with output.lease():
             job, last = _finished_job(output), _last_run(output)
-            detector, flag = SavedDetector.open(output.path("detector")), last["flag"]
+            detector, flag = _detector(output), last["flag"]
             basis = Basis(
                 last["scores"],
                 last.get("parts", {}),
@@ -97,6 +99,12 @@ def _finished_job(output: Output) -> Job:
             "Run the job again: it resumes, and writes the reports."
         )
     return Job.model_validate(manifest["job"])
+
+
+def _detector(output: Output) -> SavedDetector:
+    if saved := SavedDetector.find(output.path("detector")):
+        return saved
+    raise JobError(f"{output.root} has lost its detector. Run the job again.")
 
 
 def _last_run(output: Output) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from raybatch.store.output import Output
 PARTS_A_TASK = 64
 # Whatever needs rows in order (AUROC, curves, histograms) works on an evenly spaced sample.
 MOST_SAMPLED_ROWS = 1_000_000  # of a dataset
-MOST_SAMPLED_VALUES = 50_000_000  # over all datasets and scores: 400 MB
+MOST_SAMPLED_VALUES = 50_000_000  # over all datasets, scores and terms of the metric: 400 MB
 MOST_CURVES = 4  # in one chart
 MOST_LOST = 20
 
@@ -92,7 +92,9 @@ def _summarise(
     read = {name: job.datasets[dataset.permute or name] for name, dataset in job.datasets.items()}
     compared = [name for name in read if job.datasets[name].known_domain or read[name].reference]
     sampled = {name: basis.scores if name in compared else [basis.flag_score] for name in read}
-    most = min(MOST_SAMPLED_ROWS, MOST_SAMPLED_VALUES // (sum(map(len, sampled.values())) or 1))
+    terms = quality.term_count(job.metric) * sum(bool(d.reference) for d in read.values())
+    values_a_row = sum(map(len, sampled.values())) + terms
+    most = min(MOST_SAMPLED_ROWS, MOST_SAMPLED_VALUES // (values_a_row or 1))
     summaries, notes = {}, []
     for name, found in scored.items():
         share = min(1, most / max(1, found.rows))

@@ -8,12 +8,15 @@ from typing import Any
 
 import jinja2
 
+from raybatch.job.schema import COMPANIONS
 from raybatch.report import Report, charts, comparison, wording
 from raybatch.scores import column_names, describe
 from raybatch.text import printable, shortened
 
+MOST_BYTES = 1_950_000  # 2 MB, less room to say that examples were left out
 MOST_ROC_CHARTS = 24
 SETTING_CHARACTERS = 300
+_MODEL_KEYS = ("model", *COMPANIONS)
 # A URI's user and password, and its options, which can hold keys too.
 _USER, _OPTIONS = re.compile(r"(?<=://)[^/\s]*@"), re.compile(r"(://[^?\s]*)\?\S*")
 
@@ -23,23 +26,45 @@ def render(report: Report, manifest: Report) -> str:
     watched = [name for name, figures in datasets.items() if figures["domain"] is None]
     troubled = [concern["dataset"] for concern in report["verdict"]["concerns"]]
     watched.sort(key=[*troubled, *watched].index)
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(
-            report=report,
-            flag=report["flag"],
-            job=job,
-            watched=watched,
-            troubled=troubled,
-            labelled=[name for name in datasets if name not in watched],
-            models={_without_secrets(name): facts for name, facts in manifest["models"].items()},
-            versions=manifest["versions"],
-            settings=list(_settings(job | {"scores": report["scores"]})),
-            roc_pairs=_roc_pairs(report["roc"]),
-            most_roc_charts=MOST_ROC_CHARTS,
-        )
+    labelled = [name for name in datasets if name not in watched]
+    as_run = {"scores": report["scores"], "flag": {k: report["flag"][k] for k in ("score", "rate")}}
+    draw = functools.partial(
+        _environment().get_template("page.html").render,
+        report=report,
+        flag=report["flag"],
+        job=job,
+        watched=watched,
+        troubled=troubled,
+        labelled=labelled,
+        lead_model=_without_secrets(next(job[key]["name"] for key in _MODEL_KEYS if job.get(key))),
+        models={_without_secrets(name): facts for name, facts in manifest["models"].items()},
+        versions=manifest["versions"],
+        settings=list(_settings(job | as_run)),
+        roc_pairs=_roc_pairs(report["roc"]),
+        most_roc_charts=MOST_ROC_CHARTS,
     )
+    examples = {name: _drawn_examples(report, name) for name in (*watched, *labelled)}
+    page = draw(drawn_examples=examples)
+    if (excess := len(page.encode()) - MOST_BYTES) > 0:
+        page = draw(drawn_examples=_fewer(examples, excess))
+    return page
+
+
+def _drawn_examples(report: Report, name: str) -> list[str]:
+    """Each as HTML of its own, so that its size is known."""
+    template = _environment().get_template("example.html")
+    return [
+        template.render(report=report, flag=report["flag"], example=example)
+        for example in report["examples"].get(name, ())
+    ]
+
+
+def _fewer(examples: Mapping[str, list[str]], excess: int) -> dict[str, list[str]]:
+    """Less `excess` bytes, off the longest lists, the last datasets' first. Each keeps one."""
+    kept = {name: list(items) for name, items in reversed(list(examples.items()))}
+    while excess > 0 and len(longest := max(kept.values(), key=len)) > 1:
+        excess -= len(longest.pop().encode())
+    return kept
 
 
 @functools.cache

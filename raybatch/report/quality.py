@@ -34,6 +34,10 @@ def columns(metric: str) -> list[str]:
     return [metric, _COUNTS] if metric == "bleu" else [metric]
 
 
+def term_count(metric: str) -> int:
+    return 11 if metric == "bleu" else 2
+
+
 def measure_rows(
     metric: str, outputs: Sequence[str | None], references: Sequence[list[str | None] | None]
 ) -> dict[str, pa.Array]:
@@ -53,7 +57,7 @@ def measure_rows(
 def terms(metric: str, table: pa.Table) -> FloatArray:
     """[rows, terms]: 1 and then the row's terms; all 0 for a row that was not measured."""
     measured = table[metric].is_valid().to_numpy()
-    found = np.zeros((len(table), 11 if metric == "bleu" else 2))
+    found = np.zeros((len(table), term_count(metric)))
     values = table[_COUNTS].combine_chunks().flatten() if metric == "bleu" else table[metric]
     found[measured, 0] = 1
     found[measured, 1:] = values.drop_null().to_numpy().reshape(-1, found.shape[1] - 1)

@@ -1,6 +1,7 @@
 """What a dataset's score files add up to. Summaries merge, so no one holds all the rows."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from raybatch.store.parts import read_part
 
 BINS = 100
 MOST_REASONS = 10
+_PLACE = re.compile(r".* (line|item) \d+ ")
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,7 @@ class Summariser:
 
     def _summarise(self, table: pa.Table) -> Summary:
         errors = table["error"].drop_null().to_pylist()
-        # What follows a colon may quote the row.
-        reasons = Counter(errors if self.examples else (e.partition(": ")[0] for e in errors))
+        reasons = Counter(map(_kind_of, errors))
         summary = Summary(Counter(rows=len(table), failed=len(errors)), reasons)
         for column in ("truncated", "flagged"):
             summary.counts[column] = pc.sum(table[column]).as_py() or 0
@@ -116,3 +117,8 @@ class Summariser:
             terms = quality.terms(self.metric, table)
             summary.quality, summary.sample["terms"] = terms.sum(axis=0), [terms[spaced]]
         return summary
+
+
+def _kind_of(error: str) -> str:
+    """Without its place in the file, and without what follows a colon, which may quote the row."""
+    return _PLACE.sub(lambda place: f"the {place[1]} ", error.partition(": ")[0])

@@ -153,7 +153,9 @@ def _print_examples(report: Report) -> None:
         for example in examples:
             flagged = "flagged" if example["flagged"] else ""
             # The text ends the line, so that one that runs right to left moves nothing else.
-            text = shortened(" ".join(example["text"].split()), EXAMPLE_CHARACTERS)
+            texts = [text for text in (example["text"], example["text_pair"]) if text]
+            room = EXAMPLE_CHARACTERS // len(texts)
+            text = " | ".join(shortened(" ".join(text.split()), room) for text in texts)
             say(f"  {flagged:7}  {example['signal']:{width}}  {text}")
         say()
 

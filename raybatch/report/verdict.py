@@ -114,9 +114,10 @@ def _all_clear(report: Report, watched: list[str]) -> tuple[str, str]:
     flagged = _share_of(count, scored, "rows")
     least_chance = min(report["drift"][name]["flagged_p_value"] for name in watched)
     if count > 2 * flag["rate"] * scored and least_chance < DOUBT:
+        scarce = "calibration rows" if flag["calibration_rows"] < scored else "rows"
         return "info", (
             f"Unclear for {listed(watched)}: {flagged} flagged. That is high for a false-alarm "
-            f"rate of {rate(flag['rate'])}, but with so few rows it may be chance.{failures}"
+            f"rate of {rate(flag['rate'])}, but with so few {scarce} it may be chance.{failures}"
         )
     return "ok", (
         f"Nothing unusual in {listed(watched)}: {flagged} flagged, which chance explains at a "

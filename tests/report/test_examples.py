@@ -1,6 +1,7 @@
 """The most unusual rows: which they are, what is said of them, and where their text may be."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,9 +12,12 @@ from scipy.stats import percentileofscore
 
 import raybatch
 from raybatch import files
+from raybatch.oov import Vocabulary
 from raybatch.report import examples
 from raybatch.report.basis import Basis
+from raybatch.report.terminal import print_report
 from tests.jobs import contents, numbers, scores, sentences, write
+from tests.tiny_companions import save_classifier
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -97,6 +101,15 @@ def test_no_examples_leaves_no_text_output_or_id_even_of_earlier_runs(job, tmp_p
     assert not Path(job["output"], "examples").exists()
 
 
+def test_failures_are_counted_by_kind_wherever_they_lie(job, tmp_path):
+    lines = ['{"text": "my lid"}', *['{"text": ""}'] * 2, *['{"text'] * 30]
+    (tmp_path / "new.jsonl").write_text("\n".join(lines))
+    report = raybatch.run(job | {"datasets": {"new": str(tmp_path / "new.jsonl")}})
+    expected = {"the line is not valid JSON": 30, "the text is blank": 2}
+    assert report["datasets"]["new"]["errors"] == expected
+    assert report["verdict"]["sentence"].endswith("Most often: the line is not valid JSON.")
+
+
 def test_a_huge_row_is_stored_short(job, tmp_path):
     write(tmp_path / "new.parquet", ["late " * 100_000])
     [example] = raybatch.run(job)["examples"]["new"]
@@ -131,6 +144,30 @@ def test_lost_characters_are_counted_by_the_rows_that_they_hurt(job, tmp_path):
         ("ü", 1),
     ]
     assert "<mark>é</mark> <mark>ü</mark>" in Path(job["output"], "report.html").read_text()
+
+
+def test_a_character_without_a_substitute_is_marked_and_noted(job, tmp_path):
+    Vocabulary(known="", oov="ñ").save(tmp_path / "vocabulary.json")
+    job["model"]["vocabulary"] = str(tmp_path / "vocabulary.json")
+    write(tmp_path / "new.parquet", ["my señor", "my lid"])
+    raybatch.run(job)
+    page = Path(job["output"], "report.html").read_text()
+    assert "In 1 row of new a lost character had no substitute" in page
+    assert "se<mark>ñ</mark>or" in page
+
+
+def test_a_job_with_only_a_classifier_shows_both_texts_of_a_pair(tmp_path, capsys):
+    (tmp_path / "new.jsonl").write_text('{"text": "my lid", "text_pair": "is <late>"}')
+    job = {"classifier": save_classifier(tmp_path / "classifier"), "scores": ["all"]}
+    report = raybatch.run(
+        job | {"datasets": {"new": str(tmp_path / "new.jsonl")}}, tmp_path / "out"
+    )
+    print_report(report, "out")
+    assert "my lid | is <late>" in capsys.readouterr().out
+    rows = re.findall(
+        'class="row.*" dir="auto">(.*)</p>', (tmp_path / "out/report.html").read_text()
+    )
+    assert rows == ["my lid", "is &lt;late&gt;"]
 
 
 def test_a_kept_column_is_not_taken_for_one_of_ours(job, tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.metrics import roc_auc_score
+from scipy.stats import mannwhitneyu
 
 from raybatch.report.metrics import Detection, detection
 
@@ -57,12 +57,8 @@ def test_auroc_and_fpr95_follow_their_definitions_under_ties(inside, outside):
 def test_the_deviation_agrees_with_a_plain_bootstrap():
     random = np.random.default_rng(0)
     inside, outside = random.normal(0, 1, 150).round(), random.normal(1, 1, 60).round()
-    plain = [
-        roc_auc_score(
-            [0] * 150 + [1] * 60, [*random.choice(inside, 150), *random.choice(outside, 60)]
-        )
-        for _ in range(400)
-    ]
+    resampled = random.choice(outside, (4000, 60)), random.choice(inside, (4000, 150))
+    plain = mannwhitneyu(*resampled, axis=1).statistic / (150 * 60)
     assert detect(inside, outside).auroc_std == pytest.approx(np.std(plain), rel=0.15)
 
 

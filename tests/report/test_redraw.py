@@ -1,6 +1,7 @@
 """`raybatch report`: the reports again, from the output folder alone."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -26,12 +27,12 @@ def old(tmp_path):
 
 def test_deleted_reports_come_back_the_same_with_no_corpus_model_or_ray(job, tmp_path, in_process):
     model = shutil.copytree(job["model"]["name"], tmp_path / "model")
-    job["model"]["name"], job["repeats"] = str(model), 2
+    job["model"]["name"] = str(model)
     job["datasets"]["new"]["domain"] = "in"
     job["datasets"] |= {"mixed": {"permute": "new"}, "logs": str(tmp_path / "logs.parquet")}
-    for night in (sentences(5, 4), [*sentences(5, 4), None, *numbers(5, 0)]):
+    for repeats, night in enumerate([sentences(5, 4), [*sentences(5, 4), None, *numbers(5, 0)]], 1):
         write(tmp_path / "logs.parquet", night)
-        raybatch.run(job)
+        raybatch.run(job | {"repeats": repeats})
     page, report = (Path(job["output"], name) for name in ("report.html", "report.json"))
     before = page.read_text(), json.loads(report.read_text())
     shutil.rmtree(model)
@@ -44,6 +45,16 @@ def test_deleted_reports_come_back_the_same_with_no_corpus_model_or_ray(job, tmp
     assert before[1]["verdict"]["sentence"] in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert imported & {"ray", "torch", "transformers", "jinja2"} == {"jinja2"}
+
+
+def test_the_page_of_a_job_with_a_detector_gives_the_settings_that_ran(job, tmp_path, in_process):
+    raybatch.run(job | {"scores": ["md_enc"], "seed": 5})
+    nightly = {"detector": f"{job['output']}/detector", "datasets": job["datasets"]}
+    raybatch.run(nightly | {"flag": {"rate": 0.2}}, tmp_path / "night")
+    page = (tmp_path / "night/report.html").read_text()
+    shown = dict(re.findall("<dt><bdi>(.*)</bdi></dt><dd><bdi>(.*)</bdi>", page))
+    keys = "seed", "generation.beams", "model.prompt", "flag.rate"
+    assert [shown[key] for key in keys] == ["5", "2", "say: {text}", "0.2"]
 
 
 def test_a_folder_of_format_1_is_drawn_in_a_bucket_too(old):
@@ -93,4 +104,7 @@ def test_a_folder_in_use_without_a_run_or_short_of_scores_is_refused(old, tmp_pa
     assert not (tmp_path / "typo").exists()
     shutil.rmtree(old / "scores/new")
     with pytest.raises(raybatch.JobError, match="holds 0 rows, and the run wrote 7"):
+        redraw(output)
+    shutil.rmtree(old / "detector")
+    with pytest.raises(raybatch.JobError, match="lost its detector"):
         redraw(output)

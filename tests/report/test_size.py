@@ -9,9 +9,9 @@ from tests.report.synthetic import Folder, Made
 
 
 def test_four_times_the_rows_take_no_more_memory_and_give_the_same_figures(tmp_path, monkeypatch):
-    monkeypatch.setattr(findings, "MOST_SAMPLED_ROWS", 5000)
+    monkeypatch.setattr(findings, "MOST_SAMPLED_ROWS", 2500)
     peaks = []
-    for rows in (50, 10_000, 40_000):  # the first only imports what the report needs
+    for rows in (50, 5000, 20_000):  # the first only imports what the report needs
         datasets = {"in": Made(rows, "in", references=True), "out": Made(rows, "out", shift=1)}
         folder = Folder(tmp_path / str(rows), datasets)
         tracemalloc.start()
@@ -19,6 +19,23 @@ def test_four_times_the_rows_take_no_more_memory_and_give_the_same_figures(tmp_p
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]
-    assert found["detection"][0]["auroc"] == pytest.approx(0.760, abs=0.015)  # Φ(1/√2)
-    assert found["quality"]["in"]["rows"] == found["datasets"]["in"]["rows"] == 40_000
-    assert "from 5,000 evenly spaced rows" in found["notes"][0]
+    assert found["detection"][0]["auroc"] == pytest.approx(0.760, abs=0.02)  # Φ(1/√2)
+    assert found["quality"]["in"]["rows"] == found["datasets"]["in"]["rows"] == 20_000
+    assert "from 2,500 evenly spaced rows" in found["notes"][0]
+
+
+def test_the_terms_of_bleu_count_against_the_bound_on_sampled_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "MOST_SAMPLED_VALUES", 1200)
+    found = Folder(tmp_path, {"a": Made(200, references=True)}).findings()
+    assert "from 100 evenly spaced rows" in found["notes"][0]  # a score and 11 terms a row
+
+
+def test_long_rows_are_left_out_of_a_page_that_would_pass_2_mb(tmp_path):
+    datasets = {name: Made(100, text="{}" + '"' * 400) for name in "abcde"}
+    report = Folder(tmp_path, datasets | {"few": Made(3)}, report={"examples": 100}).publish()
+    page = (tmp_path / "report.html").read_text()
+    assert 1_900_000 < len(page.encode()) < 2_000_000
+    shown = [part.count('class="row"') for part in page.split('class="dataset"')[1:]]
+    assert (shown[-1], len(report["examples"]["a"])) == (3, 100)
+    assert max(shown) - min(shown[:-1]) <= 1
+    assert f"it shows {shown[0]} of the 100 in report.json" in page

@@ -35,6 +35,7 @@ LABELLED = {"news": Made(domain="in"), "french": Made(domain="out", shift=9)}
         ),
         ({"a": Made(), "b": Made(5, "out", failed=5)}, {}, "alert", "No row of b could be scored"),
         ({"a": Made(5, strange=1)}, {}, "info", "Unclear for a: 1 of 5 rows (20.0%) is flagged"),
+        ({"a": Made(900, strange=25)}, {"calibration_rows": 99}, "info", "so few calibration rows"),
         ({"a": Made(0)}, {}, "warning", "a has no rows."),
         ({"a": Made(9000, strange=9, new=9)}, {}, "warning", "9 of 9 new rows of a (100.0%) are"),
         ({"a": Made(shift=-1)}, {}, "warning", "a has drifted: by ood its rows are more famil"),
