@@ -94,7 +94,9 @@ class Method:
         if Pass.CLASSES in results and self.steps({Pass.EPOCHS}) <= results.keys():
             grid = [[results[s].log_probability for s in seed] for seed in self.lineup.epoch_steps]
             main = results[Pass.CLASSES]
-            found[Pass.EPOCHS] = Epochs(main.n_tokens, main.truncated, np.moveaxis(grid, 2, 0))
+            found[Pass.EPOCHS] = Epochs(
+                main.n_tokens, main.truncated, np.moveaxis(np.array(grid), 2, 0)
+            )
         return found
 
     def checkpoints(self) -> dict[str, dict[str, str | None]]:

@@ -91,7 +91,7 @@ class SavedDetector:
         }
         fits = {
             name: Fit(_within(arrays, prefix=f"{name}/"), tuple(notes))
-            for name, notes in self.index.get("fits", {}).items()
+            for name, notes in self.index["fits"].items()
         }
         calibration = _within(arrays, suffix=".calibration")
         identity, rows = self.index["identity"], self.index["rows"]
@@ -119,12 +119,12 @@ class SavedDetector:
         try:
             recipe = Recipe.model_validate(merged)
         except ValidationError as error:
-            key = error.errors()[0]["loc"][0]
+            key = str(error.errors()[0]["loc"][0])
             raise JobError(f"The job's `{key}` does not fit the detector {self.folder}.") from error
         if recipe.model and not recipe.model.name:
             raise JobError(f"The detector {self.folder} has no `model`. Remove that key.")
         stored = (
-            None if "vocabulary" in (settings.get("model") or {}) else self.index.get("vocabulary")
+            None if "vocabulary" in (settings.get("model") or {}) else self.index["vocabulary"]
         )
         method = Method(recipe, Lineup.find(recipe, revisions, stored and Vocabulary(**stored)))
         if unknown := [name for name in method.recipe.scores if name not in own["scores"]]:

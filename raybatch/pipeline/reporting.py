@@ -57,7 +57,7 @@ def redraw(output: Output) -> dict[str, Any]:
             detector, flag = _detector(output), last["flag"]
             basis = Basis(
                 last["scores"],
-                last.get("parts", {}),
+                last["parts"],
                 detector.calibration(),
                 flag["score"],
                 flag["rate"],
@@ -108,8 +108,7 @@ def _detector(output: Output) -> SavedDetector:
 
 
 def _last_run(output: Output) -> dict[str, Any]:
-    """A folder from before `store/run.json` has the same fields in `report.json`."""
-    path = output.path(*_RUN) if files.exists(output.path(*_RUN)) else output.path("report.json")
+    path = output.path(*_RUN)
     try:
         last = dict(files.read_json(path))
     except (FileNotFoundError, ValueError) as error:

@@ -6,10 +6,10 @@ their subwords roughly by frequency, so Zipf's law gives a background from the i
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from raybatch.passes import FloatArray, IntArray
 
@@ -58,12 +58,9 @@ def _background(ids: IntArray) -> FloatArray:
     return 1 / ((ids + _ZIPF_OFFSET) * _ZIPF_TOTAL)
 
 
-def _smoothed(
-    count: ArrayLike, total: ArrayLike, kinds: ArrayLike, backoff: FloatArray
-) -> FloatArray:
+def _smoothed(count: IntArray, total: Any, kinds: Any, backoff: FloatArray) -> FloatArray:
     """Each of the `kinds` that were seen gives up a little of its count to `backoff`."""
-    own = np.maximum(np.subtract(count, DISCOUNT), 0)
-    return (own + DISCOUNT * np.multiply(kinds, backoff)) / total
+    return (np.maximum(count - DISCOUNT, 0) + DISCOUNT * kinds * backoff) / total
 
 
 def _row_means(values: FloatArray, rows: Sequences) -> FloatArray:

@@ -70,7 +70,7 @@ class Reference:
         return values
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        arrays = {"codes": self.bigrams.codes, "counts": self.bigrams.counts}
+        arrays: dict[str, np.ndarray] = {"codes": self.bigrams.codes, "counts": self.bigrams.counts}
         for name, density in self.densities.items():
             arrays |= {f"{name}.mean": density.mean, f"{name}.whitening": density.whitening}
         return arrays | {f"{name}.points": points for name, points in self.points.items()}

@@ -67,10 +67,9 @@ def test_a_folder_of_format_1_is_drawn_in_a_bucket_too(old):
         assert (
             report["verdict"]["sentence"] in files.read_bytes(output.path("report.html")).decode()
         )
-    for key in ("datasets", "flag", "timing", "run"):
+    for key in ("datasets", "flag", "timing", "run", "examples"):
         assert report[key] == before[key]
     assert report["drift"]["new"]["earlier"] == []  # a run is not its own past
-    assert "no stored examples" in report["notes"][-1]
 
 
 def test_the_figures_come_from_the_score_files(old):
