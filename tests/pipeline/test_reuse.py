@@ -7,13 +7,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raybatch
 from raybatch.job import load_job
-from raybatch.models.engine import Engine
 from raybatch.pipeline.preview import preview
 from raybatch.store.tables import read_table
 from tests.jobs import assert_same, contents, scores, sentences, small_job, without_ray, write
@@ -174,15 +172,7 @@ def test_a_fit_file_with_the_same_rows_rewrites_no_score_file(job, tmp_path, in_
 
 def test_fit_rows_that_the_model_failed_on_are_tried_again(job, tmp_path, in_process, monkeypatch):
     write(tmp_path / "fit.parquet", [*sentences(120, 1), "x" * 100])
-    run_batch = Engine._run_batch
-
-    def small_device(self, rows, passes):
-        if any(len(row.ids) > 90 for row in rows):
-            raise torch.OutOfMemoryError
-        return run_batch(self, rows, passes)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Engine, "_run_batch", small_device)
+    with small_device():
         assert raybatch.run(job)["fit"]["failed"] == 1
     assert raybatch.run(job)["fit"] == {"rows": 121, "failed": 0, "computed": 1}
     assert_equals_a_fresh_run(job)
