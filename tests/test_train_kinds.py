@@ -3,15 +3,18 @@
 import json
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+import raybatch
 from raybatch.cli.train import train as train_command
 from raybatch.errors import JobError
 from raybatch.models.courses import LanguageModelling
 from raybatch.train import train
+from tests import jobs
 from tests.tiny import BOS
 from tests.tiny_companions import save_classifier, save_language_model, save_sentence_encoder
 
@@ -77,6 +80,25 @@ def test_a_classifier_learns_from_pairs_and_is_kept_after_each_epoch(run, tmp_pa
     assert members[0].validation_loss[0] != members[1].validation_loss[0]  # each has its own head
     config = json.loads((tmp_path / "out/seed1/epoch2/config.json").read_text())
     assert config["id2label"] == {"0": "-1", "1": "2", "2": "10"}
+
+
+def test_a_job_scores_with_the_folders_that_training_wrote(run, tmp_path, in_process):
+    run("classifier", seeds=2, epochs=2, output="classifier")
+    (lm,) = run("lm", output="lm", max_tokens=16)
+    job = {
+        "classifier": str(tmp_path / "classifier"),
+        "language_model": str(tmp_path / "lm"),
+        "datasets": {"new": str(tmp_path / "b.jsonl")},
+        "scores": ["meta_bald", "ppl"],
+        "precision": "float32",
+    }
+
+    raybatch.run(job, output=str(tmp_path / "out"))
+
+    scores = jobs.scores(tmp_path / "out")
+    assert min(scores["meta_bald"].to_pylist()) > 0
+    # The rows are those of the validation, and are all cut where training cut them.
+    assert np.log(scores["ppl"]).mean() == pytest.approx(lm.validation_loss[-1], rel=1e-4)
 
 
 def test_a_lost_epoch_is_trained_again_and_other_pairs_are_refused(run, tmp_path):
