@@ -62,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--tokenizer", default="google-bert/bert-base-multilingual-cased")
-    parser.add_argument("--longest", type=int, default=10_000_000, help="characters in one text")
+    parser.add_argument("--longest", type=int, default=1_000_000, help="characters in one text")
     arguments = parser.parse_args()
     losses = LostCharacters.by_tokenizer(AutoTokenizer.from_pretrained(arguments.tokenizer))
     sound = True

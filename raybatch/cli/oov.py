@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -128,7 +129,9 @@ def patch(corpus: str, vocabulary: str, output: str, context: str, **layout: Any
     from raybatch.corpus import Layout
     from raybatch.oov import Vocabulary
     from raybatch.oov.corpora import patch_corpus
+    from raybatch.oov.writing import check_output
 
+    check_output(output, corpus, vocabulary)
     tally = patch_corpus(corpus, Layout(**layout), Vocabulary.load(vocabulary), output, context)
     _tell(tally, output, f"patched, {tally.unpatched_rows:,} with characters left unpatched")
     if tally.unpatched:
@@ -148,7 +151,9 @@ def restore(replies: str, patched: str, output: str, by_position: bool, **layout
     """Swap the lost characters back into a model's replies to a patched corpus."""
     from raybatch.corpus import Layout
     from raybatch.oov.corpora import restore_corpus
+    from raybatch.oov.writing import check_output
 
+    check_output(output, replies, patched)
     tally = restore_corpus(replies, Layout(**layout), patched, output, by_position=by_position)
     _tell(tally, output, "changed")
 
@@ -173,15 +178,24 @@ def evaluate(corpus: str, vocabulary: str, output: str | None, **options: Any) -
     """Measure what patching gains in reading comprehension."""
     from rich.console import Console
 
+    from raybatch.cli import INTERRUPTED
     from raybatch.oov import Vocabulary, gains, writing
     from raybatch.oov.comprehension import Exam
 
     target = _target(options)
-    summary = gains.evaluate(corpus, target, Vocabulary.load(vocabulary), Exam(**options))
+    if output:
+        writing.check_output(output, corpus, vocabulary)
+    try:
+        summary = gains.evaluate(corpus, target, Vocabulary.load(vocabulary), Exam(**options))
+    except KeyboardInterrupt:
+        click.echo("Interrupted. An evaluation does not resume: it starts again.", err=True)
+        sys.exit(INTERRUPTED)
     for table in gains.tables(summary):
         Console().print(table, "")
     if output:
         writing.write_json(output, summary)
+    if summary["stopped"]:
+        raise RunError(f"{summary['stopped']} The figures are of the replies until then.")
     if not summary["accuracy"]["all"]["scored"]:
         raise RunError("No question was answered. Mend the cause, and run the command again.")
 

@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     GenerationConfig,
     PreTrainedConfig,
+    StoppingCriteriaList,
 )
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -78,6 +79,12 @@ class LocalModel:
         mask = pad([torch.ones_like(row) for row in rows])
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0}
         drawn = samples if temperature else 1  # greedy replies would all be the same
+        start = 0 if self._is_seq2seq else ids.shape[1]
+
+        def has_a_line(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+            ended = ["\n" in text for text in self._decode(so_far[:, start:])]
+            return torch.tensor(ended, device=so_far.device)
+
         self._seed += 1
         with torch.random.fork_rng():
             torch.manual_seed(self._seed)
@@ -85,18 +92,20 @@ class LocalModel:
                 input_ids=ids,
                 attention_mask=mask,
                 max_new_tokens=max_tokens,
+                stopping_criteria=StoppingCriteriaList([has_a_line]),
                 num_return_sequences=drawn,  # they share one pass of the encoder
                 **(sampling if temperature else {}),
                 **({"encoder_outputs": self._encode(ids, mask)} if self._is_seq2seq else {}),
             )
-        texts = self._tokenizer.batch_decode(
-            outputs if self._is_seq2seq else outputs[:, ids.shape[1] :], skip_special_tokens=True
-        )
-        lines = [(text.lstrip() if self._chat else text).partition("\n")[0] for text in texts]
+        lines = [text.partition("\n")[0] for text in self._decode(outputs[:, start:])]
         return [
-            lines[start : start + drawn] * (samples // drawn)
-            for start in range(0, len(lines), drawn)
+            lines[first : first + drawn] * (samples // drawn)
+            for first in range(0, len(lines), drawn)
         ]
+
+    def _decode(self, ids: Tensor) -> list[str]:
+        texts = self._tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return [text.lstrip() if self._chat else text for text in texts]
 
     def _encode(self, ids: Tensor, mask: Tensor) -> BaseModelOutput:
         """A few rows at a time: decoding gains from a large batch, but attention over one loses."""

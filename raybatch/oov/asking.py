@@ -1,10 +1,14 @@
 """A model as a black box: prompts in, replies out, whether it runs here or behind an endpoint."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from raybatch import checkpoints
+from raybatch.errors import JobError
+
+KEY_VARIABLE = "OPENAI_API_KEY"
 
 
 class Replier(Protocol):
@@ -26,7 +30,7 @@ class Target:
     model: str
     chat: bool = False
     endpoint: str | None = None
-    key_variable: str = "OPENAI_API_KEY"
+    key_variable: str = KEY_VARIABLE
     concurrency: int = 8
     retries: int = 3
     timeout: float = 60
@@ -46,6 +50,9 @@ class Target:
             return LocalModel(self._checkpoint().fetch(), chat=self.chat, seed=seed)
         from raybatch.oov.endpoint import Endpoint
 
+        if self.key_variable != KEY_VARIABLE and self.key_variable not in os.environ:
+            # Not quoted, since it may be a key that was pasted in place of the name.
+            raise JobError("--key-variable takes the name of an environment variable that is set.")
         return Endpoint(self.endpoint, self)
 
     def _checkpoint(self) -> checkpoints.Checkpoint:

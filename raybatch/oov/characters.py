@@ -1,6 +1,8 @@
 """From `--chars` to the characters to probe: scripts, ranges of code points, or a corpus."""
 
+import logging
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from unicodedata import category
@@ -11,7 +13,9 @@ from raybatch import files
 from raybatch.corpus import Layout
 from raybatch.errors import JobError
 from raybatch.oov.rows import read_rows
-from raybatch.oov.vocabulary import spell
+from raybatch.oov.vocabulary import Vocabulary, spell
+
+log = logging.getLogger("raybatch")
 
 _RANGE = re.compile(r"(?:U\+)?([0-9A-F]{2,6})(?:-(?:U\+)?([0-9A-F]{2,6}))?", re.IGNORECASE)
 _LANGUAGES = {"korean": "AC00-D7A3", "japanese": "3040-30FF,4E00-9FFF"}
@@ -37,10 +41,27 @@ def characters_of(spec: str, columns: Iterable[str] = ("text",)) -> str:
             f"--chars {spec!r} is no script (such as latin or hangul), no list of ranges "
             "(such as 00C0-00FF,0400-04FF) and no corpus. Give one of those."
         )
-    characters = spell(c for c in found if not c.isspace() and category(c) not in _NO_CHARACTER)
+    characters = _worth_probing(found)
     if not characters:
         raise JobError(f"--chars {spec} holds no character but white space and controls.")
     return characters
+
+
+def warn_of_unprobed(found: set[str], vocabulary: Vocabulary, corpus: str, *columns: str) -> None:
+    """A character that no probe settled passes for known, which would hide its loss."""
+    if unprobed := _worth_probing(found.difference(vocabulary.known, vocabulary.oov)):
+        options = ["--chars", corpus, *(word for name in columns for word in ("--text", name))]
+        log.warning(
+            "%s of the corpus's characters, such as %s, are not in the vocabulary, and pass for "
+            "known. Extend it: run its probe again with %s",
+            f"{len(unprobed):,}",
+            unprobed[-20:],
+            shlex.join(options),
+        )
+
+
+def _worth_probing(found: set[str]) -> str:
+    return spell(c for c in found if not c.isspace() and category(c) not in _NO_CHARACTER)
 
 
 def _named(part: str) -> list[str] | None:

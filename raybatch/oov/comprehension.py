@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from raybatch.corpus import Layout
 from raybatch.corpus.layout import KEEP
-from raybatch.errors import JobError
+from raybatch.errors import JobError, RunError
 from raybatch.oov.asking import Replier
+from raybatch.oov.characters import warn_of_unprobed
 from raybatch.oov.lost import LostCharacters
 from raybatch.oov.patching import patch
 from raybatch.oov.rows import read_rows
@@ -18,15 +19,19 @@ from raybatch.progress import progress
 
 log = logging.getLogger("raybatch")
 
+# A reply counts only if it spells a gold answer, so each prompt asks for an exact copy.
 PROMPTS = {
-    "en": "Extract the answer to the question from the following context.\n"
-    "Question: {question}\nContext: {context}\nAnswer:",
-    "es": "Extrae del siguiente contexto la respuesta a la pregunta.\n"
-    "Pregunta: {question}\nContexto: {context}\nRespuesta:",
-    "ru": "Извлеките из следующего текста ответ на вопрос.\n"
-    "Вопрос: {question}\nТекст: {context}\nОтвет:",
-    "ko": "다음 지문에서 질문의 답을 찾아 쓰세요.\n질문: {question}\n지문: {context}\n답:",
-    "ja": "次の文章から質問の答えを抜き出してください。\n質問: {question}\n文章: {context}\n答え:",
+    "en": "In this task you are given a passage and a question. The answer is a continuous span of "
+    "text from the passage. Copy it exactly, in the passage's language.\n"
+    "Passage: {context}\nQuestion: {question}\nAnswer:",
+    "es": "Se te dan un texto y una pregunta. La respuesta es un fragmento continuo del texto. "
+    "Cópialo exactamente.\nTexto: {context}\nPregunta: {question}\nRespuesta:",
+    "ru": "Даны текст и вопрос. Ответом служит непрерывный фрагмент текста. Перепишите его точно.\n"
+    "Текст: {context}\nВопрос: {question}\nОтвет:",
+    "ko": "지문과 질문이 주어집니다. 답은 지문의 연속된 한 부분입니다. 그대로 옮겨 쓰세요.\n"
+    "지문: {context}\n질문: {question}\n답:",
+    "ja": "文章と質問があります。答えは文章中の連続した一部分です。そのまま抜き出してください。\n"
+    "文章: {context}\n質問: {question}\n答え:",
 }
 _PLACE = re.compile(r"\{(context|question)\}")
 
@@ -90,13 +95,14 @@ def read_questions(corpus: str, vocabulary: Vocabulary, exam: Exam) -> tuple[lis
     template = exam.template()
     layout = Layout(text=exam.text, reference=exam.answers, keep=(exam.context,))
     measure = LostCharacters.by_vocabulary(vocabulary).measure
-    questions, skipped = [], Counter[str]()
+    questions, skipped, characters = [], Counter[str](), set[str]()
     for row in read_rows(corpus, layout, exam.rows):
         passage = row[KEEP + exam.context]
         answers = [answer.strip() for answer in row["reference"] or () if answer and answer.strip()]
         if row["error"] or not answers or not isinstance(passage, str):
             skipped[row["error"] or f"there is no {'passage' if answers else 'answer'}"] += 1
             continue
+        characters.update(passage, row["text"])
         prompt = _fill(template, context=passage, question=row["text"])
         lost = spell(vocabulary.lost.intersection("".join(answers)))
         questions.append(Question(str(row["id"]), prompt, answers, lost, measure([prompt])[1][0]))
@@ -105,6 +111,7 @@ def read_questions(corpus: str, vocabulary: Vocabulary, exam: Exam) -> tuple[lis
         raise JobError(f"{corpus} has no row with a question, a passage and an answer{causes}.")
     if skipped:
         log.warning("%s: leaving out %s of the rows%s.", corpus, f"{skipped.total():,}", causes)
+    warn_of_unprobed(characters, vocabulary, corpus, exam.text, exam.context)
     return questions, skipped.total()
 
 
@@ -121,21 +128,29 @@ def sample_others(questions: list[Question], count: int, seed: int) -> list[Ques
 
 def answer(
     questions: list[Question], vocabulary: Vocabulary, replier: Replier, exam: Exam
-) -> list[Answered]:
-    """A prompt that patching leaves as it is gets one set of replies, so chance shows no gain."""
+) -> tuple[list[Answered], str | None]:
+    """The replies, and why the model stopped giving them, if it did.
+
+    A prompt that patching leaves as it is gets one set of replies, so chance shows no gain.
+    """
     patches = [patch(question.prompt, vocabulary) for question in questions]
     replies: dict[str, list[str | None]] = {
         prompt: [] for patched in patches for prompt in (patched.original, patched.text)
     }
-    prompts = list(replies)
+    prompts, stopped = list(replies), None
     with progress("Answering", len(prompts) * exam.runs, "replies") as advance:
         asked = replier.ask(
             prompts, max_tokens=exam.max_tokens, temperature=exam.temperature, samples=exam.runs
         )
-        for done, (index, reply) in enumerate(asked, 1):
-            replies[prompts[index]].append(reply)
-            advance(done)
-    return [
+        try:
+            for done, (index, reply) in enumerate(asked, 1):
+                replies[prompts[index]].append(reply)
+                advance(done)
+        except RunError as error:  # the replies so far may have been paid for
+            stopped = str(error)
+    for own in replies.values():
+        own += [None] * (exam.runs - len(own))
+    answered = [
         Answered(
             question,
             replies[patched.original],
@@ -144,6 +159,7 @@ def answer(
         )
         for question, patched in zip(questions, patches, strict=True)
     ]
+    return answered, stopped
 
 
 def _fill(template: str, **parts: str) -> str:

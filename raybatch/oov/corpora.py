@@ -1,22 +1,24 @@
 """`patch` and `restore` over whole corpora. Every row is kept, and a failed one is marked."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
-from raybatch import files
 from raybatch.corpus import Layout
 from raybatch.corpus.layout import KEEP
 from raybatch.errors import JobError
+from raybatch.oov.characters import warn_of_unprobed
 from raybatch.oov.patching import Patched, patch
-from raybatch.oov.rows import read_batches, read_rows
+from raybatch.oov.rows import read_batches
 from raybatch.oov.vocabulary import Vocabulary
 from raybatch.oov.writing import write_batches
 
 Row = dict[str, Any]
+
+_AS_WRITTEN = "Give --patched the file as `raybatch oov patch` wrote it."
 
 
 @dataclass
@@ -32,17 +34,19 @@ def patch_corpus(
     corpus: str, layout: Layout, vocabulary: Vocabulary, output: str, context: str = ""
 ) -> Tally:
     """Write each text patched, beside its original, which is all that restoring needs."""
-    tally = Tally()
+    tally, characters = Tally(), set[str]()
 
     def patch_row(row: Row) -> Row:
         if row["error"]:
             return {"error": row["error"]}
+        characters.update(row["text"])
         patched = patch(row["text"], vocabulary, context=context)
         tally.unpatched_rows += bool(patched.unpatched)
         tally.unpatched.update(patched.unpatched)
         return {"text": patched.text, "original": row["text"], "unpatched": patched.unpatched}
 
     _rewrite(corpus, layout, output, ["text", "original", "unpatched", "error"], patch_row, tally)
+    warn_of_unprobed(characters, vocabulary, corpus, layout.text)
     return tally
 
 
@@ -54,16 +58,20 @@ def restore_corpus(
     Where several patched rows have one id they are taken in turn, and the last serves any further
     replies.
     """
-    _check_apart(patched, output)
     sources: dict[str | int, deque[Patched | None]] = defaultdict(deque)
-    for position, row in enumerate(read_rows(patched, Layout(keep=("original",)))):
+    for position, row in enumerate(_read_patched(patched)):
         sources[position if by_position else str(row["id"])].append(_source(patched, row))
+    if by_position and (count := sum(map(len, read_batches(replies, layout)))) != len(sources):
+        raise JobError(
+            f"--by-position needs one reply for each patched row, but {replies} has {count:,} and "
+            f"{patched} has {len(sources):,}. Add the missing rows, or pair them by id."
+        )
     tally = Tally()
 
     def restore_row(row: Row) -> Row:
         waiting = sources.get(tally.rows if by_position else str(row["id"]))
         if not waiting:
-            return {"error": f"no patched row has its {'position' if by_position else 'id'}"}
+            return {"error": "no patched row has its id"}
         source = waiting.popleft() if len(waiting) > 1 else waiting[0]
         if row["error"] or source is None:
             return {"error": row["error"] or "its patched row has an error"}
@@ -74,14 +82,21 @@ def restore_corpus(
     return tally
 
 
+def _read_patched(path: str) -> Iterator[Row]:
+    try:
+        batches = read_batches(path, Layout(keep=("original",)))
+    except JobError as error:
+        raise JobError(f"Cannot read `text` and `original` from {path}. {_AS_WRITTEN}") from error
+    return (row for batch in batches for row in batch.to_pylist())
+
+
 def _source(path: str, row: Row) -> Patched | None:
     if row["error"]:
         return None
     text, original = row["text"], row[f"{KEEP}original"]
     if not isinstance(original, str) or len(original) != len(text):
         raise JobError(
-            f"{path}, row {row['id']}: `text` is no patched form of `original`. "
-            "Give --patched the file as `raybatch oov patch` wrote it."
+            f"{path}, row {row['id']}: `text` is no patched form of `original`. {_AS_WRITTEN}"
         )
     return Patched("", "") if text == original else Patched(text, original)  # to save memory
 
@@ -95,11 +110,9 @@ def _rewrite(
     tally: Tally,
 ) -> None:
     """Write each row's id, the columns `names` that `rewrite` gives it, and its kept columns."""
-    _check_apart(corpus, output)
-    if taken := {"id", *names}.intersection(layout.keep):
-        raise JobError(f"--keep {min(taken)}: the output has a column of that name. Leave it out.")
     batches = read_batches(corpus, layout)
-    kept = {name: KEEP + name for name in layout.keep}
+    taken = {"id", *names}
+    kept = {KEEP * (name in taken) + name: KEEP + name for name in layout.keep}
     schema = pa.schema(
         [
             batches.schema.field("id"),
@@ -123,8 +136,3 @@ def _rewrite(
         )
 
     write_batches(output, schema, map(rewritten, batches))
-
-
-def _check_apart(source: str, output: str) -> None:
-    if files.absolute(source, ".") == files.absolute(output, "."):
-        raise JobError(f"-o {output} would overwrite the input. Choose another name.")

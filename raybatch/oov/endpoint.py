@@ -1,5 +1,6 @@
 """Replies from an OpenAI-compatible server, by its completions or its chat route."""
 
+import json
 import logging
 import os
 import time
@@ -55,8 +56,7 @@ class Endpoint:
                 reply = self._request(bodies[index]).removeprefix(prompts[index])
             except (openai.APIError, _NoReply) as error:
                 return index, error
-            longest = _CHARACTERS_A_TOKEN * bodies[index].get("max_tokens", max_tokens)
-            return index, reply.partition("\n")[0][:longest]
+            return index, reply.partition("\n")[0][: _CHARACTERS_A_TOKEN * max_tokens]
 
         # One request a sample, since many servers ignore `n`. This pool's threads are daemons, so
         # Ctrl-C does not wait for the requests under way.
@@ -103,12 +103,15 @@ class Endpoint:
             case {"choices": [{"finish_reason": "content_filter"}, *_]}:
                 raise _NoReply("its content filter stopped the reply")
             case {"choices": [{"message": {"content": "" | None}, "finish_reason": "length"}, *_]}:
-                raise _NoReply("the tokens ran out before the reply began; raise --max-tokens")
+                raise _NoReply(
+                    "the tokens ran out before the reply began; raise --max-tokens, "
+                    "for which a probe needs --overwrite"
+                )
             case {"choices": [{"message": {"content": str(reply)}}, *_]}:
                 return reply.lstrip()
             case {"choices": [{"text": str(reply)}, *_]}:
                 return reply
-        raise _NoReply("its answer has no `choices` with a text")
+        raise _NoReply(f"its answer has no `choices` with a text: {json.dumps(answer)}")
 
     def _check(self, body: dict[str, Any]) -> None:
         """One request with no retries, so that a wrong URL, key or setting shows at once."""
@@ -125,6 +128,8 @@ class Endpoint:
                     f"{self._url}/{self._route} answers with no JSON object, so it is no "
                     "OpenAI-compatible route. Check --endpoint; it usually ends in /v1."
                 )
+            if "error" in answer and not answer.get("choices"):
+                raise self._refusal(_NoReply(f"it answers {json.dumps(answer)}"))
         self._reached = True
 
     def _note_failure(self, error: Exception) -> None:
@@ -141,7 +146,7 @@ class Endpoint:
                 f"{cause}. Run the same command when it is well, or with a lower --concurrency."
             )
 
-    def _refusal(self, error: openai.APIError) -> JobError:
+    def _refusal(self, error: Exception) -> JobError:
         if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
             remedy = f"{'Check the' if self._key else 'Put a'} key in ${self._target.key_variable}."
         elif isinstance(error, openai.BadRequestError | openai.UnprocessableEntityError):

@@ -31,14 +31,14 @@ def evaluate(corpus: str, target: Target, vocabulary: Vocabulary, exam: Exam) ->
         asked = comprehension.sample_others(questions, exam.others, exam.seed)
     if not asked:
         raise JobError(f"No answer in {corpus} holds a lost character. Leave out --others 0.")
-    answered = comprehension.answer(asked, vocabulary, target.open(exam.seed), exam)
+    answered, stopped = comprehension.answer(asked, vocabulary, target.open(exam.seed), exam)
     summary = summarise(questions, answered)
     if missing := summary["unanswered_replies"]:
         log.warning("%s replies could not be had, and are left out.", f"{missing:,}")
     if unpatched := summary["unpatched_questions"]:
         log.warning("In %s prompts some lost characters found no substitute.", f"{unpatched:,}")
     about = {"format": FORMAT, "model": target.model, "settings": asdict(exam)}
-    return about | {"skipped_rows": skipped} | summary
+    return about | {"skipped_rows": skipped, "stopped": stopped} | summary
 
 
 def summarise(questions: list[Question], answered: list[Answered]) -> dict[str, Any]:

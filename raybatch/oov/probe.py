@@ -18,6 +18,7 @@ from raybatch.progress import progress
 log = logging.getLogger("raybatch")
 
 SAVE_EVERY_S = 1
+_CONTROL = "bank"  # any model that follows the prompt can repeat it
 _WAVES = 4  # of prompts in a round: enough to keep the model busy, and little to lose
 
 
@@ -36,6 +37,7 @@ def probe(
         log.info("%s settles %s characters already.", output, f"{len(characters) - len(waiting):,}")
     if waiting:
         replier = target.open()
+        _check_understanding(replier, questions)
         size = _WAVES * replier.width * questions.k
         try:
             with progress("Probing", len(waiting), "characters") as advance:
@@ -76,6 +78,18 @@ class _Findings:
         self._has_news, self._saved_at = False, time.monotonic()
         vocabulary.save(self._output)
         return vocabulary
+
+
+def _check_understanding(replier: Replier, questions: Questions) -> None:
+    """A preamble such as "Sure, here it is:" would make its letters known and all others lost."""
+    for _, reply in replier.ask([questions.about(_CONTROL)], max_tokens=questions.reply_tokens):
+        if reply is not None and _CONTROL not in reply:
+            log.warning(
+                "Asked to repeat %r, the model replied %r, so this probe's findings may be wrong. "
+                "Stop it, and try another --prompt, or with or without --chat.",
+                _CONTROL,
+                reply,
+            )
 
 
 def _settle(characters: str, replier: Replier, questions: Questions, findings: _Findings) -> None:

@@ -1,6 +1,5 @@
 """Which known characters may stand in for a lost one, best first."""
 
-import bisect
 import heapq
 from collections.abc import Container, Iterable
 from unicodedata import category, is_normalized
@@ -18,7 +17,6 @@ class Substitutes:
         self._blocks: dict[str, list[str]] = {}
         for character in self._usable:
             self._blocks.setdefault(block(character), []).append(character)
-        self._near: dict[str, str] = {}
         self._far: dict[tuple[str, str, str], str] = {}
 
     def ranked(self, lost: str, in_use: Container[str]) -> list[str]:
@@ -35,15 +33,13 @@ class Substitutes:
         tiers = self._of_own_block(lost), self._of_other_blocks(lost)
         return [candidate for tier in tiers for candidate in sorted(tier, key=demerits)]
 
-    def _of_own_block(self, lost: str) -> str:
-        """The nearest by code point: í lies beside î, and a Hangul syllable beside its rhymes."""
-        if lost not in self._near:
-            members = self._blocks.get(block(lost), [])
-            place = bisect.bisect(members, lost)
-            around = members[max(0, place - MOST) : place + MOST]
-            nearest = sorted(around, key=lambda c: abs(ord(c) - ord(lost)))
-            self._near[lost] = "".join(nearest[:MOST])
-        return self._near[lost]
+    def _of_own_block(self, lost: str) -> list[str]:
+        """From its start, not from beside the lost one.
+
+        A neighbour looks like a slip, as î does for í. A model mends that to the spelling that it
+        learnt, and so loses the character again.
+        """
+        return self._blocks.get(block(lost), [])[:MOST]
 
     def _of_other_blocks(self, lost: str) -> str:
         """From the start of its script, and then from the start of all that is known."""

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,21 @@ import pyarrow.parquet as pq
 
 from raybatch import files
 from raybatch.errors import JobError
+
+
+def check_output(path: str, *inputs: str) -> None:
+    """Refuse, before any work is done, a path that is an input or cannot be written."""
+    path = files.absolute(path, ".")
+    if path in (files.absolute(source, ".") for source in inputs):
+        raise JobError(f"-o {path} would overwrite the input. Choose another name.")
+    if Path(path).is_dir():
+        raise JobError(f"-o {path} is a folder. Name a file.")
+    trial = files.sibling(path, f"{files.inner_path(path)}.{uuid.uuid4().hex[:8]}")
+    try:
+        files.publish(trial, b"", durable=False)
+        files.remove(trial)
+    except OSError as error:
+        raise _unwritable(path, error) from error
 
 
 def write_batches(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
@@ -43,4 +59,8 @@ def _publish(path: str, content: bytes | pa.Buffer) -> None:
     try:
         files.publish(path, content)
     except OSError as error:
-        raise JobError(f"Cannot write {path}: {error}. Choose another place.") from error
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: str, error: OSError) -> JobError:
+    return JobError(f"Cannot write {path}: {error}. Choose another place.")

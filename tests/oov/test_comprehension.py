@@ -1,5 +1,6 @@
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,7 +21,7 @@ ROWS = [
 
 
 def reader(prompt):
-    passage = prompt.splitlines()[-2]
+    passage = prompt.splitlines()[-3]
     return re.sub("[íñ]", "", passage.split()[-1])
 
 
@@ -70,7 +71,7 @@ def test_accuracy_and_prediction_are_as_worked_out_on_paper(evaluate, server):
     )
     assert (found["skipped_rows"], found["replies"][0]["patched"]) == (1, ["niño"] * 5)
     assert re.search(r"lost character +2 +2 +0\.0% +50\.0%", result.stdout)
-    assert any("Context: dijo {question} pan\n" in prompt for prompt in server.prompts)
+    assert any("Passage: dijo {question} pan\n" in prompt for prompt in server.prompts)
 
 
 def test_the_papers_settings_are_sent_and_an_unchanged_prompt_is_asked_once_a_run(evaluate, server):
@@ -97,11 +98,42 @@ def test_a_question_with_no_reply_is_counted_and_not_called_wrong(evaluate, serv
 
 def test_the_prompt_is_english_native_or_the_users_own(evaluate, server):
     for options, start in [
-        ([], "Extract"),
-        (["--language", "es"], "Extrae"),
+        ([], "In this task"),
+        (["--language", "es"], "Se te dan"),
         (["--prompt", "{question}\n{context}\n>"], "Cual?\n"),
     ]:
         evaluate("--runs", 1, *options)
         assert server.prompts[-1].startswith(start)
     assert evaluate("--language", "xx")[0].exit_code == 2
     assert evaluate("--prompt", "{context}")[0].exit_code == 2
+
+
+def test_unprobed_characters_of_the_passages_are_warned_of(evaluate, tmp_path):
+    Vocabulary(known="".join(map(chr, range(33, 127))), oov="í").save(tmp_path / "v.json")
+    warning = evaluate("--runs", 1)[0].stderr
+    assert "such as ñ," in warning
+    assert "--text text --text context" in warning
+
+
+@pytest.mark.parametrize("name", ["v.json", "qa.json", "qa.json/gains.json"])
+def test_an_output_that_is_an_input_or_unwritable_is_refused_first(
+    evaluate, server, tmp_path, name
+):
+    assert (evaluate("-o", tmp_path / name)[0].exit_code, server.requests) == (2, [])
+
+
+def test_the_replies_are_kept_if_the_server_goes_down(evaluate, server, monkeypatch):
+    monkeypatch.setattr("raybatch.oov.endpoint.MOST_FAILURES_IN_A_ROW", 2)
+    server.model = lambda prompt: reader(prompt) if len(server.prompts) <= 3 else (500, {})
+    result, found = evaluate("--runs", 1, "--retries", 0, "--concurrency", 1)
+    assert result.exit_code == 1
+    assert "in a row unanswered" in found["stopped"]
+    assert found["accuracy"]["all"]["scored"] == 1
+    assert (found["replies"][0]["patched"], found["replies"][5]["plain"]) == (["niño"], [None])
+
+
+def test_an_interrupted_evaluation_does_not_promise_to_resume(evaluate, monkeypatch):
+    monkeypatch.setattr("raybatch.oov.gains.evaluate", Mock(side_effect=KeyboardInterrupt))
+    result, _ = evaluate()
+    assert result.exit_code == 130
+    assert "starts again" in result.stderr

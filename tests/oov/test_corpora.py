@@ -65,13 +65,36 @@ def test_rows_with_one_id_are_paired_in_turn(tmp_path):
 
 def test_replies_without_ids_are_paired_by_position(tmp_path):
     patch("-o", "p.parquet")
-    (tmp_path / "r.txt").write_text("un dîa\n")
+    (tmp_path / "r.txt").write_text("un dîa\nb\nc\ndîa\n")
     arguments = ["restore", "r.txt", "--patched", "p.parquet", "-o", "out.jsonl"]
     failed = oov(*arguments)
     assert failed.exit_code == 1
     assert "--by-position" in failed.stderr
     assert oov(*arguments, "--by-position").exit_code == 0
-    assert lines(tmp_path / "out.jsonl", "text") == [("un día",)]
+    assert lines(tmp_path / "out.jsonl", "text") == [("un día",), (None,), ("c",), ("dîa",)]
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_pairing_by_position_needs_as_many_replies_as_rows(tmp_path, count):
+    patch("-o", "p.parquet")
+    (tmp_path / "r.txt").write_text("dîa\n" * count)
+    result = oov("restore", "r.txt", "--patched", "p.parquet", "-o", "out.jsonl", "--by-position")
+    assert result.exit_code == 2
+    assert f"r.txt has {count} and p.parquet has 4" in result.stderr
+
+
+def test_a_kept_column_whose_name_is_taken_gets_a_prefix(tmp_path):
+    patch("-o", "p.jsonl", "--text", "tag", "--keep", "text")
+    assert lines(tmp_path / "p.jsonl", "text", "keep.text")[0] == ("a", "el día")
+
+
+def test_characters_that_were_never_probed_are_warned_of():
+    Vocabulary(known="adeilnpî", oov="íñ").save("v.json")
+    warning = patch("-o", "p.jsonl").stderr
+    assert "1 of the corpus's characters, such as o," in warning
+    assert "--chars in.csv --text text" in warning
+    Vocabulary(known="adeilnopî", oov="íñ").save("v.json")
+    assert "--chars" not in patch("-o", "p.jsonl").stderr
 
 
 @pytest.mark.parametrize(
@@ -80,7 +103,7 @@ def test_replies_without_ids_are_paired_by_position(tmp_path):
         (["-o", "p.csv"], ".parquet or .jsonl"),
         (["-o", "in.csv"], "overwrite the input"),
         (["-o", "in.csv/p.jsonl"], "Cannot write"),
-        (["-o", "p.jsonl", "--keep", "text"], "--keep text"),
+        (["-o", "."], "is a folder"),
         (["-o", "p.jsonl", "--text", "body"], "no column 'body'"),
     ],
 )
@@ -96,3 +119,9 @@ def test_an_edited_patched_file_is_refused(tmp_path):
     result = oov("restore", "in.csv", "--patched", "p.jsonl", "-o", "out.jsonl")
     assert result.exit_code == 2
     assert "row 7" in result.stderr
+
+
+def test_a_file_that_patch_did_not_write_is_refused():
+    result = oov("restore", "in.csv", "--patched", "in.csv", "-o", "out.jsonl")
+    assert result.exit_code == 2
+    assert "as `raybatch oov patch` wrote it" in result.stderr

@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GPT2Config
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationMixin, GPT2Config
 
 from raybatch import JobError
 from raybatch.models.replies import LocalModel
@@ -78,10 +78,23 @@ def test_chat_needs_a_template(tiny_members):
         LocalModel(Weights(tiny_members[0]), chat=True)
 
 
-def test_a_local_probe_never_calls_a_lost_character_known(tiny_members, tmp_path):
+def test_generation_ends_with_the_first_line(decoder_only):
+    model, script = LocalModel(Weights(decoder_only)), iter("ok\nmore text")
+
+    def write(module, inputs, logits):
+        logits[..., TOKENS.index(next(script))] = 1e9
+
+    model._model.lm_head.register_forward_hook(write)
+    assert replies(model, ["a"]) == [["ok"]]
+    assert "".join(script) == "more text"
+
+
+def test_a_local_probe_finds_what_the_tokenizer_loses(tiny_members, tmp_path, monkeypatch):
+    def copy_the_prompt(model, input_ids, **settings):
+        return input_ids.where(input_ids != TOKENS.index("\n"), TOKENS.index(" "))
+
+    monkeypatch.setattr(GenerationMixin, "generate", copy_the_prompt)
     file = tmp_path / "v.json"
-    result = oov("probe", "--model", tiny_members[0], "--chars", "0061-007A,00ED,00F1", "-o", file)
+    result = oov("probe", "--model", tiny_members[0], "--chars", "0071-007A,00ED,00F1", "-o", file)
     found = json.loads(file.read_bytes())
-    assert result.exit_code == 0
-    assert found["oov"].endswith("íñ")
-    assert len(found["known"] + found["oov"]) == 28
+    assert (result.exit_code, found["known"], found["oov"]) == (0, "qrstuvwxyz", "íñ")

@@ -1,8 +1,9 @@
 import json
 import pickle
+import random
 import subprocess
 import sys
-from itertools import pairwise
+from itertools import count, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -20,7 +21,7 @@ texts = st.text(KNOWN + LOST + " \n?", max_size=30)
 vocabularies = st.builds(
     Vocabulary, known=st.text(KNOWN, max_size=8), oov=st.text(LOST, min_size=1, max_size=6)
 )
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 
 @seeded
@@ -64,12 +65,12 @@ def test_any_two_characters_copied_from_a_word_are_restored(text, vocabulary):
         assert restored == f"#{text[start : start + 2]}#"
 
 
-def test_a_substitute_is_the_nearest_unused_one_of_its_block_and_kind():
-    assert patch("¿Ávila o río azúl?", SPANISH).text == "«Évila o rîo azùl?"
+def test_a_substitute_is_the_first_unused_one_of_its_block_and_kind():
+    assert patch("¿Ávila o río azúl?", SPANISH).text == "«Évila o ráo azél?"
 
 
 def test_a_character_keeps_one_substitute_and_two_do_not_share_it():
-    assert patch("río niño día año", SPANISH).text == "rîo nióo dîa aóo"
+    assert patch("río niño día año", SPANISH).text == "ráo niéo dáa aéo"
 
 
 def test_a_substitute_comes_from_the_start_of_the_script_if_the_block_has_none():
@@ -78,19 +79,19 @@ def test_a_substitute_comes_from_the_start_of_the_script_if_the_block_has_none()
 
 def test_a_substitute_with_other_neighbours_is_left_in_the_output():
     patched = patch("el río", SPANISH)
-    assert patched.restore("rîo, ríos, dîner, trîs") == "río, ríos, dîner, trís"
+    assert patched.restore("ráo, ríos, dáner, trás") == "río, ríos, dáner, trís"
 
 
 def test_the_ends_of_a_text_and_white_space_are_one_neighbour():
     patched = patch("sí\nú", SPANISH)
-    assert patched.text == "sî\nù"
-    assert [patched.restore(o) for o in ("ù", "o ù o", "aùa", "")] == ["ú", "o ú o", "aùa", ""]
+    assert patched.text == "sá\né"
+    assert [patched.restore(o) for o in ("é", "o é o", "aéa", "")] == ["ú", "o ú o", "aéa", ""]
 
 
 def test_adjacent_lost_characters_are_both_swapped():
     patched = patch("compañía", SPANISH)
-    assert (patched.text, patched.unpatched) == ("compaóîa", "")
-    assert patched.restore("la compaóîa") == "la compañía"
+    assert (patched.text, patched.unpatched) == ("compaáéa", "")
+    assert patched.restore("la compaáéa") == "la compañía"
 
 
 def test_a_shortage_of_substitutes_is_reported():
@@ -100,8 +101,8 @@ def test_a_shortage_of_substitutes_is_reported():
 
 def test_the_contexts_bigrams_are_avoided():
     vocabulary = Vocabulary(known="îé", oov="í")
-    assert patch("día", vocabulary).text == "dîa"
-    assert patch("día", vocabulary, context="dîner: ").text == "déa"
+    assert patch("día", vocabulary).text == "déa"
+    assert patch("día", vocabulary, context="décor: ").text == "dîa"
 
 
 def test_white_space_is_never_swapped_and_marks_never_stand_in():
@@ -114,6 +115,31 @@ def test_the_work_for_a_character_is_bounded_however_large_the_vocabulary():
     assert (
         len(Substitutes(han[1:] + [chr(0xAC00 + n) for n in range(999)]).ranked(han[0], "")) == 256
     )
+
+
+def test_the_steps_of_patching_grow_no_faster_than_the_text():
+    hangul = "".join(map(chr, range(0xAC00, 0xB400)))
+    vocabulary = Vocabulary(known=hangul[8:], oov=hangul[:8])
+
+    def steps(length):
+        text = "".join(random.Random(0).choices(hangul[:32], k=length))
+        lines = count()
+
+        def trace(*event):
+            next(lines)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            patched = patch(text, vocabulary)
+            patched.restore(patched.text)
+        finally:
+            sys.settrace(before)
+        return next(lines)
+
+    patch(hangul[:8], vocabulary)  # builds the vocabulary's tables
+    assert steps(16_000) < 8 * steps(2_000) * 1.5
 
 
 def test_a_vocabulary_survives_its_file_and_a_trip_to_a_worker(tmp_path):

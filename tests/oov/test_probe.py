@@ -13,6 +13,7 @@ from raybatch.oov.characters import characters_of
 from tests.oov.mock import KEY, asked_in, oov
 
 LETTERS = "èéêëìíîïðñ"  # 00E8-00F1
+OPENING = 2  # prompts: the check of the endpoint, and the control
 
 
 @pytest.fixture
@@ -38,6 +39,7 @@ def test_characters_missing_from_every_reply_are_lost(probe, server, route):
     assert verdicts(found) == ("èéêëìîïð", "íñ", "")
     assert "8 known, 2 lost, 0 unanswered" in result.stdout
     assert {"messages" in request for request in server.requests} == {bool(route)}
+    assert "Warning" not in result.stderr
     assert KEY not in json.dumps(found) + result.output
 
 
@@ -49,14 +51,14 @@ def test_a_fumbled_character_is_asked_again_alone_and_then_in_a_word(probe, serv
 
     server.model = fumbling
     assert probe()[1]["oov"] == "íñ"
-    assert sum("è" in prompt for prompt in server.prompts[1:]) == 1
+    assert sum("è" in prompt for prompt in server.prompts) == 1
     assert probe("--ask-once", "--overwrite")[1]["oov"] == "éëíñ"
 
 
 def test_the_size_prompt_examples_and_words_are_options(probe, server):
     options = ["--prompt", "Say {}: {text}\n>", "--example", "xy", "--word", "<{text}>"]
     probe("-k", 3, *options, chars="00EF-00F1")
-    assert server.prompts[1:] == [
+    assert server.prompts[OPENING:] == [
         f"Say {{}}: xy\n> xy\n\nSay {{}}: {text}\n>" for text in ("ïðñ", "ñ", "<ñ>")
     ]
 
@@ -67,7 +69,7 @@ def test_the_size_prompt_examples_and_words_are_options(probe, server):
 )
 def test_the_built_in_examples_are_in_the_characters_script(probe, server, point, script):
     probe(chars=point)
-    *examples, _ = server.prompts[0].split("\n\n")
+    *examples, _ = server.prompts[OPENING].split("\n\n")
     assert len(examples) == 2
     assert set("".join(map(asked_in, examples))) <= set(characters_of(script))
 
@@ -94,7 +96,7 @@ def test_a_lasting_fault_is_retried_and_then_unanswered_never_lost(probe, server
 
     server.model, server.prompts = server.repeat, []
     assert verdicts(probe()[1]) == ("èéêëìîïð", "íñ", "")
-    assert set(map(asked_in, server.prompts)) == {"ð"}
+    assert set(map(asked_in, server.prompts[OPENING:])) == {"ð"}
 
 
 @pytest.mark.parametrize("fault", ["429", "500", "empty choices"])
@@ -132,7 +134,7 @@ def test_the_client_cuts_a_reply_if_the_server_ignores_a_setting(probe, server, 
 
 
 def test_settings_are_added_to_requests_or_taken_out(probe, server):
-    probe("--setting", "stop=null", "--setting", "seed=7")
+    probe("--setting", "stop=null", "--setting", "seed=7", "--setting", "max_tokens=20.0")
     assert {("stop" in r, r["seed"], r["temperature"]) for r in server.requests} == {(False, 7, 0)}
 
 
@@ -142,7 +144,7 @@ def test_requests_run_side_by_side_up_to_the_limit(probe, server):
     def waiting(prompt):
         under_way.append(prompt)
         most.append(len(under_way))
-        if len(server.prompts) > 1:
+        if len(server.prompts) > OPENING:
             three.wait()
         under_way.remove(prompt)
         return asked_in(prompt)
@@ -159,6 +161,26 @@ def test_a_wrong_key_fails_at_once_and_is_not_shown(probe, server, monkeypatch):
     assert "401" in result.stderr
     assert "$OTHER_KEY" in result.stderr
     assert "sk-wrong" not in result.output
+
+
+@pytest.mark.parametrize("key", ["sk-pasted", "hf_pasted"])
+def test_a_key_given_in_place_of_its_variable_is_not_shown(probe, server, key):
+    result, _ = probe("--key-variable", key)
+    assert (result.exit_code, server.requests) == (2, [])
+    assert key not in result.output
+
+
+def test_a_preamble_is_quoted_before_any_character_is_asked_for(probe, server):
+    def chatty(prompt):
+        return "Sure, here is the copy:\nab" if len(server.prompts) <= OPENING else (401, {})
+
+    server.model = chatty
+    assert "replied 'Sure, here is the copy:'" in probe("--chat")[0].stderr
+
+
+def test_an_answer_with_no_reply_is_quoted(probe, server):
+    server.model = lambda prompt: (200, {"detail": "Still loading"})
+    assert "Still loading" in probe("--retries", 0, chars="0061")[0].stderr
 
 
 def test_a_wrong_url_fails_at_once_with_the_cause(probe, server):
@@ -182,7 +204,11 @@ def test_a_wrong_url_fails_at_once_with_the_cause(probe, server):
 
 @pytest.mark.parametrize(
     ("answer", "cause"),
-    [((200, "<html>Sign in</html>"), "no JSON object"), ((400, {"error": "No stop"}), "No stop")],
+    [
+        ((200, "<html>Sign in</html>"), "no JSON object"),
+        ((400, {"error": "No stop"}), "No stop"),
+        ((200, {"error": f"Unexpected endpoint for {KEY}"}), "Unexpected endpoint for ***"),
+    ],
 )
 def test_a_web_page_or_a_refused_setting_fails_at_once(probe, server, answer, cause):
     server.model = lambda prompt: answer
@@ -210,7 +236,8 @@ def test_an_interrupted_probe_resumes(probe, server, tmp_path):
     released.set()
     server.model, server.prompts = server.repeat, []
     assert verdicts(probe()[1]) == ("èéêëìîïð", "íñ", "")
-    assert set(map(asked_in, server.prompts)) == {"ðñ", "ñ", "mañta", "slñva", "komñnata"}
+    asked = set(map(asked_in, server.prompts[OPENING:]))
+    assert asked == {"ðñ", "ñ", "mañta", "slñva", "komñnata"}
 
 
 def test_more_characters_extend_a_vocabulary_and_settled_ones_cost_nothing(probe, server):
