@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import torch
 
 from raybatch.models.engine import Engine
 
@@ -86,6 +87,18 @@ def command(job, *arguments, verb="run"):
 
 def finish(arguments):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=300, check=False)
+
+
+def small_device():
+    """Memory runs out for any batch with a row of over 90 tokens."""
+    run_batch = Engine._run_batch
+
+    def limited(self, rows, passes):
+        if any(len(row.ids) > 90 for row in rows):
+            raise torch.OutOfMemoryError
+        return run_batch(self, rows, passes)
+
+    return patch.object(Engine, "_run_batch", limited)
 
 
 @contextmanager

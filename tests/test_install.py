@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.jobs import command, scores
+from tests.tiny_companions import save_classifier_run
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,6 +26,9 @@ def test_a_wheel_installed_elsewhere_runs_a_job(job, tmp_path):
         return {path.relative_to(package) for path in package.rglob("*.py")}
 
     assert modules(site / "raybatch") == modules(ROOT / "raybatch")
+    job["classifier"] = save_classifier_run(tmp_path / "classifier")
+    job["scores"] = ["ood", "meta_confidence"]
     script = [site / "bin" / "raybatch", *command(job)[3:]]
     subprocess.run(script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
-    assert scores(job["output"])["error"].null_count == 40
+    assert scores(job["output"])["meta_confidence"].null_count == 0
+    assert Path(job["output"], "report.html").is_file()

@@ -14,7 +14,16 @@ import raybatch
 from raybatch.job import load_job
 from raybatch.pipeline.preview import preview
 from raybatch.store.tables import read_table
-from tests.jobs import assert_same, contents, scores, sentences, small_job, without_ray, write
+from tests.jobs import (
+    assert_same,
+    contents,
+    scores,
+    sentences,
+    small_device,
+    small_job,
+    without_ray,
+    write,
+)
 
 
 def computed_texts(calls):
@@ -170,7 +179,7 @@ def test_a_fit_file_with_the_same_rows_rewrites_no_score_file(job, tmp_path, in_
     assert contents(Path(job["output"], "scores")) == before
 
 
-def test_fit_rows_that_the_model_failed_on_are_tried_again(job, tmp_path, in_process, monkeypatch):
+def test_fit_rows_that_the_model_failed_on_are_tried_again(job, tmp_path, in_process):
     write(tmp_path / "fit.parquet", [*sentences(120, 1), "x" * 100])
     with small_device():
         assert raybatch.run(job)["fit"]["failed"] == 1

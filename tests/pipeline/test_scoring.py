@@ -13,8 +13,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import raybatch
-from raybatch.models.engine import Engine
-from tests.jobs import assert_same, numbers, scores, sentences, write
+from tests.jobs import assert_same, numbers, scores, sentences, small_device, write
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -131,19 +130,9 @@ def test_bad_and_repeated_rows_are_kept_marked_and_counted(job, tmp_path):
     assert [figures[k] for k in ("rows", "failed", "computed", "truncated")] == [5, 2, 3, 1]
 
 
-def test_a_row_that_runs_out_of_memory_is_marked_and_tried_again_next_time(
-    job, tmp_path, monkeypatch
-):
+def test_a_row_that_runs_out_of_memory_is_marked_and_tried_again_next_time(job, tmp_path):
     write(tmp_path / "new.parquet", ["my lid", "x" * 100, "a parcel"])
-    run_batch = Engine._run_batch
-
-    def small_device(self, rows, passes):
-        if any(len(row.ids) > 90 for row in rows):
-            raise torch.OutOfMemoryError
-        return run_batch(self, rows, passes)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Engine, "_run_batch", small_device)
+    with small_device():
         assert raybatch.run(job)["datasets"]["new"]["failed"] == 1
     assert ["memory" in (e or "") for e in scores(job["output"])["error"].to_pylist()] == [0, 1, 0]
     figures = raybatch.run(job)["datasets"]["new"]
