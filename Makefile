@@ -7,7 +7,9 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# On all cores. As with pip, a file that is meant for another Python is passed over.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib raybatch || true
 	touch $@
 
 demo: install

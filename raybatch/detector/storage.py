@@ -123,9 +123,7 @@ class SavedDetector:
             raise JobError(f"The job's `{key}` does not fit the detector {self.folder}.") from error
         if recipe.model and not recipe.model.name:
             raise JobError(f"The detector {self.folder} has no `model`. Remove that key.")
-        stored = (
-            None if "vocabulary" in (settings.get("model") or {}) else self.index["vocabulary"]
-        )
+        stored = None if "vocabulary" in (settings.get("model") or {}) else self.index["vocabulary"]
         method = Method(recipe, Lineup.find(recipe, revisions, stored and Vocabulary(**stored)))
         if unknown := [name for name in method.recipe.scores if name not in own["scores"]]:
             raise JobError(

@@ -1,5 +1,6 @@
 """What differs between the kinds of training: the model, a row's ids, and the loss."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -126,7 +127,17 @@ class Classification(Course[tuple[Input, int]]):
                 f"transformers has no classifier for {weights.location}, a {config.model_type!r} "
                 "model. Name a text encoder, such as FacebookAI/roberta-base."
             )
+        if getattr(config, "summary_type", None) == "last":
+            raise JobError(
+                f"{weights.location} reads a row's class off the end of its padding, so it cannot "
+                "be trained in batches here. Use another architecture."
+            )
         self._reader = classifier.reader(CompanionSpec(weights, lesson.max_tokens), config)
+        if not classifier.has_dropout(config):
+            logging.getLogger("raybatch").warning(
+                "%s has no dropout, which `meta` needs. Set a rate in its config.json first.",
+                weights.location,
+            )
         self._classes = {label: index for index, label in enumerate(lesson.labels)}
 
     def load(self) -> Any:

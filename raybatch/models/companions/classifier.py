@@ -59,11 +59,6 @@ class Classifier(Companion):
 
 
 def reader(spec: CompanionSpec, config: PreTrainedConfig) -> Reader:
-    if getattr(config, "summary_type", None) == "last":
-        raise JobError(
-            f"{spec.weights.location} reads a row's class off the end of its padding, so its "
-            "scores would depend on the batch. Use another architecture."
-        )
     tokenizer = checkpoint.read_tokenizer(spec.weights)
     window = families.window(config, tokenizer, spec.max_input_tokens)
     return Reader(tokenizer, window, Frame.of(tokenizer, 1), Frame.of(tokenizer, 2))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from raybatch.models import batching, checkpoint, linear
+from raybatch.models import batching, checkpoint, families, linear
 from raybatch.models.companions.inputs import Input, Reader
 from raybatch.models.engine import Outcome, gather, select
 from raybatch.models.spec import CompanionSpec
@@ -19,6 +19,7 @@ _OUT_OF_MEMORY = "out of memory, even alone; lower max_input_tokens"
 _UNSOUND = "the model gave non-finite values"
 _FOREIGN_TOKEN = "the tokenizer gave a token that the model does not have"
 _NO_TOKEN = "the tokenizer gave no token for the text"
+_KNOWN = {*families.ENCODERS, *families.DECODER_ONLY, *families.SEQ2SEQ}
 _MOST_ROWS = 256  # fewer than DeBERTa has relative positions, so dropout can tell the two apart
 
 
@@ -35,7 +36,9 @@ class Companion(ABC):
         self._vocabulary = config.get_text_config().vocab_size
         self.model: Any = model.to(self.device).eval().requires_grad_(False)
         self.model.config.use_cache = False
-        if linear.can_pack(self.device, dtype):
+        # Another architecture may read its layers' weights itself, or let padding reach a result.
+        self._is_known = config.model_type in _KNOWN
+        if self._is_known and linear.can_pack(self.device, dtype):
             linear.pack_linear_layers(self.model)
 
     @classmethod
@@ -68,7 +71,8 @@ class Companion(ABC):
         for position, row in enumerate(rows):
             if position not in errors:  # pairs go apart: BART wants as many end tokens in each row
                 groups[row.is_pair][position] = len(row.ids)
-        budget = batching.Budget(_MOST_ROWS, batching.ENCODER_TOKENS[self.device.type])
+        most = _MOST_ROWS if self._is_known else 1
+        budget = batching.Budget(most, batching.ENCODER_TOKENS[self.device.type])
         batches = (
             b for group in groups.values() for b in batching.run_batches(group, budget, work)
         )
