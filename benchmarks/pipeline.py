@@ -60,11 +60,11 @@ def scores(data: Path, scratch: Path) -> None:
 
 
 def default(data: Path, scratch: Path) -> None:
-    """`ood` against `md_enc`, in turn and twice: fitting on 1,000 rows and scoring 1,000"""
+    """`ood` against `md_enc`, in turn and twice: fitting on 500 rows and scoring 500"""
     job = {
         "model": T5,
-        "fit": {"path": str(data / "wmt_en_de/train.parquet"), "rows": 1000},
-        "datasets": {"news": {"path": str(data / "wmt_en_de/test.parquet"), "rows": 1000}},
+        "fit": {"path": str(data / "wmt_en_de/train.parquet"), "rows": 500},
+        "datasets": {"news": {"path": str(data / "wmt_en_de/test.parquet"), "rows": 500}},
         "precision": "float32",
     }
     for turn in range(2):
