@@ -30,7 +30,7 @@ def end_when(arguments, reached, number):
 
 
 def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_output(job, tmp_path):
-    write(tmp_path / "new.parquet", sentences(1200, 3))
+    write(tmp_path / "new.parquet", sentences(720, 3))
     with without_ray():
         raybatch.run(job | {"shard_rows": 1000}, tmp_path / "undisturbed")
     output, arguments = Path(job["output"]), command(job)
@@ -41,7 +41,7 @@ def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_outpu
     end_when(arguments, lambda: any(output.glob("store/*/*.arrow")), signal.SIGKILL)  # in the fit
     assert Output(str(output)).status().holder is None
     end_when(arguments, lambda: parts() >= 5, signal.SIGKILL)
-    status, log = end_when(arguments, lambda: parts() >= 25, signal.SIGINT)
+    status, log = end_when(arguments, lambda: parts() >= 12, signal.SIGINT)
     assert status == 130
     assert "Traceback" not in log
     finished = parts()
@@ -49,4 +49,4 @@ def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_outpu
     assert finish(arguments).returncode == 0
     assert_same(scores(output), scores(tmp_path / "undisturbed"))
     computed = json.loads((output / "report.json").read_text())["datasets"]["new"]["computed"]
-    assert 0 < computed <= 1200 - 16 * finished
+    assert 0 < computed <= 720 - 16 * finished

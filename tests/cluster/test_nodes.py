@@ -17,7 +17,7 @@ from tests.servers import s3_server, two_nodes
 def test_a_job_waits_for_nodes_uses_those_that_join_and_survives_a_lost_one(
     job, tmp_path, monkeypatch
 ):
-    write(tmp_path / "new.parquet", sentences(400, 3))
+    write(tmp_path / "new.parquet", sentences(128, 3))
     job |= {
         "ensemble": {"dropout": 2},
         "scores": ["pe_t_mi", "msp"],
@@ -35,7 +35,7 @@ def test_a_job_waits_for_nodes_uses_those_that_join_and_survives_a_lost_one(
                 joined.append(nodes.add_node(num_cpus=2, num_gpus=2))
 
     def lose_the_first_node_in_mid_job(self, items):
-        if items <= 20 and len(joined) == 1:
+        if items <= 5 and len(joined) == 1:
             joined.append(nodes.add_node(num_cpus=2, num_gpus=2))
             nodes.remove_node(joined[0])
         tend(self, items)

@@ -162,13 +162,16 @@ class TestOnACluster:
 
     def test_a_job_that_fails_on_the_cluster_exits_1(self, command, tmp_path):
         blank = write(tmp_path / "blank.jsonl", [" ", ""])
-        done = subprocess.run(command(datasets={"blank": blank}), capture_output=True, text=True)
+        doomed = command(datasets={"blank": blank}, fit=None, scores="msp", precision="float32")
+        done = subprocess.run(doomed, capture_output=True, text=True)
 
         assert done.returncode == 1, done.stderr
         assert json.loads((tmp_path / "out" / "manifest.json").read_text())["state"] == "failed"
 
     def test_a_job_whose_alert_fires_exits_3(self, command):
-        alerted = command("--set", "alert.failed_share=0.01", flag={"rate": 0.5})
+        alerted = command(
+            "--set", "alert.failed_share=0.01", flag={"rate": 0.5}, resources={"actors": 1}
+        )
         done = subprocess.run(alerted, capture_output=True, text=True)
 
         assert done.returncode == 3, done.stderr

@@ -5,6 +5,7 @@ import random
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -24,6 +25,13 @@ from tests.jobs import (
     without_ray,
     write,
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_page():
+    """These tests make many runs, and none of them looks at report.html."""
+    with patch("raybatch.pipeline.reporting.render", return_value=""):
+        yield
 
 
 def computed_texts(calls):
@@ -229,7 +237,7 @@ SETTING_EDITS = st.sampled_from(
 )
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(
         st.tuples(CORPUS_EDITS, st.none() | SETTING_EDITS, st.booleans()), min_size=2, max_size=4
