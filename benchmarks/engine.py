@@ -20,7 +20,7 @@ import torch
 
 from benchmarks import engine_trials as trials
 from benchmarks.engine_trials import Trial, Workload, apart, side_by_side
-from raybatch.models.engine import native_precision
+from raybatch.models.device import native_precision
 from raybatch.passes import Pass
 
 MEMBERS = 5

@@ -17,7 +17,7 @@ import torch
 
 from benchmarks import engine_trials as trials
 from benchmarks.pipeline_runs import Run, run, write_corpus
-from raybatch.models.engine import native_precision
+from raybatch.models.device import native_precision
 from raybatch.passes import Pass
 from tests.tiny import save_tiny
 

@@ -18,9 +18,12 @@ Loader = Callable[..., Any]  # what runs the models, from the passes, the device
 
 
 class Work(Protocol):
-    """What a gang does with each item. Every actor calls both, and the leader's result counts."""
+    """What a gang does with each item. Every actor does it all, and the leader's result counts."""
 
     def read(self, item: Any) -> Any: ...
+
+    def prepare(self, loaded: Any, runner: Any) -> None:
+        """What of `run` can be done while the item before is still running."""
 
     def run(self, loaded: Any, runner: Any, leader: bool) -> Any: ...
 
@@ -57,10 +60,10 @@ class Member:
         self._ahead: tuple[Any, Future[Any]] | None = None
 
     def seat(self, threads: int) -> Seat:
-        from raybatch.models.device import default_device, use_threads
-        from raybatch.models.engine import native_precision
+        from raybatch.models.device import default_device, native_precision, use_threads
 
         use_threads(threads)
+        self._cores = threads
         gpus = ray.get_gpu_ids()
         self._device = default_device() if gpus else "cpu"
         return Seat(
@@ -79,30 +82,36 @@ class Member:
         self._store = join_group(leader, rank, size, backend, timeout_s)
 
     def load(self, load: Loader, passes: frozenset[Pass]) -> None:
-        from raybatch.models.engine import Spread
+        from raybatch.models.gang import Spread
 
         self._runner = None  # its memory is needed for the next one
         self._runner = load(
             passes if self._rank == 0 else passes & {Pass.ENSEMBLE},
             self._device,
             spread=Spread(self._rank, self._size) if self._size > 1 else None,
+            cores=self._cores,
             on_progress=self._beat,
         )
 
     def run(self, work: Work, item: Any, upcoming: Any | None) -> Any:
-        """Do `item`, and meanwhile read `upcoming`."""
+        """Do `item`, and meanwhile read and tokenise `upcoming`."""
         assert self._runner
         self._pulse = Pulse(self._pulse.beats + 1, 0)
         ahead, self._ahead = self._ahead, None
         loaded = ahead[1].result() if ahead and ahead[0] == item else work.read(item)
         if upcoming is not None:
-            self._ahead = upcoming, self._reader.submit(work.read, upcoming)
+            self._ahead = upcoming, self._reader.submit(self._read_ahead, work, upcoming)
         try:
             return work.run(loaded, self._runner, leader=self._rank == 0)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a new gang would fare no better
                 raise RunError(f"{error}. Make room, and the same command resumes.") from error
             raise
+
+    def _read_ahead(self, work: Work, item: Any) -> Any:
+        loaded = work.read(item)
+        work.prepare(loaded, self._runner)
+        return loaded
 
     def _beat(self, rows: int) -> None:
         self._pulse = Pulse(self._pulse.beats + 1, self._pulse.rows + rows)

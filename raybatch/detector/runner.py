@@ -18,7 +18,9 @@ from raybatch.passes import Characters, Hypotheses, Pass, PassResult, Samples, S
 
 if TYPE_CHECKING:
     from raybatch.models.companions import Companion
-    from raybatch.models.engine import Engine, Outcome, Spread
+    from raybatch.models.engine import Engine
+    from raybatch.models.gang import Spread
+    from raybatch.models.outcome import Outcome
     from raybatch.models.prompt import Prompt
 
 
@@ -39,15 +41,21 @@ class Runner:
         device: str,
         *,
         spread: "Spread | None" = None,
+        cores: int = 1,
         on_progress: Callable[[int], None] = lambda rows: None,
     ) -> None:
         self._method, self.device = method, device
-        self._spread, self._on_progress = spread, on_progress
+        self._spread, self._cores, self._on_progress = spread, cores, on_progress
         self._held: dict[str, tuple[Checkpoint, Companion]] = {}
         if own := engine_passes(passes):
             self._engine.load(own)
             for checkpoint in {method.lineup.named["model"], *method.lineup.members}:
                 checkpoint.confirm()
+
+    def prepare(self, texts: Sequence[str], pairs: Sequence[str | None], *, permute: bool) -> None:
+        """Tokenise the rows of the next `run` for `model`, from another thread."""
+        joined = _joined(texts, pairs)
+        self._engine.prepare([p.text for p in self._patch(joined)] or joined, permute=permute)
 
     def run(
         self,
@@ -57,9 +65,7 @@ class Runner:
         *,
         permute: bool = False,
     ) -> Computed:
-        joined = [
-            f"{text} {pair}" if pair else text for text, pair in zip(texts, pairs, strict=True)
-        ]
+        joined = _joined(texts, pairs)
         done = []
         if own := engine_passes(steps):
             done.append(self._run_engine(joined, own, permute))
@@ -118,7 +124,9 @@ class Runner:
         from raybatch.models.engine import Engine
 
         spec = engine_spec(self._method)
-        return Engine(spec, self.device, spread=self._spread, on_progress=self._on_progress)
+        return Engine(
+            spec, self.device, spread=self._spread, cores=self._cores, on_progress=self._on_progress
+        )
 
     @cached_property
     def _reader(self) -> tuple["Prompt", LostCharacters]:
@@ -128,6 +136,10 @@ class Runner:
         if vocabulary := self._method.lineup.vocabulary:
             return prompt, LostCharacters.by_vocabulary(vocabulary)
         return prompt, LostCharacters.by_tokenizer(prompt.tokenizer)
+
+
+def _joined(texts: Sequence[str], pairs: Sequence[str | None]) -> list[str]:
+    return [f"{text} {pair}" if pair else text for text, pair in zip(texts, pairs, strict=True)]
 
 
 def _as_steps(outcome: "Outcome", steps: Mapping[Pass, Step]) -> Computed:

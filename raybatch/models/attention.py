@@ -17,6 +17,7 @@ from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from raybatch.models.dropout import DropoutMasks
+from raybatch.models.roster import Kept
 
 IMPLEMENTATION = "raybatch"
 
@@ -42,7 +43,7 @@ def attend(
         mask = mask + position_bias.repeat_interleave(slots, dim=-1)
 
     # The CPU's fused kernel is slow for a few queries, and no fused kernel takes our dropout masks.
-    if dropout_masks is None and (positions > 1 or query.is_cuda):
+    if dropout_masks is None and (positions > 1 or not query.is_cpu):
         output = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
     else:
         weights = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
@@ -101,15 +102,13 @@ class BeamCache(EncoderDecoderCache):
             Cache(layers=[DynamicLayer() for _ in range(layers)]),
         )
 
-    def keep(self, inputs: Tensor) -> None:
-        keep_inputs([*self.self_attention_cache.layers, *self.cross_attention_cache.layers], inputs)
+    def keep(self, kept: Kept) -> None:
+        keep_inputs([*self.self_attention_cache.layers, *self.cross_attention_cache.layers], kept)
 
 
-def keep_inputs(layers: Iterable[Any], inputs: Tensor) -> None:
-    """Go on with these inputs, in this order. Only those that change place are copied."""
-    count = len(inputs)
-    places = (inputs != torch.arange(count, device=inputs.device)).nonzero()[:, 0]
-    movers = inputs[places]
+def keep_inputs(layers: Iterable[Any], kept: Kept) -> None:
+    """Only the inputs that change place are copied."""
     for layer in layers:
-        layer.keys[places], layer.values[places] = layer.keys[movers], layer.values[movers]
-        layer.keys, layer.values = layer.keys[:count], layer.values[:count]
+        for part in (layer.keys, layer.values):
+            part[kept.gaps] = part[kept.movers]
+        layer.keys, layer.values = layer.keys[: len(kept)], layer.values[: len(kept)]

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 ENCODER_TOKENS = {"cpu": 1024, "cuda": 32768}  # in one forward pass
 _SEQUENCES = {"cpu": 256, "cuda": 4096}  # more would not make the matrix products faster
-_CPU_CACHE_BYTES = 1536 << 20
+_CPU_CACHE_BYTES = 1536 << 20  # for every two cores
 _GPU_CACHE_SHARE = 0.4  # of what the weights leave; logits and activations need the rest
 
 
@@ -28,16 +28,18 @@ class Budget:
         return max(1, min(self.rows, self.tokens // (length + self.output_tokens)))
 
 
-def encoder_budget(device: torch.device) -> Budget:
-    return Budget(rows=_SEQUENCES[device.type], tokens=4 * ENCODER_TOKENS[device.type])
+def encoder_budget(device: torch.device, cores: int) -> Budget:
+    return Budget(cores * _SEQUENCES[device.type], cores * 4 * ENCODER_TOKENS[device.type])
 
 
-def decoder_budget(device: torch.device, beams: int, steps: int, bytes_a_token: int) -> Budget:
-    memory = _CPU_CACHE_BYTES
+def decoder_budget(
+    device: torch.device, cores: int, beams: int, steps: int, bytes_a_token: int
+) -> Budget:
+    memory = _CPU_CACHE_BYTES * max(2, cores) // 2
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         memory = int(_GPU_CACHE_SHARE * (total - torch.cuda.memory_allocated(device)))
-    return Budget(_SEQUENCES[device.type] // beams, memory // bytes_a_token, beams * steps)
+    return Budget(cores * _SEQUENCES[device.type] // beams, memory // bytes_a_token, beams * steps)
 
 
 def run_batches(

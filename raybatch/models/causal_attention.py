@@ -16,6 +16,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from raybatch.models.attention import additive_mask, keep_inputs
 from raybatch.models.dropout import DropoutMasks
+from raybatch.models.roster import Kept
 
 IMPLEMENTATION = "raybatch_causal"
 
@@ -65,7 +66,7 @@ def attend(
     query = query.transpose(1, 2).reshape(inputs, -1, heads, width).transpose(1, 2)
     query = query.reshape(inputs, key_heads, -1, width)
     mask = mask.repeat(1, 1, heads // key_heads, 1)
-    if drops is None and (positions > 1 or query.is_cuda):
+    if drops is None and (positions > 1 or not query.is_cpu):
         output = scaled_dot_product_attention(query, key, value, mask, scale=scaling)
     else:
         weights = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
@@ -119,5 +120,5 @@ class PromptCache(Cache):
             ]
         )
 
-    def keep(self, inputs: Tensor) -> None:
-        keep_inputs(self.layers, inputs)
+    def keep(self, kept: Kept) -> None:
+        keep_inputs(self.layers, kept)

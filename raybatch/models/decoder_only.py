@@ -15,6 +15,7 @@ from raybatch.models.attention import additive_mask, ancestry_mask
 from raybatch.models.causal_attention import Places, PromptCache
 from raybatch.models.dropout import DropoutMasks
 from raybatch.models.network import Encoding, Network, cache_argument, features_of, forward
+from raybatch.models.roster import Kept
 from raybatch.models.search import Paths
 from raybatch.models.settings import Settings
 
@@ -87,8 +88,8 @@ class Decoding:
         )
         return network.head(output.last_hidden_state[:, 0]), features_of(output)[:, 0]
 
-    def keep(self, inputs: Tensor) -> None:
-        self._cache.keep(inputs)
-        self._last = self._last[inputs]
+    def keep(self, kept: Kept) -> None:
+        self._cache.keep(kept)
+        self._last = self._last[kept.order]
         if self._dropout_keys is not None:
-            self._dropout_keys = self._dropout_keys[inputs]
+            self._dropout_keys = self._dropout_keys[kept.order]

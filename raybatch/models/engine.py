@@ -2,26 +2,27 @@
 
 import functools
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
 
 from raybatch.errors import JobError
 from raybatch.models import batching, checkpoint
+from raybatch.models.ahead import Ahead
 from raybatch.models.batch import Batch, Searcher
 from raybatch.models.checks import ENCODER_PASSES, Blueprint
+from raybatch.models.cores import Cores
 from raybatch.models.decoder_only import DecoderOnly
+from raybatch.models.device import attention_kernels
 from raybatch.models.families import Kind
 from raybatch.models.gang import Gang, Spread
 from raybatch.models.network import Network
+from raybatch.models.outcome import Outcome, gather, select
 from raybatch.models.prompt import Row
 from raybatch.models.seq2seq import Seq2Seq
-from raybatch.models.spec import EngineSpec, Precision, Weights
+from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass, PassResult
-
-__all__ = ["Engine", "Outcome", "Spread", "native_precision"]
 
 _OUT_OF_MEMORY = "out of memory, even alone; lower max_input_tokens, beams or max_new_tokens"
 _UNSOUND = "the model gave non-finite values, or the generation settings allow no output"
@@ -30,27 +31,11 @@ _NO_TOKENS = "the tokenizer gave no token for this text"
 _NETWORKS = {Kind.SEQ2SEQ: Seq2Seq, Kind.DECODER_ONLY: DecoderOnly, Kind.ENCODER_ONLY: Network}
 
 
-@dataclass(frozen=True)
-class Outcome:
-    results: dict[Pass, PassResult]  # the rows that did not fail, in input order; {} if none
-    errors: dict[int, str]  # by input position; a row fails for all passes or for none
-    seconds: dict[Pass, float] = field(default_factory=dict)  # what each pass would take alone
-
-
-def native_precision(device: str) -> Precision:
-    """bfloat16 where the hardware multiplies it natively. Emulated, it is slower than float32."""
-    if torch.device(device).type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        capabilities = torch.cpu.get_capabilities()
-        native = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return "bfloat16" if native else "float32"
-
-
 class Engine:
     """`on_progress` gets the number of rows whenever some finish, and 0 at every decoding step.
 
     With `spread`, every rank must run `Pass.ENSEMBLE` on the same texts, and gets the same outcome.
+    With `cores`, a CPU runs that many parts of a batch at a time.
     """
 
     def __init__(
@@ -59,10 +44,12 @@ class Engine:
         device: str = "cpu",
         *,
         spread: Spread | None = None,
+        cores: int = 1,
         on_progress: Callable[[int], None] = lambda rows: None,
     ) -> None:
         self._spec, self.device = spec, torch.device(device)
         self._spread, self._on_progress = spread, on_progress
+        self._cores = Cores(cores if self.device.type == "cpu" and spread is None else 1)
         self._networks: dict[Weights, Network] = {}
         self._loaded: set[Pass] = set()
 
@@ -79,13 +66,17 @@ class Engine:
             self._load(self._spec.model, decodes=bool(own - ENCODER_PASSES))
         self._loaded |= new
 
+    def prepare(self, texts: Sequence[str], *, permute: bool = False) -> None:
+        """Tokenise the texts of the next `run`. Another thread may call this during a `run`."""
+        self._prompt.prepare(texts, self._spec.seed if permute else None)
+
     def run(
         self, texts: Sequence[str], passes: Collection[Pass], *, permute: bool = False
     ) -> Outcome:
         """`permute` shuffles the subwords of each text, in a way that depends on no other row."""
         self.load(passes)
         start = time.perf_counter()
-        rows = self._blueprint.prompt.fill(texts, self._spec.seed if permute else None)
+        rows = self._prompt.fill(texts, self._spec.seed if permute else None)
         seconds = dict.fromkeys(passes, time.perf_counter() - start)
         vocabulary = self._blueprint.config.vocab_size
         errors = {
@@ -96,7 +87,11 @@ class Engine:
         lengths = {i: len(row.ids) for i, row in enumerate(rows) if i not in errors}
 
         def work(positions: list[int]) -> Outcome:
-            return self._run_batch([rows[position] for position in positions], passes)
+            batch = [rows[position] for position in positions]
+            decodes = set(passes) - ENCODER_PASSES
+            vectors = self._searcher.settings.num_beams if decodes else len(batch[-1].ids)
+            with attention_kernels(self.device):
+                return self._cores.run(lambda part: self._run_batch(part, passes), batch, vectors)
 
         gang = self._gang if Pass.ENSEMBLE in passes else None
         batches = batching.run_batches(lengths, self._budget(passes), work, gang)
@@ -137,10 +132,10 @@ class Engine:
         if Pass.ENSEMBLE in passes:
             sizes.append(sum(self._networks[w].cache_bytes_a_token for w in self._members.values()))
         if not sizes:
-            return batching.encoder_budget(self.device)
+            return batching.encoder_budget(self.device, self._cores.count)
         settings = self._searcher.settings
         return batching.decoder_budget(
-            self.device, settings.num_beams, settings.max_new_tokens, max(sizes)
+            self.device, self._cores.count, settings.num_beams, settings.max_new_tokens, max(sizes)
         )
 
     def _load(self, weights: Weights, *, decodes: bool) -> None:
@@ -177,6 +172,10 @@ class Engine:
         return Blueprint(self._spec)
 
     @functools.cached_property
+    def _prompt(self) -> Ahead:
+        return Ahead(self._blueprint.prompt)
+
+    @functools.cached_property
     def _members(self) -> dict[int, Weights]:
         """The members that this process holds, by their place in the ensemble."""
         spec, spread = self._spec, self._spread or Spread(rank=0, size=1)
@@ -193,40 +192,3 @@ class Engine:
     def _searcher(self) -> Searcher:
         blueprint, beat = self._blueprint, functools.partial(self._on_progress, 0)
         return Searcher(blueprint.settings(), blueprint.prompt.tokenizer, self.device, beat)
-
-
-def gather(
-    tokenised: Outcome,  # its errors and seconds
-    batches: Iterable[tuple[list[int], Outcome | None]],  # as `run_batches` gives them
-    out_of_memory: str,
-    on_progress: Callable[[int], None],
-) -> Outcome:
-    """The outcome of all rows, in input order."""
-    errors, seconds = dict(tokenised.errors), tokenised.seconds
-    if errors:
-        on_progress(len(errors))
-    order: list[int] = []
-    parts: list[dict[Pass, PassResult]] = []
-    for positions, outcome in batches:
-        if outcome is None:
-            errors[positions[0]] = out_of_memory
-        else:
-            errors |= {positions[index]: why for index, why in outcome.errors.items()}
-            order += [position for position in positions if position not in errors]
-            parts.append(outcome.results)
-            seconds = {name: spent + outcome.seconds[name] for name, spent in seconds.items()}
-        on_progress(len(positions))
-    results = select(parts, np.argsort(order)) if order else {}
-    return Outcome(results, dict(sorted(errors.items())), seconds)
-
-
-def select(parts: list[dict[Pass, PassResult]], rows: np.ndarray) -> dict[Pass, PassResult]:
-    """These rows of the parts, laid end to end."""
-
-    def column(name: Pass, field: str) -> np.ndarray:
-        return np.concatenate([getattr(part[name], field) for part in parts])[rows]
-
-    return {
-        name: type(result)(**{field: column(name, field) for field in vars(result)})
-        for name, result in parts[0].items()
-    }

@@ -13,6 +13,7 @@ from transformers import Cache, PreTrainedModel
 from raybatch.models import linear
 from raybatch.models.batching import ENCODER_TOKENS
 from raybatch.models.dropout import DropoutMasks
+from raybatch.models.roster import Kept
 from raybatch.models.search import Paths
 from raybatch.models.settings import Settings
 
@@ -32,8 +33,7 @@ class Decoding(Protocol):
     def step(self, beams: Paths, step: int) -> tuple[Tensor, Tensor]:
         """The next token's logits and the features to pool, both [inputs * beams, ...]."""
 
-    def keep(self, inputs: Tensor) -> None:
-        """Go on with these of the current inputs, in this order."""
+    def keep(self, kept: Kept) -> None: ...
 
 
 class Network(nn.Module):

@@ -22,7 +22,7 @@ MODEL_STATISTICS = 2
 TOTAL_UNCERTAINTY, DATA_UNCERTAINTY, PAIRWISE_DIVERGENCE = slice(1, 3), slice(3, 5), slice(5, 7)
 MEMBER_LOG_PROBABILITY = slice(7, None)
 
-_CHUNK_VALUES = {"cpu": 1 << 19, "cuda": 1 << 26}
+_CHUNK_VALUES = {"cpu": 1 << 18, "cuda": 1 << 26}
 _BLOCK = 64
 
 
@@ -90,7 +90,7 @@ def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     rows, vocabulary = scores.shape
     blocks = vocabulary // _BLOCK
-    if scores.is_cuda or blocks <= count:
+    if not scores.is_cpu or blocks <= count:
         return scores.topk(count)
     maxima = scores[:, : blocks * _BLOCK].unflatten(1, (blocks, _BLOCK)).amax(-1)
     within = maxima.topk(count, sorted=False).indices[..., None] * _BLOCK + torch.arange(_BLOCK)
@@ -101,11 +101,9 @@ def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Probabilities and their logarithms in float32, for the price of one exponential."""
-    shifted = logits.float() - logits.amax(-1, keepdim=True)
-    powers = (shifted * math.log2(math.e)).exp2_()  # faster than `exp` on a CPU
-    total = powers.sum(-1, keepdim=True)
-    return powers.div_(total), shifted.sub_(total.log())
+    """Probabilities and their logarithms, in float32."""
+    log_p = logits.log_softmax(-1, dtype=torch.float32)
+    return log_p.exp(), log_p
 
 
 def _concatenate(chunks: Iterable[Candidates]) -> Candidates:

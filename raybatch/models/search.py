@@ -11,6 +11,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from raybatch.models.roster import Kept, Roster
 from raybatch.models.settings import Settings
 
 
@@ -63,8 +64,7 @@ class Source(Protocol):
 
     def propose(self, beams: Paths, step: int) -> Candidates: ...
 
-    def keep(self, inputs: Tensor) -> None:
-        """Go on with these of the current inputs, in this order."""
+    def keep(self, kept: Kept) -> None: ...
 
 
 def beam_search(
@@ -79,6 +79,7 @@ def beam_search(
     finished, beams = (_empty(starts, source.statistics, settings) for _ in range(2))
     beams.score[:, 0] = 0
     live = torch.arange(len(starts), device=device)
+    going_on, roster = torch.ones_like(live, dtype=torch.bool), Roster(len(live), device)
 
     for step in range(settings.max_new_tokens):
         beams.slots[..., step] = torch.arange(width, device=device)
@@ -89,20 +90,19 @@ def beam_search(
         )
         beams = _only(paths, ~ended).best(width)
 
-        # An ending counts only if it ranks within the beam.
-        endings = _only(paths, ended)[:, :width]
+        # An ending counts only if it ranks within the beam, and its input was not done already.
+        endings = _only(paths, ended & going_on[:, None])[:, :width]
         endings = replace(endings, score=endings.score / (step + 1) ** settings.length_penalty)
-        sound = candidates.statistics.view(len(live), -1).isfinite().all(-1)
+        sound = candidates.statistics.view(len(live), -1).isfinite().all(-1) | ~going_on
         best = _only(finished[live].join(endings).best(width), sound[:, None])
         finished[live] = best
 
-        going_on = (sound & _can_improve(beams, best, step, settings)).tolist()
+        going_on = going_on & sound & _can_improve(beams, best, step, settings)
         beat()
-        if not any(going_on):
-            break
-        if not all(going_on):
-            kept = torch.tensor(_close_gaps(going_on), device=device)
-            live, beams = live[kept], beams[kept]
+        if (kept := roster.update(going_on)) is not None:
+            if not kept:
+                break
+            live, beams, going_on = live[kept.order], beams[kept.order], going_on[kept.order]
             source.keep(kept)
     return finished
 
@@ -144,13 +144,6 @@ def _can_improve(beams: Paths, finished: Paths, step: int, settings: Settings) -
     patient = settings.early_stopping == "never" and settings.length_penalty > 0
     length = settings.max_new_tokens if patient else step + 1
     return best / length**settings.length_penalty > worst
-
-
-def _close_gaps(going_on: list[bool]) -> list[int]:
-    """The inputs that go on, the last of them taking the places of those that left."""
-    count = sum(going_on)
-    movers = (index for index in range(count, len(going_on)) if going_on[index])
-    return [index if going_on[index] else next(movers) for index in range(count)]
 
 
 def _only(paths: Paths, wanted: Tensor) -> Paths:

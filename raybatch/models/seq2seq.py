@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from raybatch.models.attention import BeamCache, additive_mask, ancestry_mask
 from raybatch.models.dropout import DropoutMasks
 from raybatch.models.network import Encoding, Network, cache_argument, features_of, forward
+from raybatch.models.roster import Kept
 from raybatch.models.search import Paths
 from raybatch.models.settings import Settings
 
@@ -71,10 +72,10 @@ class Decoding:
         )
         return network.logits(output.last_hidden_state[:, 0]), features_of(output)[:, 0]
 
-    def keep(self, inputs: Tensor) -> None:
-        self._cache.keep(inputs)
-        self._encoder_mask = self._encoder_mask[inputs]
+    def keep(self, kept: Kept) -> None:
+        self._cache.keep(kept)
+        self._encoder_mask = self._encoder_mask[kept.order]
         # Only the shape of these states matters now: their keys and values are in the cache.
-        self._encoder_states = self._encoder_states[: len(inputs)]
+        self._encoder_states = self._encoder_states[: len(kept)]
         if self._dropout_keys is not None:
-            self._dropout_keys = self._dropout_keys[inputs]
+            self._dropout_keys = self._dropout_keys[kept.order]

@@ -8,6 +8,7 @@ from torch import Tensor
 from raybatch.models.gang import Gang
 from raybatch.models.network import Decoding
 from raybatch.models.reduction import MEMBER_LOG_PROBABILITY, MODEL_STATISTICS, Reducer
+from raybatch.models.roster import Kept
 from raybatch.models.search import Candidates, Paths
 
 
@@ -30,9 +31,9 @@ class ModelSource:
         self._features[self._live, step] = features.unflatten(0, (inputs, width))
         return self._reducer.of_model(logits, beams.prefixes(step))
 
-    def keep(self, inputs: Tensor) -> None:
-        self._decoding.keep(inputs)
-        self._live = self._live[inputs]
+    def keep(self, kept: Kept) -> None:
+        self._decoding.keep(kept)
+        self._live = self._live[kept.order]
 
     def features_along(self, slots: Tensor) -> Tensor:
         """[batch, steps, width] for one path an input; arbitrary after the path's end."""
@@ -58,6 +59,6 @@ class EnsembleSource:
         )
         return gang.gather(own, rows=len(prefixes))
 
-    def keep(self, inputs: Tensor) -> None:
+    def keep(self, kept: Kept) -> None:
         for decoding in self._decodings:
-            decoding.keep(inputs)
+            decoding.keep(kept)

@@ -31,6 +31,9 @@ class _Comparison:
     def read(self, item: int) -> tuple[str, ...]:
         return _TEXTS
 
+    def prepare(self, loaded: tuple[str, ...], runner: Runner) -> None:
+        runner.prepare(loaded, [None] * len(loaded), permute=False)
+
     def run(self, loaded: tuple[str, ...], runner: Runner, leader: bool) -> float | None:
         task = loaded, [None] * len(loaded), {Pass.ENSEMBLE}
         spread = runner.run(*task)

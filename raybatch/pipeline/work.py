@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from raybatch.detector.method import Method
 from raybatch.detector.runner import Runner
+from raybatch.detector.specs import engine_passes
 from raybatch.passes import RESULT_TYPES, Pass, Step, pass_of
 from raybatch.pipeline.costs import Costs
 from raybatch.pipeline.item import Item, Trail
@@ -36,6 +37,14 @@ class Desk:
         """[rows], whether each has neither a result of the step nor an error."""
         known = self._among(self.stored[step] + self.fresh[step])
         return self.rows["key"].is_valid().to_numpy() & ~known
+
+    def distinct(self, rows: list[int]) -> tuple[list[bytes], list[str], list[str | None]]:
+        """The keys, texts and pairs of these rows, each once."""
+        chosen = self.rows.take(rows)
+        chosen = chosen.take(pc.index_in(pc.unique(chosen["key"]), chosen["key"]))
+        has_pairs = "text_pair" in chosen.column_names
+        pairs = chosen["text_pair"].to_pylist() if has_pairs else [None] * len(chosen)
+        return chosen["key"].to_pylist(), chosen["text"].to_pylist(), pairs
 
     @property
     def computed(self) -> np.ndarray:
@@ -73,6 +82,12 @@ class Computing:
             fresh[step].append(read_table(path))
         return Desk(item, read_table(item.path), stored, fresh, item.trail)
 
+    def prepare(self, desk: Desk, runner: Runner) -> None:
+        lacking = [desk.lacks(step) for step in engine_passes(desk.item.steps)]
+        if rows := np.flatnonzero(np.any(lacking, axis=0)).tolist():
+            _, texts, pairs = desk.distinct(rows)
+            runner.prepare(texts, pairs, permute=desk.item.permute)
+
     def run(self, desk: Desk, runner: Runner, leader: bool) -> tuple[Trail, Costs]:
         """Every member of a gang reads the same files, and so decodes the same rows in lock step.
 
@@ -94,14 +109,9 @@ class Computing:
     def _compute(
         self, desk: Desk, rows: list[int], steps: frozenset[Step], runner: Runner, *, store: bool
     ) -> None:
-        """Each distinct text once."""
         if not rows:
             return
-        chosen = desk.rows.take(rows)
-        chosen = chosen.take(pc.index_in(pc.unique(chosen["key"]), chosen["key"]))
-        keys, texts = chosen["key"].to_pylist(), chosen["text"].to_pylist()
-        has_pairs = "text_pair" in chosen.column_names
-        pairs = chosen["text_pair"].to_pylist() if has_pairs else [None] * len(texts)
+        keys, texts, pairs = desk.distinct(rows)
         done = runner.run(texts, pairs, steps, permute=desk.item.permute)
         good = pa.array([key for n, key in enumerate(keys) if n not in done.errors], KEY)
         segments = []
@@ -123,6 +133,9 @@ class Finishing(Generic[T]):
 
     def read(self, item: Item) -> Desk:
         return self.computing.read(item)
+
+    def prepare(self, desk: Desk, runner: Runner) -> None:
+        self.computing.prepare(desk, runner)
 
     def run(self, desk: Desk, runner: Runner, leader: bool) -> tuple[T, Costs] | None:
         _, costs = self.computing.run(desk, runner, leader)

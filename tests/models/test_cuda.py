@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from raybatch.models import batch, engine, search
 from raybatch.models.engine import Engine
 from raybatch.passes import Pass
 from tests.models.reference import BEAMS, PASSES, TEXTS, assert_same, run, spec_of
@@ -30,3 +32,27 @@ def test_bfloat16_on_a_gpu_is_close_to_float32(checkpoint, family):
 def test_shared_heads_and_sliding_windows_on_a_gpu_give_the_cpus_results(checkpoint, family):
     spec = spec_of(checkpoint(family), PENALISED)
     assert_same(run(spec, Pass.DECODER, device="cuda"), run(spec, Pass.DECODER), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
+@pytest.mark.parametrize("one_pass", [Pass.DECODER, Pass.ENSEMBLE])
+def test_the_token_loop_never_drains_the_gpu(checkpoint, monkeypatch, family, one_pass):
+    def strict(source, starts, settings, beat):
+        try:  # from the end of the first step
+            return search.beam_search(
+                source, starts, settings, lambda: torch.cuda.set_sync_debug_mode("error")
+            )
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(batch, "beam_search", strict)
+    spec = spec_of(checkpoint(family), PENALISED, dropout_members=2)
+    assert_same(run(spec, one_pass, device="cuda"), run(spec, one_pass), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
+def test_attention_on_a_gpu_needs_only_fused_kernels(checkpoint, monkeypatch, family):
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    monkeypatch.setattr(engine, "attention_kernels", lambda device: sdpa_kernel(fused))
+    spec = spec_of(checkpoint(family), precision="bfloat16")
+    assert len(run(spec, Pass.DECODER, device="cuda").output) == len(TEXTS)

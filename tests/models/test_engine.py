@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from raybatch.models import batching
 from raybatch.models import checkpoint as files
-from raybatch.models.engine import Engine, native_precision
+from raybatch.models.device import native_precision
+from raybatch.models.engine import Engine
 from raybatch.models.network import Network
 from raybatch.models.seq2seq import Decoding
 from raybatch.passes import RESULT_TYPES, Pass

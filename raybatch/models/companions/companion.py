@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from raybatch.models import batching, checkpoint, families, linear
 from raybatch.models.companions.inputs import Input, Reader
-from raybatch.models.engine import Outcome, gather, select
+from raybatch.models.outcome import Outcome, gather, select
 from raybatch.models.spec import CompanionSpec
 from raybatch.passes import RESULT_TYPES, Pass, PassResult
 
