@@ -1,15 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: install demo test
+# Compiling all of the libraries takes minutes, so Python must keep what it compiles of them.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test bench
 
 install: .venv/installed
+	$(BIN)/python -c "import raybatch.cli, raybatch.pipeline.run, raybatch.models.engine"
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	@# On all cores. As with pip, a file that is meant for another Python is passed over.
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib raybatch || true
+	$(INSTALL) '.[dev]'
 	touch $@
 
 demo: install
@@ -21,3 +24,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# `make bench DATA=DIR` times the command on real corpora. Without DATA it times the engine on
+# random weights.
+bench: install
+	$(INSTALL) '.[bench]'
+	$(BIN)/python -m benchmarks.race $(if $(DATA),--data '$(DATA)',--random) $(OPTIONS)

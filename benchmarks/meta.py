@@ -22,7 +22,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from benchmarks.pipeline_runs import run
+from benchmarks.command import run
 from raybatch.models.companions.classifier import SAMPLES
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

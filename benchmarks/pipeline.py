@@ -1,28 +1,24 @@
 """The whole product, through its command line: reruns, growth with the corpus, and more actors.
 
-    python -m benchmarks.pipeline --data DIR [--parts scores default rerun scale actors]
+    python -m benchmarks.pipeline --data DIR [--parts default rerun scale actors]
 
 DIR holds the corpora that docs/results.md lists. `scale` needs none of them.
 """
 
 import argparse
-import multiprocessing
 import random
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pyarrow.parquet as pq
-import torch
 
-from benchmarks import engine_trials as trials
-from benchmarks.pipeline_runs import Run, run, write_corpus
-from raybatch.models.device import native_precision
+from benchmarks import trials
+from benchmarks.command import Run, run, write_corpus
+from benchmarks.workloads import SHORT, Workload
 from raybatch.passes import Pass
 from tests.tiny import save_tiny
 
-T5 = {"name": "google-t5/t5-small", "prompt": "translate English to German: {text}"}
-EIGHT = ["md_enc", "md_dec", "rde_enc", "rde_dec", "usp", "msp", "nsp", "entropy"]
+T5 = {"name": SHORT.model, "prompt": SHORT.prompt}
 STAGES = ("fit_s", "score_s", "total_s")
 SENTENCES = [
     "clinc150",
@@ -33,30 +29,6 @@ SENTENCES = [
     "mnli",
     "hans_regenerated",
 ]
-
-
-def scores(data: Path, scratch: Path) -> None:
-    """All eight scores (`score_s`) against length-sorted float32 `generate`, which gives none"""
-    path = str(data / "wmt_en_de/test.parquet")
-    texts = pq.read_table(path)["text"][:256].to_pylist()
-    job = {
-        "model": T5,
-        "fit": {"path": str(data / "wmt_en_de/train.parquet"), "rows": 50},
-        "datasets": {"news": {"path": path, "rows": len(texts)}},
-        "scores": EIGHT,
-    }
-    threads = torch.get_num_threads()
-    baseline = trials.apart(trials.generate, trials.Workload(T5["name"], texts, "cpu", threads, 16))
-    print(f"  generate, float32   {len(texts) / baseline.seconds:6.2f} rows/s")
-    for precision in sorted({"float32", native_precision("cpu")}, reverse=True):
-        done = run(job | {"precision": precision}, scratch / precision)
-        outputs = pq.read_table(scratch / precision / "scores/news")["output"].to_pylist()
-        equal = sum(a == b for a, b in zip(outputs, baseline.outputs, strict=True))
-        print(
-            f"  raybatch, {precision:9} {len(texts) / done.score_s:6.2f} rows/s"
-            f"  {baseline.seconds / done.score_s:.2f}x  actor's peak {done.actor_gb:.2f} GB"
-            f"  {equal} of {len(texts)} outputs equal"
-        )
 
 
 def default(data: Path, scratch: Path) -> None:
@@ -127,20 +99,18 @@ def actors(data: Path, scratch: Path) -> None:
     print(
         f"  actors:    {len(texts) / one.score_s:.0f} rows/s, then {one.score_s / two.score_s:.2f}x"
     )
-    work = trials.Workload(T5["name"], texts[:2048], "cpu", 1, 16)
+    work = Workload(SHORT, SHORT.model, texts[:2048], "cpu", 1, (Pass.ENCODER,))
     alone, together = (_independently(work, count) for count in (1, 2))
     print(f"  processes: {2 * alone / together:.2f}x")
 
 
-PARTS = {part.__name__: part for part in (scores, default, rerun, scale, actors)}
+PARTS = {part.__name__: part for part in (default, rerun, scale, actors)}
 
 
-def _independently(work: trials.Workload, count: int) -> float:
+def _independently(work: Workload, count: int) -> float:
     """The seconds that the slowest of `count` processes takes, each doing all of the work."""
-    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
-        return max(
-            t.seconds for t in pool.map(trials.engine, [work] * count, [[Pass.ENCODER]] * count)
-        )
+    with trials.processes(count) as pool:
+        return max(trial.seconds for trial in pool.map(trials.engine, [work] * count))
 
 
 def _sentences(data: Path) -> list[str]:

@@ -118,6 +118,9 @@ def without_ray():
         def __init__(self, members, resources):
             super().__init__(self)
 
+        def start(self):
+            pass
+
         def native_precision(self):
             return "float32"
 

@@ -60,6 +60,7 @@ class Member:
         self._ahead: tuple[Any, Future[Any]] | None = None
 
     def seat(self, threads: int) -> Seat:
+        import raybatch.models.engine  # noqa: F401  (it takes seconds, while the driver is busy too)
         from raybatch.models.device import default_device, native_precision, use_threads
 
         use_threads(threads)

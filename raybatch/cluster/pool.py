@@ -27,6 +27,7 @@ T = TypeVar("T")
 TRIES = 3
 RECOUNT_S = 1  # how often the nodes are counted
 SAY_WAITING_S = 5
+PLACING_S = 2  # free resources are reserved well within this
 
 
 @dataclass
@@ -62,6 +63,12 @@ class Pool:
     @property
     def actors_a_gang(self) -> int:
         return self._shape.actors
+
+    def start(self) -> None:
+        """Let a gang start in the background, if there is room for it at once."""
+        deadline = time.monotonic() + PLACING_S
+        while not self._placed() and time.monotonic() < deadline:
+            self._tend(1)
 
     def native_precision(self) -> Precision:
         """What `precision: auto` means on this cluster's devices."""

@@ -13,7 +13,7 @@ def default_device() -> str:
 
 
 def native_precision(device: str) -> Precision:
-    """bfloat16 where the hardware multiplies it natively. Emulated, it is slower than float32."""
+    """bfloat16 where the hardware multiplies it natively. Elsewhere it gains no speed."""
     if torch.device(device).type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

@@ -4,26 +4,38 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from raybatch.models.device import native_precision
+
 _TYPICAL_ROWS = 128  # a hint for the layout; any number of rows works
 
 
 class PackedLinear(nn.Module):
+    """A CPU without bfloat16 multiplies the same numbers in float32, and rounds the result.
+
+    That is the arithmetic of a CPU that has it, and faster than oneDNN's own emulation.
+    """
+
     def __init__(self, linear: nn.Linear | Conv1D) -> None:
         super().__init__()
         weight = linear.weight.detach()
         if isinstance(linear, Conv1D):  # GPT-2's linear layer, with its weight transposed
             weight = weight.T.contiguous()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        self.bias = linear.bias
+        self._dtype = weight.dtype
+        working = weight.dtype if native_precision("cpu") == "bfloat16" else torch.float32
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(working), _TYPICAL_ROWS)
+        self.bias = None if linear.bias is None else linear.bias.detach().to(working, copy=True)
 
     def forward(self, states: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(states, self.weight, self.bias, "none", [], "")
+        states = states.to(self.weight.dtype)
+        product = torch.ops.mkldnn._linear_pointwise(states, self.weight, self.bias, "none", [], "")
+        return product.to(self._dtype)
 
 
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    in_float32 = dtype == torch.float32 or native_precision("cpu") == "float32"
+    return in_float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def pack_linear_layers(network: nn.Module) -> None:

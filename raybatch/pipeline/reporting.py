@@ -10,7 +10,6 @@ from raybatch.job import Job
 from raybatch.report import Report
 from raybatch.report.basis import Basis
 from raybatch.report.findings import Scored, gather_findings
-from raybatch.report.page import render
 from raybatch.report.wording import listed
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output, check_format
@@ -38,6 +37,8 @@ def findings(
 
 
 def publish_report(report: Report, output: Output) -> None:
+    from raybatch.report.page import render  # matplotlib would delay a run's start
+
     own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
     files.publish_json(output.path(*_RUN), own)
     files.publish_json(output.path("report.json"), report)

@@ -11,6 +11,7 @@ from raybatch.models import batching
 from raybatch.models import checkpoint as files
 from raybatch.models.device import native_precision
 from raybatch.models.engine import Engine
+from raybatch.models.linear import PackedLinear
 from raybatch.models.network import Network
 from raybatch.models.seq2seq import Decoding
 from raybatch.passes import RESULT_TYPES, Pass
@@ -186,3 +187,13 @@ def test_auto_precision_is_bfloat16_only_where_it_is_native(monkeypatch, capabil
 def test_the_spec_needs_no_torch():
     script = "import sys, raybatch.models.spec; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_packed_bfloat16_layer_gives_the_exact_product_rounded():
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(96, 40, dtype=torch.bfloat16).requires_grad_(False)
+    states = torch.randn(9, 96, dtype=torch.bfloat16)
+    exact = states.double() @ layer.weight.double().T + layer.bias.double()
+    product = PackedLinear(layer)(states)
+    assert product.dtype == torch.bfloat16
+    torch.testing.assert_close(product.double(), exact, rtol=2**-8, atol=1e-6)

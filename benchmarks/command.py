@@ -1,0 +1,118 @@
+"""Running the real command for a benchmark, and watching its time and memory from outside."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.trials import Trial, peak_gb
+from benchmarks.workloads import Bench, Workload
+from raybatch.passes import Pass
+from raybatch.scores import SCORES
+
+EIGHT = ["md_enc", "md_dec", "rde_enc", "rde_dec", "usp", "msp", "nsp", "entropy"]
+SCORES_OF = {
+    (Pass.ENCODER,): ["md_enc"],
+    (Pass.ENCODER, Pass.DECODER): EIGHT,
+    (Pass.ENSEMBLE,): [name for name in SCORES if name.startswith(("pe_", "ep_"))],
+}
+FIT_ROWS = 16  # fitting is no part of `score_s`
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float  # from the command to its exit
+    first_shard_s: float  # to its oldest file of scores
+    driver_gb: float  # peak resident memory
+    actor_gb: float  # the same, of the largest actor
+    stored_bytes: int
+    report: dict
+    outputs: list[str] = field(default_factory=list)
+
+    @property
+    def score_s(self) -> float:
+        return self.report["timing"]["score_s"]
+
+    @property
+    def computed(self) -> int:
+        return sum(dataset["computed"] for dataset in self.report["datasets"].values())
+
+    @property
+    def trial(self) -> Trial:
+        return Trial(self.score_s, self.actor_gb, self.outputs)
+
+
+def score(work: Workload, bench: Bench) -> Run:
+    """A first run of the workload, in one actor that has all the threads."""
+    folder = Path(tempfile.mkdtemp(dir=bench.scratch))
+    task, generation = work.task, dict(work.generation)
+    job = {
+        "model": {"name": work.model, "prompt": task.prompt, "max_input_tokens": task.window},
+        "generation": {"beams": generation.pop("num_beams"), **generation},
+        "datasets": {"corpus": write_corpus(folder / "corpus", work.texts)},
+        "scores": SCORES_OF[work.passes],
+        "precision": work.precision,
+        "resources": {"actors": 1, "cpus_per_actor": work.threads},
+    }
+    if work.members:
+        job["ensemble"] = {"members": work.members}
+    else:
+        job["fit"] = {
+            "path": str(bench.data.absolute() / "wmt_en_de/train.parquet"),
+            "rows": FIT_ROWS,
+        }
+    done = run(job, folder / "output")
+    if not work.decodes:
+        return done
+    return replace(
+        done, outputs=pq.read_table(folder / "output/scores/corpus")["output"].to_pylist()
+    )
+
+
+def seconds_of(*arguments: str) -> float:
+    """Of Python with these arguments."""
+    started = time.monotonic()
+    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+    return time.monotonic() - started
+
+
+def run(job: dict, output: Path) -> Run:
+    path = output.with_suffix(".json")
+    path.write_text(json.dumps(job))
+    command = [sys.executable, "-m", "raybatch", "run", str(path), "-o", str(output)]
+    started, driver, actor = time.time(), 0.0, 0.0
+    with (
+        output.with_suffix(".log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
+    ):
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                driver = max(driver, peak_gb(process.pid))
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    if child.name().startswith("ray::Member"):
+                        actor = max(actor, peak_gb(child.pid))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.5)
+    seconds = time.time() - started
+    if process.returncode:
+        sys.exit(output.with_suffix(".log").read_text())
+    stored = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
+    first_shard = min(file.stat().st_mtime for file in output.glob("scores/*/*.parquet")) - started
+    report = json.loads((output / "report.json").read_text())
+    return Run(seconds, first_shard, driver, actor, stored, report)
+
+
+def write_corpus(folder: Path, texts: list[str], files: int = 1) -> str:
+    folder.mkdir(exist_ok=True)
+    table, size = pa.table({"text": texts}), len(texts) // files
+    for number in range(files):
+        pq.write_table(table.slice(number * size, size), folder / f"{number:04}.parquet")
+    return str(folder)

@@ -1,0 +1,84 @@
+"""What an ensemble pays for its gang, and whether its memory grows with the output. No Ray.
+
+    python -m benchmarks.gangs [--data DIR]
+
+DIR holds wmt_en_de. Without it, the weights and the texts are random.
+"""
+
+import argparse
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from benchmarks import trials
+from benchmarks.trials import Trial, apart
+from benchmarks.workloads import SHORT, Bench, Workload
+from raybatch.models.device import default_device
+from raybatch.models.gang import Spread
+
+MEMBERS = 2
+
+
+def spread(bench: Bench) -> None:
+    """One member a device, against the same members packed on one such device"""
+    devices = torch.cuda.device_count() if bench.device == "cuda" else bench.threads
+    if devices < MEMBERS:
+        print(f"  Skipped: it needs {MEMBERS} devices.")
+        return
+    work = bench.ensemble(replace(bench.workload(SHORT, 32), threads=1), MEMBERS)
+    packed = apart(trials.engine, work)
+    with trials.processes(MEMBERS) as pool:
+        ranks = [pool.submit(_rank, work, rank, bench.scratch) for rank in range(MEMBERS)]
+        gang = max((rank.result() for rank in ranks), key=lambda trial: trial.seconds)
+    step, ideal = (1000 * s / gang.steps for s in (gang.seconds, packed.seconds / MEMBERS))
+    print(
+        f"  {packed.seconds / gang.seconds:.2f} times as fast: {step:.0f} ms a step,"
+        f" {step - ideal:.0f} ms more than an even split"
+    )
+
+
+def memory(bench: Bench) -> None:
+    """Peak memory against the output's length"""
+    work = bench.ensemble(bench.workload(SHORT, 8), MEMBERS)
+    for tokens in (16, 64, 256):
+        generation = work.generation | {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        trial = apart(trials.engine, replace(work, generation=generation))
+        beams = len(work.texts) * generation["num_beams"]
+        kept = MEMBERS * beams * tokens * SHORT.shape.vocab_size * 4 / 1e9
+        print(f"  {tokens:3} tokens: {trial.peak_gb:.2f} GB; the distributions are {kept:.2f} GB")
+
+
+def _rank(work: Workload, rank: int, scratch: Path) -> Trial:
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if work.device == "cuda":
+        torch.cuda.set_device(rank)
+    distributed.init_process_group(
+        "nccl" if work.device == "cuda" else "gloo",
+        store=distributed.FileStore(str(scratch / "gang"), MEMBERS),
+        rank=rank,
+        world_size=MEMBERS,
+    )
+    try:
+        return trials.engine(work, Spread(rank, MEMBERS))
+    finally:
+        distributed.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", type=Path)
+    data = parser.parse_args().data
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in (spread, memory):
+            print(part.__doc__, flush=True)
+            part(Bench(data, Path(scratch), default_device(), torch.get_num_threads()))
+
+
+if __name__ == "__main__":
+    main()

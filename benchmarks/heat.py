@@ -1,0 +1,53 @@
+"""Several ways to do the same work, run in turn and compared with the first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from benchmarks.trials import Trial
+
+
+@dataclass
+class Entry:
+    """`run` takes one of `settings`. The first turn tries them in order, while they get faster."""
+
+    name: str  # with {} for the setting
+    run: Callable[[Any], Trial]
+    settings: Sequence[Any] = (None,)
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return median(trial.seconds for trial in self.trials)
+
+    def take_turn(self) -> None:
+        best = None
+        for setting in self.settings:
+            trial = self.run(setting)
+            print(f"    {self.name.format(setting)}: {trial.seconds:.1f} s", flush=True)
+            if best and trial.seconds > best.seconds:
+                break
+            best, self.settings = trial, [setting]
+        self.trials.append(best)
+
+
+def hold_heat(entries: Sequence[Entry], rows: int, turns: int) -> None:
+    for _ in range(turns):
+        for entry in entries:
+            entry.take_turn()
+    baseline = entries[0]
+    print(
+        f"  {f'{rows} rows':42}{'rows/s':>8}{'ratio':>7}{'by turn':>13}{'peak GB':>9}{'equal':>7}"
+    )
+    for entry in entries:
+        pairs = list(zip(baseline.trials, entry.trials, strict=True))
+        ratios = [theirs.seconds / ours.seconds for theirs, ours in pairs]
+        equal = [a == b for x, y in pairs for a, b in zip(x.outputs, y.outputs, strict=True)]
+        print(
+            f"  {entry.name.format(*entry.settings):42}{rows / entry.seconds:8.3f}"
+            f"{baseline.seconds / entry.seconds:7.2f}{f'{min(ratios):.2f}-{max(ratios):.2f}':>13}"
+            f"{max(trial.peak_gb for trial in entry.trials):9.2f}"
+            + (f"{sum(equal) / len(equal):7.1%}" if equal else ""),
+            flush=True,
+        )

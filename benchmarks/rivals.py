@@ -1,0 +1,81 @@
+"""Other ways to run the same model. They give its outputs or its states, and none of the scores."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+
+from benchmarks.trials import Trial, measure
+from benchmarks.workloads import Workload
+
+CTRANSLATE2_BATCH = {"cpu": 32, "cuda": 512}
+
+
+def plain(work: Workload, batch_rows: int) -> Trial:
+    """transformers' `generate`, or its encoder's mean state, on batches sorted by length."""
+    dtype = getattr(torch, work.precision)
+    model = AutoModelForSeq2SeqLM.from_pretrained(work.model, dtype=dtype).to(work.device)
+    tokenizer = AutoTokenizer.from_pretrained(work.model)
+
+    @torch.inference_mode()
+    def run(rows: int) -> list[str]:
+        ids = _ids(tokenizer, work, rows)
+        order = sorted(range(rows), key=lambda row: -len(ids[row]))
+        outputs: dict[int, str] = {}
+        for start in range(0, rows, batch_rows):
+            chosen = order[start : start + batch_rows]
+            batch = tokenizer.pad({"input_ids": [ids[row] for row in chosen]}, return_tensors="pt")
+            batch = batch.to(work.device)
+            if work.decodes:
+                sequences = model.generate(**batch, **work.generation, max_length=None)
+                texts = tokenizer.batch_decode(sequences, skip_special_tokens=True)
+                outputs.update(zip(chosen, texts, strict=True))
+            else:
+                states, mask = model.get_encoder()(**batch)[0], batch["attention_mask"][..., None]
+                ((states * mask).sum(1) / mask.sum(1)).cpu()
+        return [outputs[row] for row in sorted(outputs)]
+
+    return measure(work, run)
+
+
+def convert(work: Workload, folder: Path) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    TransformersConverter(work.model).convert(str(folder), force=True)
+
+
+def ctranslate2(work: Workload, folder: Path, compute_type: str, replicas: int) -> Trial:
+    """It sorts by length itself. Its `replicas` share the threads, and each takes whole batches."""
+    from ctranslate2 import Translator
+
+    translator = Translator(
+        str(folder),
+        work.device,
+        compute_type=compute_type,
+        inter_threads=replicas,
+        intra_threads=work.threads // replicas,
+    )
+    tokenizer = AutoTokenizer.from_pretrained(work.model)
+    own = GenerationConfig.from_pretrained(work.model)
+    forced = own.forced_bos_token_id
+    prefix = [] if forced is None else tokenizer.convert_ids_to_tokens([forced])
+
+    def run(rows: int) -> list[str]:
+        results = translator.translate_batch(
+            [tokenizer.convert_ids_to_tokens(ids) for ids in _ids(tokenizer, work, rows)],
+            target_prefix=[prefix] * rows if prefix else None,
+            max_batch_size=min(CTRANSLATE2_BATCH[work.device], max(1, rows // replicas)),
+            beam_size=work.generation["num_beams"],
+            max_decoding_length=work.generation["max_new_tokens"] - bool(own.forced_eos_token_id),
+            min_decoding_length=max(0, (own.min_length or 0) - 1),
+            length_penalty=own.length_penalty or 1,
+            no_repeat_ngram_size=own.no_repeat_ngram_size or 0,
+        )
+        ids = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+        return tokenizer.batch_decode(ids, skip_special_tokens=True)
+
+    return measure(work, run)
+
+
+def _ids(tokenizer, work: Workload, rows: int) -> list[list[int]]:
+    return tokenizer(work.prompted[:rows], truncation=True, max_length=work.task.window).input_ids

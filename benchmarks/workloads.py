@@ -1,0 +1,117 @@
+"""What is timed: a model, some texts, and the scores that are wanted of them."""
+
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from raybatch.models.spec import Precision
+from raybatch.passes import Pass
+
+transformers.logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Task:
+    model: str
+    prompt: str
+    corpus: str
+    window: int
+    typical_tokens: int  # of the corpus's rows
+    shape: transformers.PreTrainedConfig  # of the model
+
+
+SHORT = Task(
+    "google-t5/t5-small",
+    "translate English to German: {text}",
+    "wmt_en_de/test.parquet",
+    window=512,
+    typical_tokens=28,
+    shape=transformers.T5Config(decoder_start_token_id=0),
+)
+LONG = Task(
+    "facebook/bart-large-cnn",
+    "{text}",
+    "cnn_dailymail/train.parquet",
+    window=1024,
+    typical_tokens=800,
+    shape=transformers.BartConfig(),
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: Task
+    model: str
+    texts: list[str]
+    device: str
+    threads: int
+    passes: tuple[Pass, ...] = (Pass.ENCODER, Pass.DECODER)
+    generation: dict[str, int] = field(
+        default_factory=lambda: {"num_beams": 4, "max_new_tokens": 64}
+    )
+    precision: Precision = "float32"
+    members: tuple[str, ...] = ()
+
+    @property
+    def decodes(self) -> bool:
+        return self.passes != (Pass.ENCODER,)
+
+    @property
+    def prompted(self) -> list[str]:
+        return [self.task.prompt.format(text=text) for text in self.texts]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Without `data` it makes up models and texts of the real ones' sizes, and downloads nothing.
+
+    A random model hardly ever ends an output early.
+    """
+
+    data: Path | None
+    scratch: Path
+    device: str
+    threads: int
+
+    def workload(self, task: Task, rows: int) -> Workload:
+        if self.data:
+            texts = pq.read_table(self.data / task.corpus)["text"][:rows].to_pylist()
+            return Workload(task, task.model, texts, self.device, self.threads)
+        random = np.random.default_rng(0)
+        lengths = 1 + random.gamma(4, task.typical_tokens / 4, rows).astype(int)
+        texts = [" ".join(map(str, random.integers(4, task.shape.vocab_size, n))) for n in lengths]
+        folder = self.scratch / task.shape.model_type
+        if not folder.exists():
+            _save_random(task.shape, folder)
+        return Workload(task, str(folder), texts, self.device, self.threads)
+
+    def ensemble(self, work: Workload, members: int) -> Workload:
+        """Copies of the model. They write its own outputs, and so take as many steps."""
+        first, *others = folders = [str(self.scratch / f"member{n}") for n in range(members)]
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(work.model).save_pretrained(first)
+        transformers.AutoTokenizer.from_pretrained(work.model).save_pretrained(first)
+        for folder in others:
+            shutil.copytree(first, folder, dirs_exist_ok=True)
+        return replace(work, members=tuple(folders), passes=(Pass.ENSEMBLE,))
+
+
+def _save_random(config: transformers.PreTrainedConfig, folder: Path) -> None:
+    """With a tokenizer whose words are their own numbers."""
+    torch.manual_seed(0)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+    special = {config.pad_token_id: "<pad>", config.eos_token_id: "</s>", 3: "<unk>"}
+    words = {special.get(number, str(number)): number for number in range(config.vocab_size)}
+    backend = Tokenizer(models.WordLevel(words, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.post_processor = processors.TemplateProcessing(
+        "$A </s>", special_tokens=[("</s>", config.eos_token_id)]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="</s>", unk_token="<unk>"
+    ).save_pretrained(folder)
