@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -35,7 +36,7 @@ class Run:
     actor_gb: float  # the same, of the largest actor
     stored_bytes: int
     report: dict
-    outputs: list[str] = field(default_factory=list)
+    output: Path
 
     @property
     def score_s(self) -> float:
@@ -45,9 +46,12 @@ class Run:
     def computed(self) -> int:
         return sum(dataset["computed"] for dataset in self.report["datasets"].values())
 
-    @property
-    def trial(self) -> Trial:
-        return Trial(self.score_s, self.actor_gb, self.outputs)
+
+def trial(work: Workload, bench: Bench) -> Trial:
+    done = score(work, bench)
+    scores = pq.read_table(done.output / "scores/corpus")
+    peak = done.actor_gb if work.device == "cpu" else math.nan
+    return Trial(done.score_s, peak, scores["output"].to_pylist() if work.decodes else [])
 
 
 def score(work: Workload, bench: Bench) -> Run:
@@ -69,12 +73,7 @@ def score(work: Workload, bench: Bench) -> Run:
             "path": str(bench.data.absolute() / "wmt_en_de/train.parquet"),
             "rows": FIT_ROWS,
         }
-    done = run(job, folder / "output")
-    if not work.decodes:
-        return done
-    return replace(
-        done, outputs=pq.read_table(folder / "output/scores/corpus")["output"].to_pylist()
-    )
+    return run(job, folder / "output")
 
 
 def seconds_of(*arguments: str) -> float:
@@ -107,7 +106,7 @@ def run(job: dict, output: Path) -> Run:
     stored = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
     first_shard = min(file.stat().st_mtime for file in output.glob("scores/*/*.parquet")) - started
     report = json.loads((output / "report.json").read_text())
-    return Run(seconds, first_shard, driver, actor, stored, report)
+    return Run(seconds, first_shard, driver, actor, stored, report, output)
 
 
 def write_corpus(folder: Path, texts: list[str], files: int = 1) -> str:

@@ -7,10 +7,14 @@ from typing import Any
 
 from benchmarks.trials import Trial
 
+NOISE = 1.05
+
 
 @dataclass
 class Entry:
-    """`run` takes one of `settings`. The first turn tries them in order, while they get faster."""
+    """`run` takes one of `settings`. The first turn tries them in order, until one is
+    clearly slower, and the others use the fastest.
+    """
 
     name: str  # with {} for the setting
     run: Callable[[Any], Trial]
@@ -26,9 +30,10 @@ class Entry:
         for setting in self.settings:
             trial = self.run(setting)
             print(f"    {self.name.format(setting)}: {trial.seconds:.1f} s", flush=True)
-            if best and trial.seconds > best.seconds:
+            if not best or trial.seconds < best.seconds:
+                best, self.settings = trial, [setting]
+            elif trial.seconds > NOISE * best.seconds:
                 break
-            best, self.settings = trial, [setting]
         self.trials.append(best)
 
 

@@ -1,8 +1,8 @@
 """Patching's round trip over whole corpora, and its time against the length of a text.
 
-    python benchmarks/patching.py DATA
+    python -m benchmarks.patching --data DIR
 
-DATA holds jsquad/dev.parquet and korquad/dev.parquet. The lost characters are those of a
+DIR holds jsquad/dev.parquet and korquad/dev.parquet. The lost characters are those of a
 tokenizer, so no model is run. Exits 1 if a text does not come back or breaks the bigram rule.
 """
 
@@ -60,7 +60,7 @@ def scaling(texts: list[str], vocabulary: Vocabulary, longest: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--tokenizer", default="google-bert/bert-base-multilingual-cased")
     parser.add_argument("--longest", type=int, default=1_000_000, help="characters in one text")
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ import importlib.util
 import tempfile
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -87,7 +88,8 @@ def _race(bench: Bench, work: Workload, turns: int, smallest_batch: int) -> None
         for w in works
     ]
     ours = [_ours(f"raybatch, {w.precision}", bench, w) for w in works]
-    hold_heat([*entries, *_ctranslate2(bench, work), *ours], rows, turns)
+    others = _ctranslate2(bench, work, sizes[1:])  # it gains from larger batches
+    hold_heat([*entries, *others, *ours], rows, turns)
 
     operations = limit.operations(work, entries[0].trials[0].outputs)
     for one, entry in zip(works, ours, strict=True):
@@ -98,6 +100,9 @@ def _race(bench: Bench, work: Workload, turns: int, smallest_batch: int) -> None
             f"{entries[0].seconds / least:7.2f}   at {rate / 1e9:,.0f} GFLOP/s;"
             f" raybatch reaches {least / entry.seconds:.0%} of it"
         )
+    for rival in (*entries[1:], *others[-1:]):
+        ratio = rival.seconds / ours[-1].seconds
+        print(f"  {ours[-1].name} is {ratio:.2f} times {rival.name.format(*rival.settings)}")
 
 
 def _ours(name: str, bench: Bench, work: Workload) -> Entry:
@@ -105,10 +110,10 @@ def _ours(name: str, bench: Bench, work: Workload) -> Entry:
         return Entry(name, lambda _: apart(trials.engine, work))
     from benchmarks import command  # a bare GPU host may lack what this imports
 
-    return Entry(name, lambda _: command.score(work, bench).trial)
+    return Entry(name, lambda _: command.trial(work, bench))
 
 
-def _ctranslate2(bench: Bench, work: Workload) -> list[Entry]:
+def _ctranslate2(bench: Bench, work: Workload, sizes: list[int]) -> list[Entry]:
     if not work.decodes:
         return []
     if not importlib.util.find_spec("ctranslate2"):
@@ -116,12 +121,11 @@ def _ctranslate2(bench: Bench, work: Workload) -> list[Entry]:
         return []
     folder = bench.scratch / "ctranslate2"
     apart(rivals.convert, work, folder)
-    replicas = sorted({1, bench.threads if bench.device == "cpu" else 1})
     return [
         Entry(
-            f"CTranslate2, {kind}, inter_threads={{}}",
+            f"CTranslate2, {kind}, batches of {{}}",
             partial(apart, rivals.ctranslate2, work, folder, kind),
-            replicas,
+            sizes,
         )
         for kind in ("float32", "int8")
     ]
@@ -139,7 +143,14 @@ def main() -> None:
     options = parser.parse_args()
 
     device, threads = default_device(), torch.get_num_threads()
-    print(f"On {device}, with {threads} threads")
+    name = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else torch.cpu.get_capabilities()["cpu_name"]
+    )
+    libraries = (f"{library} {version(library)}" for library in ("torch", "transformers"))
+    print(name, f"{threads} threads", *libraries, sep=", ")
+    print("Peak memory is a GPU's tensors, or else one process's: for raybatch, its actor's.")
     for name in options.parts:
         print(PARTS[name].__doc__, flush=True)
         with tempfile.TemporaryDirectory() as scratch:

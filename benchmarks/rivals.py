@@ -1,5 +1,7 @@
 """Other ways to run the same model. They give its outputs or its states, and none of the scores."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -7,8 +9,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from benchmarks.trials import Trial, measure
 from benchmarks.workloads import Workload
-
-CTRANSLATE2_BATCH = {"cpu": 32, "cuda": 512}
+from raybatch.models.device import attention_kernels
 
 
 def plain(work: Workload, batch_rows: int) -> Trial:
@@ -35,7 +36,8 @@ def plain(work: Workload, batch_rows: int) -> Trial:
                 ((states * mask).sum(1) / mask.sum(1)).cpu()
         return [outputs[row] for row in sorted(outputs)]
 
-    return measure(work, run)
+    with attention_kernels(model.device):
+        return measure(work, run)
 
 
 def convert(work: Workload, folder: Path) -> None:
@@ -44,10 +46,12 @@ def convert(work: Workload, folder: Path) -> None:
     TransformersConverter(work.model).convert(str(folder), force=True)
 
 
-def ctranslate2(work: Workload, folder: Path, compute_type: str, replicas: int) -> Trial:
-    """It sorts by length itself. Its `replicas` share the threads, and each takes whole batches."""
+def ctranslate2(work: Workload, folder: Path, compute_type: str, batch_rows: int) -> Trial:
+    """It sorts by length itself. On a CPU each core takes whole batches, if there are enough."""
     from ctranslate2 import Translator
 
+    on_cpu = work.device == "cpu"
+    replicas = min(work.threads, math.ceil(len(work.texts) / batch_rows)) if on_cpu else 1
     translator = Translator(
         str(folder),
         work.device,
@@ -64,7 +68,7 @@ def ctranslate2(work: Workload, folder: Path, compute_type: str, replicas: int) 
         results = translator.translate_batch(
             [tokenizer.convert_ids_to_tokens(ids) for ids in _ids(tokenizer, work, rows)],
             target_prefix=[prefix] * rows if prefix else None,
-            max_batch_size=min(CTRANSLATE2_BATCH[work.device], max(1, rows // replicas)),
+            max_batch_size=batch_rows,
             beam_size=work.generation["num_beams"],
             max_decoding_length=work.generation["max_new_tokens"] - bool(own.forced_eos_token_id),
             min_decoding_length=max(0, (own.min_length or 0) - 1),
@@ -74,7 +78,8 @@ def ctranslate2(work: Workload, folder: Path, compute_type: str, replicas: int) 
         ids = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
         return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
-    return measure(work, run)
+    trial = measure(work, run)
+    return trial if on_cpu else replace(trial, peak_gb=math.nan)
 
 
 def _ids(tokenizer, work: Workload, rows: int) -> list[list[int]]:

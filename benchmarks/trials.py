@@ -21,7 +21,7 @@ from raybatch.passes import Hypotheses
 @dataclass(frozen=True)
 class Trial:
     seconds: float  # tokenising included, loading not
-    peak_gb: float  # of the process, or on a GPU of its tensors
+    peak_gb: float  # of the process, or on a GPU of torch's tensors; NaN if that is not known
     outputs: list[str]
     steps: int = 0
 

@@ -40,7 +40,7 @@ LONG = Task(
     "cnn_dailymail/train.parquet",
     window=1024,
     typical_tokens=800,
-    shape=transformers.BartConfig(),
+    shape=transformers.BartConfig(normalize_before=False),
 )
 
 

@@ -47,12 +47,14 @@ def companion_spec(method: Method, step: Step, *, weights: bool = True) -> Compa
 
 def check_models(method: Method, passes: Collection[Pass]) -> None:
     """Refuse what configurations and tokenizers show to be impossible. Imports torch."""
-    from raybatch.models import checks, companions
+    from raybatch.models import checks
 
     steps = sorted(method.steps(passes), key=str)
     if any(key_of(step) == "model" for step in steps):
         checks.check(engine_spec(method, weights=False), engine_passes(steps))
     for name in dict.fromkeys(pass_of(step) for step in steps if key_of(step) != "model"):
+        from raybatch.models import companions
+
         specs = [companion_spec(method, s, weights=False) for s in steps if pass_of(s) == name]
         companions.check(name, specs)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import (
@@ -11,20 +11,17 @@ from transformers import (
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
 
 from raybatch.errors import JobError
-from raybatch.models import attention, causal_attention, families
+from raybatch.models import families
 from raybatch.models.families import Kind
 from raybatch.models.spec import Weights
 
-_ATTENTION = {
-    Kind.SEQ2SEQ: attention.IMPLEMENTATION,
-    Kind.DECODER_ONLY: causal_attention.IMPLEMENTATION,
-}
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def read_config(weights: Weights) -> PreTrainedConfig:
@@ -74,14 +71,18 @@ def read_generation(weights: Weights) -> dict[str, Any]:
     return {name: value for name, value in config.to_dict().items() if value is not None}
 
 
-def read_model(weights: Weights, dtype: torch.dtype, loader: Any = None) -> PreTrainedModel:
+def read_model(weights: Weights, dtype: torch.dtype, loader: Any = None) -> "PreTrainedModel":
     """The model as the engine runs it, or else as `loader`, an auto class, gives it."""
+    # These take seconds to import, and a driver, which only checks the job, needs neither.
+    from raybatch.models import attention, causal_attention
+
+    ours = {Kind.SEQ2SEQ: attention, Kind.DECODER_ONLY: causal_attention}
     options = {}
     if loader is None:
         family = families.identify(read_config(weights), weights)
         loader = family.loader
-        if family.kind in _ATTENTION:
-            options["attn_implementation"] = _ATTENTION[family.kind]
+        if family.kind in ours:
+            options["attn_implementation"] = ours[family.kind].IMPLEMENTATION
     with reading("weights", weights), _quiet():
         model, report = loader.from_pretrained(
             weights.location,

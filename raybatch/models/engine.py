@@ -49,7 +49,7 @@ class Engine:
     ) -> None:
         self._spec, self.device = spec, torch.device(device)
         self._spread, self._on_progress = spread, on_progress
-        self._cores = Cores(cores if self.device.type == "cpu" and spread is None else 1)
+        self._core_count = cores
         self._networks: dict[Weights, Network] = {}
         self._loaded: set[Pass] = set()
 
@@ -174,6 +174,12 @@ class Engine:
     @functools.cached_property
     def _prompt(self) -> Ahead:
         return Ahead(self._blueprint.prompt)
+
+    @functools.cached_property
+    def _cores(self) -> Cores:
+        """A gang exchanges one batch at a time, and unknown code may not be safe in threads."""
+        whole = self.device.type != "cpu" or self._spread or self._blueprint.family.plain
+        return Cores(1 if whole else self._core_count)
 
     @functools.cached_property
     def _members(self) -> dict[int, Weights]:

@@ -49,11 +49,7 @@ def side_by_side(parts: list[tuple[list[int], Outcome]]) -> Outcome:
 
 def select(parts: list[dict[Pass, PassResult]], rows: np.ndarray) -> dict[Pass, PassResult]:
     """These rows of the parts, laid end to end."""
-
-    def column(name: Pass, field: str) -> np.ndarray:
-        return np.concatenate([getattr(part[name], field) for part in parts])[rows]
-
     return {
-        name: type(result)(**{field: column(name, field) for field in vars(result)})
+        name: result.concatenate([part[name] for part in parts]).take(rows)
         for name, result in parts[0].items()
     }

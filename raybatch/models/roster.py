@@ -49,7 +49,7 @@ class Roster:
         self._copied.synchronize()
         earlier = self._flags[self._order].tolist()
         self._flags = going_on.to("cpu", non_blocking=True)
-        self._copied.record()
+        self._copied.record(torch.get_device_module(self._device).current_stream(self._device))
         return earlier
 
     def _send(self, places: list[int]) -> Tensor:

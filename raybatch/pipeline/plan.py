@@ -52,11 +52,6 @@ class Plan:
         passes = method.ingredients(self.passes)
         return files.digest(__version__, passes, method.recipe.generation.for_transformers())
 
-    def check_models(self) -> None:
-        """Refuse what the models cannot do. A rerun is spared this, and so importing torch."""
-        if self.earlier.get("checked") != self.checked:
-            check_models(self.method, self.passes)
-
     def result_folders(self, output: Output) -> dict[Step, str]:
         steps = self.method.steps(self.passes)
         return {step: output.results(step, self.method.fingerprint(step)) for step in steps}
@@ -100,6 +95,8 @@ def make_plan(job: Job) -> Plan:
     if detector or not plan.calibration:
         plan.require_calibration(detector.calibration_rows if detector else 0)
     _check_kept_columns(plan)
+    if earlier.get("checked") != plan.checked:  # else a rerun is spared importing torch
+        check_models(method, plan.passes)
     return plan
 
 

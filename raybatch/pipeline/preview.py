@@ -41,7 +41,6 @@ class Preview:
 
 def preview(job: Job) -> Preview:
     plan = make_plan(job)
-    plan.check_models()
     with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
         output = Output(job.output or files.join(scratch, "output"))
         backlog = Backlog(plan, output, scratch, map, "preview")

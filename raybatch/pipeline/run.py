@@ -38,17 +38,13 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> d
     if not job.output:
         raise JobError("The job has no output folder: set `output`, or give -o.")
     plan, output = make_plan(job), Output(job.output)
-    first_run = "checked" not in plan.earlier
-    if not first_run:  # a refusal leaves the last run's record as it is
-        plan.check_models()
     versions = {"raybatch": __version__} | {name: version(name) for name in _LIBRARIES}
     facts = {"job": job.settings(), "models": plan.method.checkpoints(), "versions": versions}
     try:
         with output.open(**facts) as lease, session(address):
             with Pool(plan.method.ensemble_size, job.resources) as pool:
-                if first_run:  # an actor and the check each take seconds to import torch
+                if not plan.earlier:  # nothing is stored, so an actor will be needed
                     pool.start()
-                    plan.check_models()
                 check_visible([lease.path, *plan.inputs()])
                 plan = _settle_precision(plan, output, pool)
                 agreement = verify_gang(pool, plan.method) if job.resources.verify else None

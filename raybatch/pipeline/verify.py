@@ -32,7 +32,7 @@ class _Comparison:
         return _TEXTS
 
     def prepare(self, loaded: tuple[str, ...], runner: Runner) -> None:
-        runner.prepare(loaded, [None] * len(loaded), permute=False)
+        """There is one item, so none is ever read ahead."""
 
     def run(self, loaded: tuple[str, ...], runner: Runner, leader: bool) -> float | None:
         task = loaded, [None] * len(loaded), {Pass.ENSEMBLE}

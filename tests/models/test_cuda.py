@@ -46,7 +46,8 @@ def test_the_token_loop_never_drains_the_gpu(checkpoint, monkeypatch, family, on
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(batch, "beam_search", strict)
-    spec = spec_of(checkpoint(family), PENALISED, dropout_members=2)
+    unforced = PENALISED | {"forced_eos_token_id": None}  # forcing waits, at the last step alone
+    spec = spec_of(checkpoint(family), unforced, dropout_members=2)
     assert_same(run(spec, one_pass, device="cuda"), run(spec, one_pass), tolerance=1e-3)
 
 
