@@ -1,6 +1,6 @@
 """Batches by a token budget, longest rows first, so that a lack of memory shows at once."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 ENCODER_TOKENS = {"cpu": 1024, "cuda": 32768}  # in one forward pass
 _SEQUENCES = {"cpu": 256, "cuda": 4096}  # more would not make the matrix products faster
-_CPU_CACHE_BYTES = 1536 << 20  # for every two cores
+_CPU_CACHE_BYTES = 1536 << 20
 _GPU_CACHE_SHARE = 0.4  # of what the weights leave; logits and activations need the rest
 
 
@@ -33,13 +33,17 @@ def encoder_budget(device: torch.device, cores: int) -> Budget:
 
 
 def decoder_budget(
-    device: torch.device, cores: int, beams: int, steps: int, bytes_a_token: int
+    device: torch.device, cores: int, beams: int, steps: int, bytes_a_token: Sequence[int]
 ) -> Budget:
-    memory = _CPU_CACHE_BYTES * max(2, cores) // 2
+    """`bytes_a_token` is the size of the cache of each model that decodes the batch."""
+    # Divided among both members and cores, the usual memory would leave each part too few rows.
+    memory = _CPU_CACHE_BYTES * min(2, cores, len(bytes_a_token))
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         memory = int(_GPU_CACHE_SHARE * (total - torch.cuda.memory_allocated(device)))
-    return Budget(cores * _SEQUENCES[device.type] // beams, memory // bytes_a_token, beams * steps)
+    return Budget(
+        cores * _SEQUENCES[device.type] // beams, memory // sum(bytes_a_token), beams * steps
+    )
 
 
 def run_batches(

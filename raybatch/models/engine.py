@@ -128,14 +128,18 @@ class Engine:
         """The passes run one after another, so the one with the largest cache sets the budget."""
         sizes = []
         if Pass.DECODER in passes or Pass.SAMPLES in passes:
-            sizes.append(self._model.cache_bytes_a_token)
+            sizes.append([self._model.cache_bytes_a_token])
         if Pass.ENSEMBLE in passes:
-            sizes.append(sum(self._networks[w].cache_bytes_a_token for w in self._members.values()))
+            sizes.append([self._networks[w].cache_bytes_a_token for w in self._members.values()])
         if not sizes:
             return batching.encoder_budget(self.device, self._cores.count)
         settings = self._searcher.settings
         return batching.decoder_budget(
-            self.device, self._cores.count, settings.num_beams, settings.max_new_tokens, max(sizes)
+            self.device,
+            self._cores.count,
+            settings.num_beams,
+            settings.max_new_tokens,
+            max(sizes, key=sum),
         )
 
     def _load(self, weights: Weights, *, decodes: bool) -> None:
