@@ -35,7 +35,7 @@ def short(bench: Bench, turns: int) -> None:
 
 def long(bench: Bench, turns: int) -> None:
     """Eight scores of news articles, with bart-large-cnn"""
-    _race(bench, bench.workload(LONG, 8 * SCALE[bench.device]), turns, smallest_batch=2)
+    _race(bench, bench.workload(LONG, 4 * SCALE[bench.device]), turns, smallest_batch=2)
 
 
 def encoder(bench: Bench, turns: int) -> None:

@@ -11,6 +11,7 @@ from raybatch.models.gang import Gang, PeerOutOfMemory
 Result = TypeVar("Result")
 
 ENCODER_TOKENS = {"cpu": 1024, "cuda": 32768}  # in one forward pass
+_TOKENS_A_THREAD = 256  # so that a layer's activations stay in the core's cache
 _SEQUENCES = {"cpu": 256, "cuda": 4096}  # more would not make the matrix products faster
 _CPU_CACHE_BYTES = 1536 << 20
 _GPU_CACHE_SHARE = 0.4  # of what the weights leave; logits and activations need the rest
@@ -26,6 +27,12 @@ class Budget:
 
     def rows_of(self, length: int) -> int:
         return max(1, min(self.rows, self.tokens // (length + self.output_tokens)))
+
+
+def tokens_a_pass(device: torch.device) -> int:
+    """How many of a batch's tokens the encoder reads at a time."""
+    most = ENCODER_TOKENS[device.type]
+    return min(most, _TOKENS_A_THREAD * torch.get_num_threads()) if device.type == "cpu" else most
 
 
 def encoder_budget(device: torch.device, cores: int) -> Budget:

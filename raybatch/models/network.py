@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from raybatch.models import linear
-from raybatch.models.batching import ENCODER_TOKENS
+from raybatch.models.batching import tokens_a_pass
 from raybatch.models.dropout import DropoutMasks
 from raybatch.models.roster import Kept
 from raybatch.models.search import Paths
@@ -114,7 +114,7 @@ class Network(nn.Module):
         start = 0
         while start < len(lengths):
             length = lengths[start]
-            group = lengths[start : start + max(1, ENCODER_TOKENS[self.device.type] // length)]
+            group = lengths[start : start + max(1, tokens_a_pass(self.device) // length)]
             size = group.count(length) if self._plain else len(group)
             yield slice(start, start + size)
             start += size
