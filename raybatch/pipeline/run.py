@@ -42,10 +42,10 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> d
     facts = {"job": job.settings(), "models": plan.method.checkpoints(), "versions": versions}
     try:
         with output.open(**facts) as lease, session(address):
+            check_visible([lease.path, *plan.inputs()])
             with Pool(plan.method.ensemble_size, job.resources) as pool:
                 if not plan.earlier:  # nothing is stored, so an actor will be needed
                     pool.start()
-                check_visible([lease.path, *plan.inputs()])
                 plan = _settle_precision(plan, output, pool)
                 agreement = verify_gang(pool, plan.method) if job.resources.verify else None
                 report = _score(plan, output, lease, pool, clock)

@@ -30,7 +30,7 @@ from tests.jobs import (
 @pytest.fixture(scope="module", autouse=True)
 def no_page():
     """These tests make many runs, and none of them looks at report.html."""
-    with patch("raybatch.pipeline.reporting.render", return_value=""):
+    with patch("raybatch.report.page.render", return_value=""):
         yield
 
 
