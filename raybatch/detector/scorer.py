@@ -23,6 +23,7 @@ class Scorer:
     fits: Mapping[str, Fit] = field(default_factory=dict)
     calibration: Mapping[str, FloatArray] = field(default_factory=dict)  # sorted, by signal
     rows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # counts, by role
+    calibration_keys: Mapping[str, np.ndarray] = field(default_factory=dict)  # in that order
 
     @property
     def notes(self) -> list[str]:
@@ -79,7 +80,10 @@ class Scorer:
                 values |= score.columns(results[score.needs])
         if self.can_flag:
             name = self.method.flag_score
-            p_value = conformal.p_values(self.calibration[name], ranking(name, pa.table(values)))
+            ranked, calibration = ranking(name, pa.table(values)), self.calibration[name]
+            if (keys := self.calibration_keys.get(name)) is not None:
+                ranked = conformal.as_calibrated(ranked, rows.keys, calibration, keys)
+            p_value = conformal.p_values(conformal.with_ties(calibration), ranked)
             values |= {"p_value": p_value, "flagged": p_value <= self.method.flag_rate}
         values["n_tokens"] = next(results[name] for name in Pass if name in results).n_tokens
         values["truncated"] = np.any([result.truncated for result in results.values()], axis=0)

@@ -30,6 +30,7 @@ _INDEX = "detector.json"
 def save(scorer: Scorer, folder: str) -> None:
     """The index is published last, so a reader finds the old detector or the new one."""
     arrays = {f"{name}.calibration": values for name, values in scorer.calibration.items()}
+    arrays |= {f"{name}.calibration_keys": keys for name, keys in scorer.calibration_keys.items()}
     for name, density in scorer.densities.items():
         arrays |= {f"{name}.mean": density.mean, f"{name}.whitening": density.whitening}
     for name, fit in scorer.fits.items():
@@ -95,7 +96,8 @@ class SavedDetector:
         }
         calibration = _within(arrays, suffix=".calibration")
         identity, rows = self.index["identity"], self.index["rows"]
-        return Scorer(method, identity, densities, fits, calibration, rows)
+        keys = _within(arrays, suffix=".calibration_keys")
+        return Scorer(method, identity, densities, fits, calibration, rows, keys)
 
     def calibration(self) -> dict[str, np.ndarray]:
         """The calibration rows' sorted values of each score and part. This needs no model."""

@@ -31,13 +31,13 @@ class _Count:
 def fit_detector(method: Method, backlog: Backlog, crew: Crew) -> Scorer:
     fit, calibration = _Count(), _Count()
     scorer = Scorer(method, backlog.identity, *_fit(method, backlog.of("fit"), crew, fit))
-    values = _calibrate(scorer, backlog.of("calibration"), crew, calibration)
+    values, keys = _calibrate(scorer, backlog.of("calibration"), crew, calibration)
     rows = {"fit": vars(fit), "calibration": vars(calibration)}
     unreadable = sum(item.unreadable for item in backlog.of("fit") + backlog.of("calibration"))
     if fit.failed + calibration.failed > unreadable:
         # The model failed on some rows. Under another name, the next run tries them again.
         scorer = replace(scorer, identity=files.digest(backlog.identity, rows))
-    return replace(scorer, calibration=values, rows=rows)
+    return replace(scorer, calibration=values, rows=rows, calibration_keys=keys)
 
 
 @dataclass(frozen=True)
@@ -110,15 +110,20 @@ def _learn(score: Learned, sample: Rows, options: FitOptions) -> Fit:
 
 def _calibrate(
     scorer: Scorer, items: list[Item], crew: Crew, count: _Count
-) -> dict[str, FloatArray]:
+) -> tuple[dict[str, FloatArray], dict[str, np.ndarray]]:
     names = scorer.method.signals
     shards = []
     for item, values in crew.do("Calibrating", items, partial(_rankings, scorer)):
         count.add(item, len(values[names[0]]))
         shards.append(values)
-    return {name: np.sort(np.concatenate([[], *(s[name] for s in shards)])) for name in names}
+    values = {name: np.concatenate([[], *(s[name] for s in shards)]) for name in names}
+    keys = np.concatenate([np.empty(0, np.uint64), *(s["key"] for s in shards)])
+    ordered = {name: keys[np.argsort(values[name])] for name in scorer.method.recipe.scores}
+    return {name: np.sort(values[name]) for name in names}, ordered
 
 
-def _rankings(scorer: Scorer, shard: Answered) -> dict[str, FloatArray]:
+def _rankings(scorer: Scorer, shard: Answered) -> dict[str, np.ndarray]:
     table = scorer.table(shard.results, shard.errors).filter(shard.errors.is_null())
-    return {name: ranking(name, table) for name in scorer.method.signals}
+    return {name: ranking(name, table) for name in scorer.method.signals} | {
+        "key": shard.results.keys
+    }

@@ -9,7 +9,29 @@ from fractions import Fraction
 
 import numpy as np
 
-from raybatch.passes import FloatArray
+from raybatch.passes import FloatArray, IntArray
+
+TIE = 1e-5  # of the calibration scores' interquartile range
+
+
+def with_ties(calibration_sorted: FloatArray) -> FloatArray:
+    """The calibration scores, raised by a little more than float32's rounding moves a score.
+
+    The batch decides the last digits of a score. Rows that a model cannot tell apart would
+    otherwise tie in one run and not in the next. This can only raise a p-value.
+    """
+    finite = calibration_sorted[np.isfinite(calibration_sorted)]
+    low, high = np.quantile(finite, [0.25, 0.75]) if len(finite) else (0, 0)
+    return calibration_sorted + TIE * (high - low)
+
+
+def as_calibrated(
+    values: FloatArray, keys: IntArray, calibration_sorted: FloatArray, calibration_keys: IntArray
+) -> FloatArray:
+    """A row whose text is a calibration row's takes that row's value, so ties at any precision."""
+    known, first = np.unique(calibration_keys, return_index=True)
+    place = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    return np.where(known[place] == keys, calibration_sorted[first[place]], values)
 
 
 def p_values(calibration_sorted: FloatArray, values: FloatArray) -> FloatArray:

@@ -87,3 +87,13 @@ def test_the_chance_of_so_many_flags_is_beta_binomial(flagged):
     assert flagged_p_value(flagged, 200, 199, 0.05) == pytest.approx(
         betabinom.sf(flagged - 1, 200, 10, 190), rel=1e-6
     )
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_calibration_rows_text_ties_with_it_in_any_batch(job, precision):
+    job["datasets"]["new"] = job["calibration"]
+    raybatch.run(job | {"scores": ["ood"], "precision": precision})
+    p_values = scores(job["output"])["p_value"].to_pylist()
+    assert sorted(p_values) == [(1 + rank) / 40 for rank in range(1, 40)]
+    detector = raybatch.Detector.load(f"{job['output']}/detector")
+    assert [detector.score([text])["p_value"][0].as_py() for text in sentences(39, 2)] == p_values

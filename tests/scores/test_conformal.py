@@ -4,7 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from raybatch.scores.conformal import p_values, rows_needed, threshold
+from raybatch.scores.conformal import p_values, rows_needed, threshold, with_ties
 
 quick = settings(derandomize=True, max_examples=200, deadline=None)
 scores = st.lists(st.integers(-10, 10) | st.floats(-1e300, 1e300), max_size=40).map(
@@ -63,3 +63,9 @@ def test_one_row_fewer_than_needed_can_flag_nothing(rate):
     rows = rows_needed(rate)
     assert smallest_p_value(rows) <= rate
     assert rows == 0 or smallest_p_value(rows - 1) > rate
+
+
+def test_a_lead_as_small_as_rounding_is_a_tie_and_a_real_one_is_not():
+    calibration = with_ties(np.array([10.0, 20, 30, 40]))
+    found = p_values(calibration, np.array([40 - 4e-5, 40 + 4e-5, 40.001]))
+    assert_array_equal(found, [0.4, 0.4, 0.2])
