@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: install demo test bench
 
 install: .venv/installed
-	$(BIN)/python -c "import raybatch.cli, raybatch.pipeline.run, raybatch.models.engine"
+	$(BIN)/python -c "import raybatch.cli, raybatch.pipeline.run, raybatch.engine.engine"
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from raybatch.models.engine import Engine
+from raybatch.engine.engine import Engine
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
 from tests.models import reference

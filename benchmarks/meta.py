@@ -23,7 +23,7 @@ from transformers import (
 from transformers.utils import logging
 
 from benchmarks.command import run
-from raybatch.models.companions.classifier import SAMPLES
+from raybatch.engine.companions.classifier import SAMPLES
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LANGUAGE_MODEL = "distilbert/distilgpt2"

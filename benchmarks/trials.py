@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import Workload
-from raybatch.models.engine import Engine
-from raybatch.models.gang import Spread
+from raybatch.decoding.lock_step import Spread
+from raybatch.engine.engine import Engine
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Hypotheses
 

@@ -30,7 +30,7 @@ def run(
     `JobError` if the job or its input is wrong, and `RunError` if the run fails. An alert raises
     nothing: it is in the report's `alerts`.
     """
-    from raybatch.job import load_job
+    from raybatch.config import load_job
     from raybatch.pipeline.run import run_job
 
     folder = None if output is None else os.fspath(output)

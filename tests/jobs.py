@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
-from raybatch.models.engine import Engine
+from raybatch.engine.engine import Engine
 
 WORDS = ["the", "parcel", "is", "late", "my", "order", "was", "lost", "send", "a", "new", "lid"]
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from raybatch import JobError
-from raybatch.job import load_job
+from raybatch.config import load_job
 
 JOBS = Path(__file__).parents[1] / "jobs"
 BASE = "model: t5\ndatasets:\n  a: {path: a.csv}\n"

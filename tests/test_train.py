@@ -17,12 +17,12 @@ from raybatch.cli.train import train as train_command
 from raybatch.cluster.session import session
 from raybatch.cluster.training import side_by_side
 from raybatch.errors import JobError, RunError
-from raybatch.models.lesson import Example, Lesson, Validated
 from raybatch.models.spec import Weights
-from raybatch.models.training import fine_tune
-from raybatch.train import train
 from raybatch.train.examples import hold_out
-from raybatch.train.members import MemberFolder, Recipe
+from raybatch.train.loop import fine_tune
+from raybatch.train.members import MemberFolder, MemberSettings
+from raybatch.train.run import train
+from raybatch.train.spec import Example, TrainingSpec, Validated
 from tests.servers import s3_server, two_nodes
 from tests.tiny import save_tiny
 
@@ -111,7 +111,7 @@ def test_a_rerun_with_nothing_to_do_starts_no_ray_and_says_so(trained, given_fil
     assert "leaving out 2 of the rows" in caplog.text
 
 
-@pytest.mark.parametrize(
+@pytest.loss.parametrize(
     ("changes", "named"),
     [
         ({"epochs": 3}, "epochs"),
@@ -152,7 +152,7 @@ def test_a_folder_that_training_did_not_write_is_left_alone(run, no_ray, tmp_pat
     assert os.listdir(tmp_path) == ["seed1"]  # noqa: PTH208
 
 
-@pytest.mark.parametrize(
+@pytest.loss.parametrize(
     ("changes", "message"),
     [
         ({"kind": "poem"}, "--kind poem"),
@@ -180,8 +180,8 @@ def test_an_output_that_is_a_file_is_refused(run, no_ray, given_files):
 def test_a_half_published_member_is_no_model(trained, tmp_path, monkeypatch):
     saved = shutil.copytree(trained[0] / "seed0", tmp_path / "saved")
     (saved / "training.json").unlink()
-    recipe = Recipe("seq2seq", "m", "d", "v", PROMPT, 1, 0.1, 1, None)
-    folder, publish = MemberFolder(str(tmp_path / "seed0"), 0, recipe), files.publish
+    member_settings = MemberSettings("seq2seq", "m", "d", "v", PROMPT, 1, 0.1, 1, None)
+    folder, publish = MemberFolder(str(tmp_path / "seed0"), 0, member_settings), files.publish
 
     def fail_at_the_tokenizer(path, content):
         if path.endswith("tokenizer.json"):
@@ -211,9 +211,9 @@ def test_holding_out_keeps_every_row_and_no_text_on_both_sides(texts):
 
 def tune(model, folder, learning_rate):
     examples = [Example(row["text"], row["reference"]) for row in ROWS]
-    lesson = Lesson("seq2seq", examples, examples, PROMPT, 1, learning_rate, 8, None)
+    spec = TrainingSpec("seq2seq", examples, examples, PROMPT, 1, learning_rate, 8, None)
     threads = torch.get_num_threads()
-    return fine_tune(Weights(model), lesson, 0, folder, threads=threads, report=lambda _: None)
+    return fine_tune(Weights(model), spec, 0, folder, threads=threads, report=lambda _: None)
 
 
 def test_bart_learns_too(tmp_path):

@@ -16,7 +16,7 @@ def plan(job: str, output: str | None, overrides: tuple[str, ...]) -> None:
 
     Loads no weights, starts no Ray and writes nothing to the output folder.
     """
-    from raybatch.job import load_job
+    from raybatch.config import load_job
     from raybatch.pipeline.preview import preview
     from raybatch.report.terminal import say, show_table
 

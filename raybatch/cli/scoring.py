@@ -8,7 +8,7 @@ import click
 from raybatch.cli.options import address_option, output_option, set_option
 
 if TYPE_CHECKING:
-    from raybatch.job import Job
+    from raybatch.config import Job
 
 ALERT_FIRED = 3
 
@@ -32,7 +32,7 @@ def run(
 
     Rows that an earlier run stored in the output folder are not computed again.
     """
-    from raybatch.job import load_job
+    from raybatch.config import load_job
 
     _run(load_job(job, overrides, output), address, reclaim)
 
@@ -55,7 +55,7 @@ def score(
     **given: str | None,
 ) -> None:
     """Score CORPUS with no job file."""
-    from raybatch.job import load_job
+    from raybatch.config import load_job
 
     if not (given["model"] or given["detector"]):
         raise click.UsageError("Give --model and --fit, or --detector.")

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from raybatch.cli.options import address_option
-from raybatch.models.lesson import LEARNING_RATES
+from raybatch.train.spec import LEARNING_RATES
 
 _RATES = ", ".join(f"{rate:g} for {kind}" for kind, rate in LEARNING_RATES.items())
 
@@ -44,9 +44,9 @@ def train(**settings: Any) -> None:
     A classifier is kept after each epoch, in DIR/seed0/epoch1, ... Members that an earlier run
     finished with the same data and settings are skipped.
     """
-    import raybatch.train
+    from raybatch.train import run
 
-    for member in raybatch.train.train(**settings):
+    for member in run.train(**settings):
         line = "validation loss " + " -> ".join(f"{loss:.4f}" for loss in member.validation_loss)
         if member.validation_accuracy:
             line += ", accuracy " + " -> ".join(f"{a:.3f}" for a in member.validation_accuracy)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import raybatch
 from raybatch import files
+from raybatch.config import Job, load_job, read_job
+from raybatch.config.schema import Key, names_a_corpus
 from raybatch.corpus import find_files
 from raybatch.errors import JobError
-from raybatch.job import Job, load_job, read_job
-from raybatch.job.schema import Key, names_a_corpus
 
 JOB_FILE = "job.json"
 MAX_BYTES = 90_000_000  # Ray's job server takes 100 MiB at most

@@ -60,7 +60,7 @@ class Member:
         self._ahead: tuple[Any, Future[Any]] | None = None
 
     def seat(self, threads: int) -> Seat:
-        import raybatch.models.engine  # noqa: F401  (it takes seconds, while the driver is busy too)
+        import raybatch.engine.engine  # noqa: F401  (it takes seconds, while the driver is busy too)
         from raybatch.models.device import default_device, native_precision, use_threads
 
         use_threads(threads)
@@ -83,7 +83,7 @@ class Member:
         self._store = join_group(leader, rank, size, backend, timeout_s)
 
     def load(self, load: Loader, passes: frozenset[Pass]) -> None:
-        from raybatch.models.gang import Spread
+        from raybatch.decoding.lock_step import Spread
 
         self._runner = None  # its memory is needed for the next one
         self._runner = load(

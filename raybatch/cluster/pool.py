@@ -15,8 +15,8 @@ from raybatch.cluster.lanes import Lanes
 from raybatch.cluster.member import Loader, Work
 from raybatch.cluster.placement import live_nodes
 from raybatch.cluster.shape import choose_shape
+from raybatch.config.schema import Resources
 from raybatch.errors import RunError
-from raybatch.job.schema import Resources
 from raybatch.models.spec import Precision
 from raybatch.passes import Pass
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from raybatch.config.schema import Resources
 from raybatch.errors import JobError
-from raybatch.job.schema import Resources
 
 MOST_CORES = 4  # an actor's threads gain little beyond this
 

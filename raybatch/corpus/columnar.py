@@ -17,7 +17,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_STREAM_END = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
 
-class ParquetSource:
+class ParquetReader:
     def __init__(self, file: CorpusFile, layout: Layout) -> None:
         self._file = file
         with _open_seekable(file) as raw:
@@ -41,7 +41,7 @@ class ParquetSource:
                     yield {column: batch[name] for column, name in picked.items()}
 
 
-class ArrowSource:
+class ArrowReader:
     def __init__(self, file: CorpusFile, layout: Layout) -> None:
         self._file = file
         with _open_seekable(file) as raw:

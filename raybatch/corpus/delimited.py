@@ -21,7 +21,7 @@ from raybatch.errors import JobError
 _Row = list[str | None]
 
 
-class DelimitedSource:
+class DelimitedReader:
     def __init__(self, file: CorpusFile, layout: Layout) -> None:
         self._file, self._layout = file, layout
         # The module has one limit for the whole process, of 128 KiB at first.

@@ -6,53 +6,53 @@ from urllib.parse import unquote
 
 from raybatch import files
 from raybatch.corpus import streams
-from raybatch.corpus.columnar import ArrowSource, ParquetSource
-from raybatch.corpus.delimited import DelimitedSource
-from raybatch.corpus.json_source import JsonSource
-from raybatch.corpus.layout import KEEP, CorpusFile, Layout, Source, fold, match, missing_column
-from raybatch.corpus.plain import PlainSource
+from raybatch.corpus.columnar import ArrowReader, ParquetReader
+from raybatch.corpus.delimited import DelimitedReader
+from raybatch.corpus.json_reader import JsonReader
+from raybatch.corpus.layout import KEEP, CorpusFile, FileReader, Layout, fold, match, missing_column
+from raybatch.corpus.plain import PlainReader
 from raybatch.errors import JobError
 
-_SOURCES: dict[str, Callable[[CorpusFile, Layout], Source]] = {
-    ".parquet": ParquetSource,
-    ".pq": ParquetSource,
-    ".arrow": ArrowSource,
-    ".arrows": ArrowSource,
-    ".feather": ArrowSource,
-    ".ipc": ArrowSource,
-    ".csv": DelimitedSource,
-    ".tsv": DelimitedSource,
-    ".json": JsonSource,
-    ".jsonl": JsonSource,
-    ".ndjson": JsonSource,
-    ".txt": PlainSource,
-    ".text": PlainSource,
+_READERS: dict[str, Callable[[CorpusFile, Layout], FileReader]] = {
+    ".parquet": ParquetReader,
+    ".pq": ParquetReader,
+    ".arrow": ArrowReader,
+    ".arrows": ArrowReader,
+    ".feather": ArrowReader,
+    ".ipc": ArrowReader,
+    ".csv": DelimitedReader,
+    ".tsv": DelimitedReader,
+    ".json": JsonReader,
+    ".jsonl": JsonReader,
+    ".ndjson": JsonReader,
+    ".txt": PlainReader,
+    ".text": PlainReader,
 }
-KNOWN = f"A corpus file ends in {', '.join(_SOURCES)}, and then perhaps in .gz, .zst or the like."
+KNOWN = f"A corpus file ends in {', '.join(_READERS)}, and then perhaps in .gz, .zst or the like."
 
 
 @dataclass(frozen=True)
 class OpenedFile:
     """Both mappings are by the column's name in a batch."""
 
-    source: Source
+    source: FileReader
     picked: dict[str, str]  # the file's own columns
     partitions: dict[str, str | None]  # values that its path holds, as in `lang=de/part-0.parquet`
 
 
 def is_known(path: str) -> bool:
-    return streams.suffixes(path)[0] in _SOURCES
+    return streams.suffixes(path)[0] in _READERS
 
 
 def unknown_format(path: str) -> JobError:
     return JobError(f"The name of {path} shows no known format. {KNOWN} Rename or convert it.")
 
 
-def open_source(file: CorpusFile, layout: Layout) -> OpenedFile:
+def open_reader(file: CorpusFile, layout: Layout) -> OpenedFile:
     if not is_known(file.path):
         raise unknown_format(file.path)
-    reader = _SOURCES[streams.suffixes(file.path)[0]]
-    if reader not in (ParquetSource, ArrowSource):
+    reader = _READERS[streams.suffixes(file.path)[0]]
+    if reader not in (ParquetReader, ArrowReader):
         streams.check_encoding(file, layout.encoding)
     source = reader(file, layout)
     in_path = _partitions(file.path)

@@ -51,7 +51,7 @@ class CorpusFile:
     name: str  # short and unique within the corpus, for default ids and messages
 
 
-class Source(Protocol):
+class FileReader(Protocol):
     """A file whose head or footer has been read. Each format has one."""
 
     names: list[str]  # of its columns; none if the file is blank

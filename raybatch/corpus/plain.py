@@ -9,7 +9,7 @@ from raybatch.corpus import limits, streams
 from raybatch.corpus.layout import Columns, CorpusFile, Layout
 
 
-class PlainSource:
+class PlainReader:
     """A blank line is no row, but ids count it, so they lead back to the line in the file."""
 
     def __init__(self, file: CorpusFile, layout: Layout) -> None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch.corpus import limits, selection, streams
-from raybatch.corpus.formats import open_source
+from raybatch.corpus.formats import open_reader
 from raybatch.corpus.layout import Columns, CorpusFile, Layout
 from raybatch.errors import JobError
 
@@ -37,7 +37,7 @@ def read(
 
 def _read_file(file: CorpusFile, layout: Layout, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     with streams.blaming(file):
-        opened = open_source(file, layout)
+        opened = open_reader(file, layout)
         if not opened.source.names:
             return
         done = 0

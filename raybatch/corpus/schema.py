@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from raybatch.corpus import streams
-from raybatch.corpus.formats import open_source
+from raybatch.corpus.formats import open_reader
 from raybatch.corpus.layout import KEEP, CorpusFile, Layout, missing_column
 from raybatch.errors import JobError
 
@@ -41,7 +41,7 @@ def inspect(files: Sequence[CorpusFile], layout: Layout) -> pa.Schema:
 
 def _read_head(file: CorpusFile, layout: Layout) -> _Head:
     with streams.blaming(file):
-        opened = open_source(file, layout)
+        opened = open_reader(file, layout)
     types = dict.fromkeys(["id", *opened.partitions], pa.string())
     for column, name in opened.picked.items():
         kind = types[column] = _plain(opened.source.type_of(name))

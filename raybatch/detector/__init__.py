@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from raybatch import files
 from raybatch.checkpoints import locate_model
+from raybatch.config.schema import COMPANIONS
 from raybatch.corpus.reading import mark_errors
 from raybatch.detector.runner import Runner
 from raybatch.detector.scorer import Scorer
 from raybatch.detector.storage import SavedDetector
-from raybatch.job.schema import COMPANIONS
 from raybatch.scores import Rows
 from raybatch.store.keys import as_numbers, row_keys
 

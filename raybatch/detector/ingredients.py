@@ -3,15 +3,15 @@
 from typing import Any
 
 from raybatch import files
+from raybatch.config import ScoringConfig
 from raybatch.detector.lineup import Lineup, key_of
-from raybatch.job import Recipe
 from raybatch.passes import Pass, Step, pass_of
 
 # Give a pass a higher version here whenever its results change for the same inputs.
 VERSIONS = dict.fromkeys(Pass, 1)
 
 
-def ingredients(recipe: Recipe, lineup: Lineup, step: Step) -> dict[str, Any]:
+def ingredients(recipe: ScoringConfig, lineup: Lineup, step: Step) -> dict[str, Any]:
     name, key = pass_of(step), key_of(step)
     found: dict[str, Any] = {
         "version": VERSIONS[name],
@@ -38,7 +38,7 @@ def ingredients(recipe: Recipe, lineup: Lineup, step: Step) -> dict[str, Any]:
     return found
 
 
-def _of_the_input(recipe: Recipe, lineup: Lineup) -> dict[str, Any]:
+def _of_the_input(recipe: ScoringConfig, lineup: Lineup) -> dict[str, Any]:
     """An option that is not in use is left out, so that adding one keeps users' stored results."""
     assert recipe.model
     options = {"chat", "source_language", "target_language"}

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from raybatch.checkpoints import Checkpoint, resolve, resolve_first_seed, resolve_training
-from raybatch.job import Recipe
-from raybatch.job.schema import Companion, Model
+from raybatch.config import ScoringConfig
+from raybatch.config.schema import Companion, Model
 from raybatch.oov import Vocabulary
 from raybatch.passes import Epoch, Pass, Step, pass_of
 
@@ -33,7 +33,7 @@ class Lineup:
     @classmethod
     def find(
         cls,
-        recipe: Recipe,
+        recipe: ScoringConfig,
         revisions: Mapping[str, str | None],  # pins the models that the recipe does not
         vocabulary: Vocabulary | None = None,  # in place of the recipe's file
     ) -> "Lineup":

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from raybatch import files
+from raybatch.config import Flag, ScoringConfig
 from raybatch.detector.ingredients import ingredients
 from raybatch.detector.lineup import Lineup, key_of
 from raybatch.errors import JobError
-from raybatch.job import Flag, Recipe
 from raybatch.passes import Epochs, Pass, PassResult, Step
 from raybatch.scores import SCORES, Fitted, Learned, column_names
 
 
 @dataclass(frozen=True)
 class Method:
-    recipe: Recipe
+    recipe: ScoringConfig
     lineup: Lineup
 
     def having(self, **settings: Any) -> "Method":

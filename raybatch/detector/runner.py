@@ -17,10 +17,10 @@ from raybatch.oov.lost import LostCharacters
 from raybatch.passes import Characters, Hypotheses, Pass, PassResult, Samples, Step, pass_of
 
 if TYPE_CHECKING:
-    from raybatch.models.companions import Companion
-    from raybatch.models.engine import Engine
-    from raybatch.models.gang import Spread
-    from raybatch.models.outcome import Outcome
+    from raybatch.decoding.lock_step import Spread
+    from raybatch.engine.companions import Companion
+    from raybatch.engine.engine import Engine
+    from raybatch.engine.outcome import Outcome
     from raybatch.models.prompt import Prompt
 
 
@@ -108,7 +108,7 @@ class Runner:
         return [patch(text, vocabulary, context=model.prompt) for text in texts]
 
     def _companion(self, step: Step) -> "Companion":
-        from raybatch.models import companions
+        from raybatch.engine import companions
 
         key, checkpoint = key_of(step), self._method.lineup.checkpoint(step)
         if key not in self._held or self._held[key][0] != checkpoint:
@@ -121,7 +121,7 @@ class Runner:
 
     @cached_property
     def _engine(self) -> "Engine":
-        from raybatch.models.engine import Engine
+        from raybatch.engine.engine import Engine
 
         spec = engine_spec(self._method)
         return Engine(
@@ -130,9 +130,9 @@ class Runner:
 
     @cached_property
     def _reader(self) -> tuple["Prompt", LostCharacters]:
-        from raybatch.models.checks import Blueprint
+        from raybatch.engine.checks import ModelInfo
 
-        prompt = Blueprint(engine_spec(self._method, weights=False)).prompt
+        prompt = ModelInfo(engine_spec(self._method, weights=False)).prompt
         if vocabulary := self._method.lineup.vocabulary:
             return prompt, LostCharacters.by_vocabulary(vocabulary)
         return prompt, LostCharacters.by_tokenizer(prompt.tokenizer)

@@ -47,13 +47,13 @@ def companion_spec(method: Method, step: Step, *, weights: bool = True) -> Compa
 
 def check_models(method: Method, passes: Collection[Pass]) -> None:
     """Refuse what configurations and tokenizers show to be impossible. Imports torch."""
-    from raybatch.models import checks
+    from raybatch.engine import checks
 
     steps = sorted(method.steps(passes), key=str)
     if any(key_of(step) == "model" for step in steps):
         checks.check(engine_spec(method, weights=False), engine_passes(steps))
     for name in dict.fromkeys(pass_of(step) for step in steps if key_of(step) != "model"):
-        from raybatch.models import companions
+        from raybatch.engine import companions
 
         specs = [companion_spec(method, s, weights=False) for s in steps if pass_of(s) == name]
         companions.check(name, specs)
@@ -63,7 +63,7 @@ def allowed_passes(method: Method) -> frozenset[Pass]:
     """All but those that the architecture of `model` rules out. Imports torch."""
     if not method.recipe.model:
         return frozenset(Pass)
-    from raybatch.models import checks
+    from raybatch.engine import checks
 
     own = checks.allowed_passes(engine_spec(method, weights=False))
     return frozenset(Pass) - engine_passes(list(Pass)) | own

@@ -11,11 +11,11 @@ import safetensors.numpy
 from pydantic import ValidationError
 
 from raybatch import files
+from raybatch.config import ScoringConfig
 from raybatch.detector.lineup import Lineup
 from raybatch.detector.method import Method
 from raybatch.detector.scorer import Scorer
 from raybatch.errors import JobError
-from raybatch.job import Recipe
 from raybatch.oov import Vocabulary
 from raybatch.passes import Pass
 from raybatch.scores import Density, Fit
@@ -119,7 +119,7 @@ class SavedDetector:
                 merged[key] = (own.get(key) or {}) | value if isinstance(value, dict) else value
         revisions = {name: found["revision"] for name, found in self.index["checkpoints"].items()}
         try:
-            recipe = Recipe.model_validate(merged)
+            recipe = ScoringConfig.model_validate(merged)
         except ValidationError as error:
             key = str(error.errors()[0]["loc"][0])
             raise JobError(f"The job's `{key}` does not fit the detector {self.folder}.") from error

@@ -1,1 +1,1 @@
-"""Everything that touches torch. Only `spec` can be imported without it."""
+"""Loading a checkpoint, and turning text into its inputs. Only `spec` needs no torch."""

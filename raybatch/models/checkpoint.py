@@ -16,8 +16,6 @@ from transformers import (
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
 
 from raybatch.errors import JobError
-from raybatch.models import families
-from raybatch.models.families import Kind
 from raybatch.models.spec import Weights
 
 if TYPE_CHECKING:
@@ -71,18 +69,10 @@ def read_generation(weights: Weights) -> dict[str, Any]:
     return {name: value for name, value in config.to_dict().items() if value is not None}
 
 
-def read_model(weights: Weights, dtype: torch.dtype, loader: Any = None) -> "PreTrainedModel":
-    """The model as the engine runs it, or else as `loader`, an auto class, gives it."""
-    # These take seconds to import, and a driver, which only checks the job, needs neither.
-    from raybatch.models import attention, causal_attention
-
-    ours = {Kind.SEQ2SEQ: attention, Kind.DECODER_ONLY: causal_attention}
-    options = {}
-    if loader is None:
-        family = families.identify(read_config(weights), weights)
-        loader = family.loader
-        if family.kind in ours:
-            options["attn_implementation"] = ours[family.kind].IMPLEMENTATION
+def read_model(
+    weights: Weights, dtype: torch.dtype, loader: Any, **options: Any
+) -> "PreTrainedModel":
+    """The model as `loader`, one of transformers' auto classes, gives it."""
     with reading("weights", weights), _quiet():
         model, report = loader.from_pretrained(
             weights.location,

@@ -6,15 +6,13 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 
 from raybatch.errors import JobError, RunError
-
-if TYPE_CHECKING:
-    from raybatch.oov.asking import Target
+from raybatch.oov.asking import Target
 
 log = logging.getLogger("raybatch")
 
@@ -30,7 +28,7 @@ class _NoReply(Exception):
 
 
 class Endpoint:
-    def __init__(self, url: str, target: "Target") -> None:
+    def __init__(self, url: str, target: Target) -> None:
         self._url, self._target, self.width = _checked(url), target, target.concurrency
         self._route = "chat/completions" if target.chat else "completions"
         self._key = _read_key(target.key_variable)

@@ -11,6 +11,7 @@ from raybatch.errors import JobError
 from raybatch.oov import comprehension
 from raybatch.oov.asking import Target
 from raybatch.oov.comprehension import Answered, Exam, Question, is_correct
+from raybatch.oov.opening import open_target
 from raybatch.oov.vocabulary import Vocabulary
 from raybatch.passes import FloatArray
 
@@ -31,7 +32,9 @@ def evaluate(corpus: str, target: Target, vocabulary: Vocabulary, exam: Exam) ->
         asked = comprehension.sample_others(questions, exam.others, exam.seed)
     if not asked:
         raise JobError(f"No answer in {corpus} holds a lost character. Leave out --others 0.")
-    answered, stopped = comprehension.answer(asked, vocabulary, target.open(exam.seed), exam)
+    answered, stopped = comprehension.answer(
+        asked, vocabulary, open_target(target, exam.seed), exam
+    )
     summary = summarise(questions, answered)
     if missing := summary["unanswered_replies"]:
         log.warning("%s replies could not be had, and are left out.", f"{missing:,}")

@@ -11,6 +11,7 @@ from dataclasses import asdict, replace
 from raybatch import files
 from raybatch.errors import JobError
 from raybatch.oov.asking import Replier, Target
+from raybatch.oov.opening import open_target
 from raybatch.oov.repeating import Questions
 from raybatch.oov.vocabulary import Vocabulary, spell
 from raybatch.progress import progress
@@ -36,7 +37,7 @@ def probe(
     if len(waiting) < len(characters):
         log.info("%s settles %s characters already.", output, f"{len(characters) - len(waiting):,}")
     if waiting:
-        replier = target.open()
+        replier = open_target(target)
         _check_understanding(replier, questions)
         size = _WAVES * replier.width * questions.k
         try:

@@ -55,8 +55,8 @@ class Backlog:
 
     def deliver(self) -> None:
         """Hand each item its stored results."""
-        parcels = self.lookup.deliver()
-        self.items = [replace(i, parcels=p) for i, p in zip(self.items, parcels, strict=True)]
+        partitions = self.lookup.deliver()
+        self.items = [replace(i, partitions=p) for i, p in zip(self.items, partitions, strict=True)]
 
     def of(self, role: str) -> list[Item]:
         """The items of "fit", of "calibration", or of all "datasets"."""

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from raybatch import corpus
+from raybatch.config import Job
 from raybatch.detector.method import Method
 from raybatch.errors import JobError
-from raybatch.job import Job
 from raybatch.pipeline.sources import Source, by_file, whole
 from raybatch.scores import Learned
 

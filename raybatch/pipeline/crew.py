@@ -104,8 +104,8 @@ class Crew:
 
 
 def _narrowed(item: Item, steps: frozenset[Step]) -> Item:
-    parcels = {step: parcel for step, parcel in (item.parcels or {}).items() if step in steps}
-    return replace(item, steps=item.steps & steps, parcels=parcels)
+    partitions = {step: parcel for step, parcel in (item.partitions or {}).items() if step in steps}
+    return replace(item, steps=item.steps & steps, partitions=partitions)
 
 
 def _share(item: Item, engine_rows: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from raybatch.passes import Step
-from raybatch.store.tables import Parcel
+from raybatch.store.tables import Partition
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Item:
     part: str | None  # where a dataset's scores go
     unreadable: int  # rows that have an error already
     stored: int = 0  # rows that need no model in this run
-    parcels: Mapping[Step, Parcel] | None = None  # the results of earlier runs
+    partitions: Mapping[Step, Partition] | None = None  # the results of earlier runs
     trail: Trail = Trail()
 
     @property

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raybatch import __version__, files
+from raybatch.config import Job, ScoringConfig
 from raybatch.detector.lineup import Lineup
 from raybatch.detector.method import Method
 from raybatch.detector.scorer import Scorer
 from raybatch.detector.specs import allowed_passes, check_models
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import JobError
-from raybatch.job import Job, Recipe
 from raybatch.passes import Pass, Step
 from raybatch.pipeline.corpora import dataset_sources, fit_sources
 from raybatch.pipeline.sources import Source
@@ -85,9 +85,11 @@ class Plan:
 
 def make_plan(job: Job) -> Plan:
     earlier = Output(job.output).manifest() if job.output else {}
-    settings = job.model_dump(exclude_unset=True, include=set(Recipe.model_fields))
+    settings = job.model_dump(exclude_unset=True, include=set(ScoringConfig.model_fields))
     detector = SavedDetector.open(job.detector).restore(settings) if job.detector else None
-    method = detector.method if detector else _bind(Recipe.model_validate(settings), job, earlier)
+    method = (
+        detector.method if detector else _bind(ScoringConfig.model_validate(settings), job, earlier)
+    )
     if job.embeddings and not method.recipe.model:
         raise JobError("`embeddings` are those of `model`, and the job has none. Remove the key.")
     datasets = dataset_sources(job, method)
@@ -100,7 +102,7 @@ def make_plan(job: Job) -> Plan:
     return plan
 
 
-def _bind(recipe: Recipe, job: Job, earlier: dict[str, Any]) -> Method:
+def _bind(recipe: ScoringConfig, job: Job, earlier: dict[str, Any]) -> Method:
     method = Method(recipe, Lineup.find(recipe, {}))
     if not recipe.model and "scores" not in recipe.model_fields_set:
         able = [name for name in WITHOUT_A_MODEL if not method.lack(name)]

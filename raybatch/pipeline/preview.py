@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import dataclass
 
 from raybatch import files
-from raybatch.job import Job
+from raybatch.config import Job
 from raybatch.passes import Pass
 from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.plan import Plan, make_plan

@@ -4,11 +4,11 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from raybatch import files
+from raybatch.config import Job
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import JobError, RunError
-from raybatch.job import Job
 from raybatch.report import Report
-from raybatch.report.basis import Basis
+from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
 from raybatch.report.wording import listed
 from raybatch.store.lookup import Mapper
@@ -29,10 +29,10 @@ def findings(
 ) -> dict[str, Any]:
     method, scores = scorer.method, scorer.method.recipe.scores
     parts = {score: method.parts(score) for score in scores if method.parts(score)}
-    basis = Basis(
+    context = ReportContext(
         scores, parts, scorer.calibration, method.flag_score, method.flag_rate, method.recipe.seed
     )
-    found = gather_findings(job, basis, scored, output, run)
+    found = gather_findings(job, context, scored, output, run)
     return found | {"notes": _notes(job, scorer) + found["notes"]}
 
 
@@ -56,7 +56,7 @@ def redraw(output: Output) -> dict[str, Any]:
         with output.lease():
             job, last = _finished_job(output), _last_run(output)
             detector, flag = _detector(output), last["flag"]
-            basis = Basis(
+            context = ReportContext(
                 last["scores"],
                 last["parts"],
                 detector.calibration(),
@@ -65,7 +65,7 @@ def redraw(output: Output) -> dict[str, Any]:
                 detector.index["recipe"]["seed"],
             )
             scored = {name: _scored(output, name, last["datasets"][name]) for name in job.datasets}
-            found = gather_findings(job, basis, scored, output, map, last["run"])
+            found = gather_findings(job, context, scored, output, map, last["run"])
             found["notes"] = list(dict.fromkeys(last["notes"] + found["notes"]))
             pairs = zip(last["detection"], found["detection"], strict=True)
             found["detection"] = [before | now for before, now in pairs]  # keeps their `repeats`

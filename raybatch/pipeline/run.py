@@ -9,9 +9,9 @@ from raybatch.cluster.placement import check_visible
 from raybatch.cluster.pool import Pool
 from raybatch.cluster.session import session
 from raybatch.cluster.tasks import run_tasks
+from raybatch.config import Job
 from raybatch.detector import storage
 from raybatch.errors import JobError, RunError
-from raybatch.job import Job
 from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.clock import Clock
 from raybatch.pipeline.costs import pass_costs

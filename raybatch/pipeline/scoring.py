@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch import files
+from raybatch.config import Job
 from raybatch.detector.scorer import Scorer
-from raybatch.job import Job
 from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.crew import Crew
 from raybatch.pipeline.plan import KEEP, Plan

@@ -13,8 +13,8 @@ from functools import cached_property
 import pyarrow as pa
 
 from raybatch import __version__, corpus, files
+from raybatch.config import Corpus, Job, ScoringConfig
 from raybatch.errors import JobError
-from raybatch.job import Corpus, Job, Recipe
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
 from raybatch.store.keys import KEY, as_numbers, row_keys
 from raybatch.store.tables import write_table
@@ -85,7 +85,9 @@ class Shard:
     checksum: int  # of the keys and any labels; no order of the rows changes it
 
 
-def whole(role: str, given: Corpus, job: Job, recipe: Recipe, *, labels: bool = False) -> Source:
+def whole(
+    role: str, given: Corpus, job: Job, recipe: ScoringConfig, *, labels: bool = False
+) -> Source:
     """A corpus as one source. Checks that its files and columns are there."""
     # `train` takes a corpus's pairs unasked, so the models that it made must be given them too.
     has_pairs = given.text_pair or recipe.classifier or not recipe.model

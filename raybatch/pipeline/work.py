@@ -75,8 +75,8 @@ class Computing:
     folders: Mapping[Step, str]  # of the stored results
 
     def read(self, item: Item) -> Desk:
-        parcels = item.parcels or {}
-        stored = {s: [gather([parcels[s]])] if s in parcels else [] for s in item.steps}
+        partitions = item.partitions or {}
+        stored = {s: [gather([partitions[s]])] if s in partitions else [] for s in item.steps}
         fresh: dict[Step, list[pa.Table]] = {step: [] for step in item.steps}
         for step, path in item.trail.segments:
             fresh[step].append(read_table(path))

@@ -23,7 +23,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Bargain:
+class CostTradeOff:
     """The best of the scores that need just these passes."""
 
     passes: tuple[str, ...]
@@ -61,14 +61,14 @@ def grids(detection: Sequence[Report], most_columns: int) -> Iterator[Grid]:
             yield Grid(inside, shown, rows)
 
 
-def bargains(report: Report) -> list[Bargain]:
+def cost_trade_offs(report: Report) -> list[CostTradeOff]:
     """The cheapest first."""
     passes, found = report.get("passes", {}), {}
     for score, auroc in mean_aurocs(report["detection"]).items():
         needs = tuple(name for name, facts in passes.items() if score in facts["scores"])
         if needs and needs not in found:
             costs = [passes[name]["seconds_a_row"] for name in needs]
-            found[needs] = Bargain(needs, None if None in costs else sum(costs), score, auroc)
+            found[needs] = CostTradeOff(needs, None if None in costs else sum(costs), score, auroc)
     return sorted(found.values(), key=lambda b: (b.seconds_a_row is None, b.seconds_a_row))
 
 

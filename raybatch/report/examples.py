@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raybatch.report.basis import Basis, percentiles
+from raybatch.report.context import ReportContext, percentiles
 from raybatch.scores import ranking
 from raybatch.text import shortened
 
@@ -36,19 +36,19 @@ def merge(first: pa.Table, second: pa.Table, score: str, count: int) -> pa.Table
     return both.take(_most_unusual(ranking(score, both), both["key"], count))
 
 
-def explain(examples: pa.Table, basis: Basis) -> list[dict[str, Any]]:
+def explain(examples: pa.Table, context: ReportContext) -> list[dict[str, Any]]:
     """The examples as the report gives them."""
-    columns = [*basis.scores, *basis.flag_parts]
+    columns = [*context.scores, *context.flag_parts]
     values = {name: ranking(name, examples) for name in columns}
     standings = {
         name: percentiles(values[name], calibration)
         for name in columns
-        if len(calibration := basis.calibration_of(name))
+        if len(calibration := context.calibration_of(name))
     }
     return [
         {name: row.get(name) for name in ("id", *_TEXTS, "lost", "truncated", "flagged", "p_value")}
         | {
-            "signal": _signal({part: values[part][place] for part in basis.flag_parts}, basis),
+            "signal": _signal({part: values[part][place] for part in context.flag_parts}, context),
             "scores": {name: row[name] if math.isfinite(row[name]) else None for name in columns},
             "percentiles": {name: float(found[place]) for name, found in standings.items()},
         }
@@ -82,13 +82,13 @@ def _lost_in_sight(lost: pa.ChunkedArray, columns: dict[str, pa.Array]) -> pa.Ar
     return pa.array(kept, pa.string())
 
 
-def _signal(parts: dict[str, float], basis: Basis) -> str:
+def _signal(parts: dict[str, float], context: ReportContext) -> str:
     """The part of the flag's score that finds the row most unusual; else that score itself."""
 
     def strength(part: str) -> tuple[float, float]:
-        calibration = basis.calibration_of(part)
+        calibration = context.calibration_of(part)
         # A strange row is often above every calibration row in several parts: then by how far.
         distance = (parts[part] - calibration.mean()) / (calibration.std() or 1)
         return float(percentiles(np.array(parts[part]), calibration)), float(distance)
 
-    return max(parts, key=strength) if parts and basis.calibration_rows else basis.flag_score
+    return max(parts, key=strength) if parts and context.calibration_rows else context.flag_score

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any
 
-from raybatch.job import Job
+from raybatch.config import Job
 from raybatch.report import drift, examples, quality
-from raybatch.report.basis import Basis
 from raybatch.report.comparison import leading, mean_aurocs
+from raybatch.report.context import ReportContext
 from raybatch.report.distribution import distribution
 from raybatch.report.metrics import detection, roc_points
 from raybatch.report.summary import Summariser, Summary
@@ -35,63 +35,63 @@ class Scored:
 
 def gather_findings(
     job: Job,
-    basis: Basis,
+    context: ReportContext,
     scored: dict[str, Scored],
     output: Output,
     run: Mapper,
     recorded_as: str | None = None,
 ) -> dict[str, Any]:
     """`recorded_as` is the id of the run that wrote the scores, if it is in the history already."""
-    summaries, notes = _summarise(job, basis, scored, output, run)
+    summaries, notes = _summarise(job, context, scored, output, run)
     datasets = {
         name: {"domain": job.datasets[name].known_domain}
-        | _figures(summary, scored[name].computed, basis.threshold is not None)
+        | _figures(summary, scored[name].computed, context.threshold is not None)
         for name, summary in summaries.items()
     }
     flag = {
-        "score": basis.flag_score,
-        "rate": basis.flag_rate,
-        "threshold": basis.threshold,
-        "calibration_rows": basis.calibration_rows,
+        "score": context.flag_score,
+        "rate": context.flag_rate,
+        "threshold": context.threshold,
+        "calibration_rows": context.calibration_rows,
     }
     runs = drift.earlier_runs(output.path("history"), recorded_as)
-    pairs = _detection(job, basis, summaries)
+    pairs = _detection(job, context, summaries)
     found = {
-        "scores": basis.scores,
-        "parts": basis.parts,
+        "scores": context.scores,
+        "parts": context.parts,
         "flag": flag,
         "datasets": datasets,
         "detection": pairs,
         "drift": {
-            name: _drift(summary, datasets[name], basis)
+            name: _drift(summary, datasets[name], context)
             | {"earlier": drift.trend(name, flag, runs)}
             for name, summary in summaries.items()
         },
         "alerts": _alerts(job, datasets),
         "notes": notes,
         "quality": {
-            name: _quality(job.metric, basis, summary)
+            name: _quality(job.metric, context, summary)
             for name, summary in summaries.items()
             if summary.quality is not None
         },
         "lost_characters": {name: _lost(s) for name, s in summaries.items() if s.lost},
         "examples": {
-            name: examples.explain(summary.examples, basis)
+            name: examples.explain(summary.examples, context)
             for name, summary in summaries.items()
             if summary.examples
         },
-        "roc": _roc(pairs, basis, summaries),
+        "roc": _roc(pairs, context, summaries),
     }
     return {"verdict": verdict(found)} | found
 
 
 def _summarise(
-    job: Job, basis: Basis, scored: dict[str, Scored], output: Output, run: Mapper
+    job: Job, context: ReportContext, scored: dict[str, Scored], output: Output, run: Mapper
 ) -> tuple[dict[str, Summary], list[str]]:
     """Each dataset's summary, and notes on what they lack."""
     read = {name: job.datasets[dataset.permute or name] for name, dataset in job.datasets.items()}
     compared = [name for name in read if job.datasets[name].known_domain or read[name].reference]
-    sampled = {name: basis.scores if name in compared else [basis.flag_score] for name in read}
+    sampled = {name: context.scores if name in compared else [context.flag_score] for name in read}
     terms = quality.term_count(job.metric) * sum(bool(d.reference) for d in read.values())
     values_a_row = sum(map(len, sampled.values())) + terms
     most = min(MOST_SAMPLED_ROWS, MOST_SAMPLED_VALUES // (values_a_row or 1))
@@ -99,7 +99,7 @@ def _summarise(
     for name, found in scored.items():
         share = min(1, most / max(1, found.rows))
         summarise = Summariser(
-            basis, output, job.report.examples, job.metric, read[name].keep, sampled[name], share
+            context, output, job.report.examples, job.metric, read[name].keep, sampled[name], share
         )
         starts = range(0, len(found.parts), PARTS_A_TASK)
         summaries[name] = total = Summary()
@@ -137,22 +137,24 @@ def _figures(summary: Summary, computed: Counter[str], can_flag: bool) -> dict[s
     }
 
 
-def _detection(job: Job, basis: Basis, summaries: dict[str, Summary]) -> list[dict[str, Any]]:
+def _detection(
+    job: Job, context: ReportContext, summaries: dict[str, Summary]
+) -> list[dict[str, Any]]:
     sides = (
         [n for n, d in job.datasets.items() if d.known_domain == side] for side in ("in", "out")
     )
     rows = []
-    for inside, outside, score in product(*sides, basis.scores):
+    for inside, outside, score in product(*sides, context.scores):
         values = summaries[inside].sampled(score), summaries[outside].sampled(score)
-        metrics = detection(*values, basis.seed)
+        metrics = detection(*values, context.seed)
         rows.append({"in": inside, "out": outside, "score": score} | asdict(metrics))
     return rows
 
 
 def _roc(
-    pairs: list[dict[str, Any]], basis: Basis, summaries: dict[str, Summary]
+    pairs: list[dict[str, Any]], context: ReportContext, summaries: dict[str, Summary]
 ) -> list[dict[str, Any]]:
-    drawn = leading(list(mean_aurocs(pairs)), basis.flag_score, MOST_CURVES)
+    drawn = leading(list(mean_aurocs(pairs)), context.flag_score, MOST_CURVES)
     return [
         {key: row[key] for key in ("in", "out", "score")}
         | roc_points(*(summaries[row[side]].sampled(row["score"]) for side in ("in", "out")))
@@ -161,25 +163,25 @@ def _roc(
     ]
 
 
-def _drift(summary: Summary, figures: dict[str, Any], basis: Basis) -> dict[str, Any]:
+def _drift(summary: Summary, figures: dict[str, Any], context: ReportContext) -> dict[str, Any]:
     def chance(flagged: int | None, rows: int) -> float | None:
         if flagged is None or not rows:
             return None
-        return drift.flagged_p_value(flagged, rows, basis.calibration_rows, basis.flag_rate)
+        return drift.flagged_p_value(flagged, rows, context.calibration_rows, context.flag_rate)
 
-    scored, score = figures["rows"] - figures["failed"], basis.flag_score
+    scored, score = figures["rows"] - figures["failed"], context.flag_score
     return {
         "flagged_p_value": chance(figures["flagged"], scored),
         "flagged_of_computed_p_value": chance(
             figures["flagged_of_computed"], scored - figures["reused"]
         ),
         "scores": {
-            name: drift.shift(standing, basis.calibration[name])
+            name: drift.shift(standing, context.calibration[name])
             for name, standing in summary.standings.items()
             if scored
         },
         "distribution": distribution(
-            summary.sampled(score), basis.calibration_of(score), basis.threshold
+            summary.sampled(score), context.calibration_of(score), context.threshold
         ),
     }
 
@@ -193,7 +195,7 @@ def _alerts(job: Job, datasets: dict[str, dict[str, Any]]) -> list[dict[str, Any
     ]
 
 
-def _quality(metric: str, basis: Basis, summary: Summary) -> dict[str, Any]:
+def _quality(metric: str, context: ReportContext, summary: Summary) -> dict[str, Any]:
     assert summary.quality is not None
     rows, terms = int(summary.quality[0]), summary.sampled("terms")
     return {
@@ -204,7 +206,7 @@ def _quality(metric: str, basis: Basis, summary: Summary) -> dict[str, Any]:
         "set_aside": quality.SET_ASIDE,
         "curves": {
             score: quality.rejection_curve(metric, terms, summary.sampled(score))
-            for score in (basis.scores if terms.any() else ())
+            for score in (context.scores if terms.any() else ())
         },
     }
 

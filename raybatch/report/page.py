@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from raybatch.job.schema import COMPANIONS
+from raybatch.config.schema import COMPANIONS
 from raybatch.report import Report, charts, comparison, wording
 from raybatch.scores import column_names, describe
 from raybatch.text import printable, shortened

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from raybatch.passes import FloatArray, IntArray
 from raybatch.report import examples, quality
-from raybatch.report.basis import Basis, percentiles
+from raybatch.report.context import ReportContext, percentiles
 from raybatch.scores import column_names, ranking
 from raybatch.store.examples import read_examples
 from raybatch.store.output import Output
@@ -57,7 +57,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Summariser:
-    basis: Basis
+    context: ReportContext
     output: Output
     examples: int
     metric: str
@@ -68,7 +68,7 @@ class Summariser:
     def __call__(self, paths: Sequence[str]) -> Summary:
         optional = "lost", "unpatched", *quality.columns(self.metric)
         columns = ["error", "truncated", "flagged", *(c for c in optional if c not in self.kept)]
-        columns += [column for name in self.basis.scores for column in column_names(name)]
+        columns += [column for name in self.context.scores for column in column_names(name)]
         total = Summary()
         for path in paths:
             summary = self._summarise(read_part(path, columns))
@@ -92,7 +92,7 @@ class Summariser:
         if total.examples is None:
             total.examples = other.examples
         elif other.examples is not None:
-            score = self.basis.flag_score
+            score = self.context.flag_score
             total.examples = examples.merge(total.examples, other.examples, score, self.examples)
 
     def _summarise(self, table: pa.Table) -> Summary:
@@ -107,11 +107,11 @@ class Summariser:
             summary.counts[column] = sum(map(bool, table[column].to_pylist()))
         size = math.ceil(len(table) * self.sampled_share)
         spaced = np.arange(size) * len(table) // max(1, size)
-        for name in self.basis.scores:
+        for name in self.context.scores:
             values = ranking(name, table)
             if name in self.sampled_scores:
                 summary.sample[name] = [values[spaced]]
-            if len(calibration := self.basis.calibration_of(name)):
+            if len(calibration := self.context.calibration_of(name)):
                 summary.standings[name] = Standing.of(values, calibration)
         if self.metric in table.column_names:
             terms = quality.terms(self.metric, table)

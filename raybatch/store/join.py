@@ -10,9 +10,9 @@ from raybatch import files
 from raybatch.passes import IntArray, Step
 from raybatch.store.keys import as_numbers
 from raybatch.store.segments import Segment, write_segment
-from raybatch.store.tables import Parcel, Scattered, gather, read_table, scatter
+from raybatch.store.tables import Partition, Scattered, gather, read_table, scatter
 
-Group = tuple[int, Sequence[Segment], Sequence[Parcel]]  # first number, segments, their hits
+Group = tuple[int, Sequence[Segment], Sequence[Partition]]  # first number, segments, their hits
 
 
 def list_keys(folder: str, buckets: int, job: tuple[int, Sequence[str]]) -> Scattered:
@@ -28,17 +28,17 @@ def match(
     folder: str,
     needs: Mapping[Step, np.ndarray],  # [requests], whether each needs the pass
     group_starts: Mapping[Step, IntArray],
-    job: tuple[int, Sequence[Parcel], Mapping[Step, Sequence[Parcel]]],
+    job: tuple[int, Sequence[Partition], Mapping[Step, Sequence[Partition]]],
 ) -> tuple[IntArray, dict[Step, Scattered]]:
     """One bucket of keys. Returns each request's rows that lack nothing, and the hits by group."""
-    bucket, wanted_parcels, stored_parcels = job
-    wanted = gather(wanted_parcels)
+    bucket, wanted_partitions, stored_partitions = job
+    wanted = gather(wanted_partitions)
     request = wanted["file"].to_numpy()
     lacking, scattered = np.zeros(len(wanted), bool), {}
     for name, needed in needs.items():
         found = np.zeros(len(wanted), bool)
-        if stored_parcels[name]:
-            stored = gather(stored_parcels[name]).rename_columns(["key", "segment"])
+        if stored_partitions[name]:
+            stored = gather(stored_partitions[name]).rename_columns(["key", "segment"])
             position = pc.index_in(wanted["key"], stored["key"])
             found = needed[request] & position.is_valid().to_numpy()
             hits = stored.take(position.filter(found)).append_column("request", [request[found]])
@@ -56,10 +56,10 @@ def fetch(folder: str, request_starts: IntArray, group: Group) -> Scattered:
     )
 
 
-def deliver(folder: str, job: tuple[int, Sequence[Parcel]]) -> Scattered:
+def deliver(folder: str, job: tuple[int, Sequence[Partition]]) -> Scattered:
     """The results for one run of requests, by request."""
-    run, parcels = job
-    found = gather(parcels)
+    run, partitions = job
+    found = gather(partitions)
     return scatter(
         files.join(folder, str(run)), found.drop_columns("request"), found["request"].to_numpy()
     )
@@ -80,8 +80,8 @@ def compact(folder: str, group: Group) -> None:
 
 
 def _hit_rows(group: Group, distinct_by: list[str]) -> pa.Table:
-    first, segments, parcels = group
-    hits = gather(parcels).group_by(["segment", *distinct_by]).aggregate([]).sort_by("segment")
+    first, segments, partitions = group
+    hits = gather(partitions).group_by(["segment", *distinct_by]).aggregate([]).sort_by("segment")
     tables = []
     spans = np.unique(hits["segment"], return_index=True, return_counts=True)
     for number, start, count in zip(*spans, strict=True):

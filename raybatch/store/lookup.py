@@ -21,7 +21,7 @@ from raybatch import files
 from raybatch.passes import IntArray, Step
 from raybatch.store import join
 from raybatch.store.segments import Segment, list_segments
-from raybatch.store.tables import Parcel, Scattered, by_bucket
+from raybatch.store.tables import Partition, Scattered, by_bucket
 
 # `map`, or something that spreads the calls over a cluster.
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
@@ -58,9 +58,9 @@ class Lookup:
         if any(self._segments.values()):
             self._match()
 
-    def deliver(self) -> list[dict[Step, Parcel]]:
+    def deliver(self) -> list[dict[Step, Partition]]:
         """Bring each request's stored results together."""
-        delivered: list[dict[Step, Parcel]] = [{} for _ in self._requests]
+        delivered: list[dict[Step, Partition]] = [{} for _ in self._requests]
         for name, segments in self._segments.items():
             if not segments:
                 continue
@@ -70,9 +70,9 @@ class Lookup:
             found = self._run(
                 fetch, (self._group(name, *hit) for hit in by_bucket(self._hits[name]))
             )
-            parcels = self._run(partial(join.deliver, self._folder(str(name))), by_bucket(found))
-            for request, [parcel] in by_bucket(parcels):
-                delivered[request][name] = parcel
+            partitions = self._run(partial(join.deliver, self._folder(str(name))), by_bucket(found))
+            for request, [partition] in by_bucket(partitions):
+                delivered[request][name] = partition
         return delivered
 
     def prune(self) -> None:
@@ -97,14 +97,14 @@ class Lookup:
 
     def _list_keys(
         self, label: str, side: Sequence[Request | Segment], buckets: int
-    ) -> dict[int, list[Parcel]]:
+    ) -> dict[int, list[Partition]]:
         runs = pairwise(_cuts([file.rows for file in side], KEYS_A_TASK).tolist())
         jobs = ((start, [file.path for file in side[start:stop]]) for start, stop in runs)
         return dict(
             by_bucket(self._run(partial(join.list_keys, self._folder(label), buckets), jobs))
         )
 
-    def _group(self, name: Step, number: int, hits: list[Parcel]) -> join.Group:
+    def _group(self, name: Step, number: int, hits: list[Partition]) -> join.Group:
         start, stop = self._group_starts[name][number : number + 2].tolist()
         return start, self._segments[name][start:stop], hits
 

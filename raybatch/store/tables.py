@@ -33,7 +33,7 @@ class Scattered:
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class Partition:
     """One bucket's rows within such a file."""
 
     path: str
@@ -50,7 +50,7 @@ def scatter(path: str, table: pa.Table, bucket_of_row: IntArray) -> Scattered:
     return Scattered(path, buckets.astype(np.int32))
 
 
-def by_bucket(scattered: Iterable[Scattered]) -> Iterator[tuple[int, list[Parcel]]]:
+def by_bucket(scattered: Iterable[Scattered]) -> Iterator[tuple[int, list[Partition]]]:
     """Each bucket that has rows, with where they are."""
     sources = list(scattered)
     if not sources:
@@ -62,15 +62,15 @@ def by_bucket(scattered: Iterable[Scattered]) -> Iterator[tuple[int, list[Parcel
     for bucket, places in zip(names.tolist(), np.split(order, firsts)[1:], strict=True):
         owners = np.searchsorted(starts, places, "right") - 1
         batches = (places - starts[owners]).tolist()
-        yield bucket, [Parcel(sources[o].path, b) for o, b in zip(owners, batches, strict=True)]
+        yield bucket, [Partition(sources[o].path, b) for o, b in zip(owners, batches, strict=True)]
 
 
-def gather(parcels: Sequence[Parcel]) -> pa.Table:
+def gather(partitions: Sequence[Partition]) -> pa.Table:
     """Reads nothing of the files' other buckets."""
     batches = []
-    for parcel in parcels:
-        with files.open_file(parcel.path) as file:
-            batches.append(pa.ipc.open_file(file).get_batch(parcel.batch))
+    for partition in partitions:
+        with files.open_file(partition.path) as file:
+            batches.append(pa.ipc.open_file(file).get_batch(partition.batch))
     return pa.Table.from_batches(batches)
 
 

@@ -8,7 +8,7 @@ from raybatch import files
 from raybatch.corpus import Layout, find_files, inspect, read
 from raybatch.corpus.layout import listing
 from raybatch.errors import JobError
-from raybatch.models.lesson import Example
+from raybatch.train.spec import Example
 
 log = logging.getLogger("raybatch")
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raybatch import __version__, files
 from raybatch.errors import JobError
-from raybatch.models.lesson import Example, Lesson, Validated
+from raybatch.train.spec import Example, TrainingSpec, Validated
 
 FORMAT = 1
 RECORD = "training.json"
@@ -26,7 +26,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MemberSettings:
     """All that shapes a member, besides its seed."""
 
     kind: str
@@ -40,17 +40,17 @@ class Recipe:
     max_tokens: int | None
 
     @classmethod
-    def of(cls, model: str, lesson: Lesson) -> Self:
+    def of(cls, model: str, spec: TrainingSpec) -> Self:
         return cls(
-            lesson.kind,
+            spec.kind,
             model,
-            _digest(lesson.training),
-            _digest(lesson.validation),
-            lesson.prompt,
-            lesson.epochs,
-            lesson.learning_rate,
-            lesson.batch_size,
-            lesson.max_tokens,
+            _digest(spec.training),
+            _digest(spec.validation),
+            spec.prompt,
+            spec.epochs,
+            spec.learning_rate,
+            spec.batch_size,
+            spec.max_tokens,
         )
 
 
@@ -64,7 +64,7 @@ def _digest(examples: list[Example]) -> str:
 class MemberFolder:
     path: str
     seed: int
-    recipe: Recipe
+    settings: MemberSettings
 
     def finished(self, *, reused: bool = True) -> Member | None:
         """The member, or None if it is yet to be trained. Anything else here is refused."""
@@ -123,7 +123,7 @@ class MemberFolder:
         files.publish_json(self._inside(RECORD), record)
 
     def _settings(self) -> dict[str, Any]:
-        return dataclasses.asdict(self.recipe) | {"seed": self.seed}
+        return dataclasses.asdict(self.settings) | {"seed": self.seed}
 
     def _inside(self, name: str) -> str:
         return files.join(self.path, name)

@@ -14,10 +14,10 @@ from raybatch import checkpoints, files
 from raybatch.checkpoints import Checkpoint
 from raybatch.corpus import Layout
 from raybatch.errors import JobError
-from raybatch.models.lesson import LEARNING_RATES, Lesson, Trained, Validated
 from raybatch.progress import progress
 from raybatch.train.examples import find_labels, hold_out, read_examples
-from raybatch.train.members import Member, MemberFolder, Recipe
+from raybatch.train.members import Member, MemberFolder, MemberSettings
+from raybatch.train.spec import LEARNING_RATES, Trained, TrainingSpec, Validated
 
 log = logging.getLogger("raybatch")
 
@@ -59,15 +59,15 @@ def train(
     sides = (given, read_examples(_located(validation), layout)) if validation else hold_out(given)
     labels = find_labels(given, sides[1]) if kind == "classifier" else ()
     rate = learning_rate or LEARNING_RATES[kind]
-    lesson = Lesson(kind, *sides, prompt, epochs, rate, batch_size, max_tokens, labels)
+    spec = TrainingSpec(kind, *sides, prompt, epochs, rate, batch_size, max_tokens, labels)
     base = _base(os.fspath(model))
-    recipe = Recipe.of(base.fingerprint, lesson)
+    member_settings = MemberSettings.of(base.fingerprint, spec)
     root, run = _located(output), uuid.uuid4().hex
-    folders = [MemberFolder(files.join(root, f"seed{n}"), n, recipe) for n in range(seeds)]
+    folders = [MemberFolder(files.join(root, f"seed{n}"), n, member_settings) for n in range(seeds)]
     try:
         left = {folder.seed: folder for folder in folders if not folder.finished()}
         if left:
-            _check_trainable(base, lesson)
+            _check_trainable(base, spec)
         for folder in left.values():
             folder.claim(run)
     except OSError as error:
@@ -75,8 +75,8 @@ def train(
     if len(left) < seeds:
         log.info("%d of %d members are finished already.", seeds - len(left), seeds)
     if left:
-        work = functools.partial(_train_member, base, lesson, left, run)
-        _run_on_ray(work, list(left), len(lesson.training) * epochs, address, wait)
+        work = functools.partial(_train_member, base, spec, left, run)
+        _run_on_ray(work, list(left), len(spec.training) * epochs, address, wait)
     return [_finished(folder, reused=folder.seed not in left) for folder in folders]
 
 
@@ -123,10 +123,10 @@ def _base(model: str) -> Checkpoint:
     return checkpoints.resolve(checkpoints.locate_model(model, "."))
 
 
-def _check_trainable(base: Checkpoint, lesson: Lesson) -> None:
-    from raybatch.models.courses import COURSES  # torch is slow to import
+def _check_trainable(base: Checkpoint, spec: TrainingSpec) -> None:
+    from raybatch.train.tasks import TASKS  # torch is slow to import
 
-    COURSES[lesson.kind](base.fetch(weights=False), lesson)
+    TASKS[spec.kind](base.fetch(weights=False), spec)
 
 
 def _run_on_ray(
@@ -152,7 +152,7 @@ def _run_on_ray(
 
 def _train_member(
     base: Checkpoint,
-    lesson: Lesson,
+    spec: TrainingSpec,
     folders: dict[int, MemberFolder],
     run: str,
     seed: int,
@@ -165,13 +165,13 @@ def _train_member(
     if Path(base.name).is_absolute() and not Path(base.name).is_dir():
         raise JobError(f"A worker cannot see {base.name}. Give a hub id, a URI or a shared folder.")
 
-    from raybatch.models.training import fine_tune
+    from raybatch.train.loop import fine_tune
 
     with tempfile.TemporaryDirectory() as scratch:
         saved = Path(scratch)
-        history = fine_tune(base.fetch(), lesson, seed, saved, threads=threads, report=report)
+        history = fine_tune(base.fetch(), spec, seed, saved, threads=threads, report=report)
         folder.check_claim(run)
-        sizes = {"rows": len(lesson.training), "validation_rows": len(lesson.validation)}
+        sizes = {"rows": len(spec.training), "validation_rows": len(spec.validation)}
         folder.publish(saved, history, {"model_name": base.name} | sizes)
 
 

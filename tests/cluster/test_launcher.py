@@ -14,7 +14,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from raybatch.cli import main
-from raybatch.job import load_job
+from raybatch.config import load_job
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,7 +9,7 @@ from raybatch import RunError
 from raybatch.cluster import pool
 from raybatch.cluster.gang import GangFailure
 from raybatch.cluster.shape import Node
-from raybatch.job.schema import Resources
+from raybatch.config.schema import Resources
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from raybatch import JobError
 from raybatch.cluster.shape import Node, Shape, choose_shape
-from raybatch.job.schema import Resources
+from raybatch.config.schema import Resources
 
 HEAD, LAPTOP, FOUR_GPUS = Node(0, 0), Node(2, 0), Node(32, 4)
 

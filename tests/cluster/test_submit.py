@@ -15,9 +15,9 @@ from ray.job_submission import JobSubmissionClient
 from raybatch.cluster import bundle as bundling
 from raybatch.cluster.bundle import bundle
 from raybatch.cluster.submit import Submission, submit
+from raybatch.config import load_job
 from raybatch.corpus import find_files
 from raybatch.errors import JobError, RunError
-from raybatch.job import load_job
 from tests.servers import closed_port, two_nodes
 from tests.tiny import save_tiny
 

@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 from torch import distributed, multiprocessing
 
-from raybatch.models.checkpoint import read_model
-from raybatch.models.engine import Engine, Spread
+from raybatch.decoding.loading import load_model
+from raybatch.engine.engine import Engine, Spread
 from raybatch.passes import Pass
 
 
@@ -61,7 +61,7 @@ def main(folder, size):
     """Forks the ranks, so that torch and transformers are imported once for all of them."""
     jobs = pickle.loads((folder / "jobs.pickle").read_bytes())
     for weights in {spec.model for spec, _, _ in jobs.values()}:
-        read_model(weights, torch.float32)  # which imports its architecture
+        load_model(weights, torch.float32)  # which imports its architecture
     multiprocessing.start_processes(one_rank, (folder, size, jobs), size, start_method="fork")
 
 

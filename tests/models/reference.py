@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from raybatch.models.engine import Engine
+from raybatch.engine.engine import Engine
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
 

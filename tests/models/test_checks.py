@@ -3,8 +3,8 @@ import json
 import pytest
 from safetensors.torch import load_file, save_file
 
-from raybatch.models.checks import check
-from raybatch.models.engine import Engine
+from raybatch.engine.checks import check
+from raybatch.engine.engine import Engine
 from raybatch.passes import Pass
 from tests.models.reference import PASSES, spec_of
 from tests.models.refusals import edit, refused

@@ -14,10 +14,10 @@ from transformers import (
     AutoTokenizer,
 )
 
+from raybatch.engine import companions
+from raybatch.engine.companions import language
+from raybatch.engine.companions.classifier import Classifier
 from raybatch.errors import JobError
-from raybatch.models import companions
-from raybatch.models.companions import language
-from raybatch.models.companions.classifier import Classifier
 from raybatch.models.spec import CompanionSpec, Weights
 from raybatch.passes import Pass
 from tests.tiny import BOS, EOS, WINDOW

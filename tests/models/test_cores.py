@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from raybatch.models import cores
-from raybatch.models.engine import Engine
+from raybatch.engine import cores
+from raybatch.engine.engine import Engine
 from raybatch.models.prompt import Prompt
 from raybatch.passes import Pass
 from tests.models.reference import PASSES, SHORT, TEXTS, assert_same, run, spec_of
@@ -50,7 +50,7 @@ def test_rows_that_fail_in_a_part_keep_their_places(checkpoint, parts, broken):
     spec = spec_of(checkpoint())
     engine = Engine(spec, cores=2)
     engine.load({Pass.ENCODER})
-    tokens = engine._blueprint.prompt.tokenizer.encode("@", add_special_tokens=False)
+    tokens = engine._info.prompt.tokenizer.encode("@", add_special_tokens=False)
     engine._model.encoder.embed_tokens.weight[tokens[-1]] = torch.nan
     texts = [f"{text} @" if row in broken else text for row, text in enumerate(TEXTS)]
     outcome = engine.run(texts, {Pass.ENCODER})

@@ -3,8 +3,9 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from raybatch.models import batch, engine, search
-from raybatch.models.engine import Engine
+from raybatch.decoding import search
+from raybatch.engine import batch, engine
+from raybatch.engine.engine import Engine
 from raybatch.passes import Pass
 from tests.models.reference import BEAMS, PASSES, TEXTS, assert_same, run, spec_of
 

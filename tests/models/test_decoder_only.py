@@ -2,9 +2,9 @@ from unittest import mock
 
 import pytest
 
-from raybatch.models import batching, causal_attention
-from raybatch.models.checks import Blueprint, check
-from raybatch.models.engine import Engine
+from raybatch.decoding import batching, causal_attention
+from raybatch.engine.checks import ModelInfo, check
+from raybatch.engine.engine import Engine
 from raybatch.passes import Pass
 from tests.models import reference
 from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
@@ -85,7 +85,7 @@ def test_prompt_and_output_must_fit_the_positions_together(checkpoint):
 def test_the_default_window(tmp_path, positions, window):
     folder = save_tiny(tmp_path, "llama", max_position_embeddings=positions)
     edit(tmp_path / "tokenizer_config.json", model_max_length=positions)
-    (row,) = Blueprint(spec_of(folder)).prompt.fill(["0" * 5000])
+    (row,) = ModelInfo(spec_of(folder)).prompt.fill(["0" * 5000])
     assert len(row.ids) == window
 
 

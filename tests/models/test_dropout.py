@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from raybatch.models.attention import additive_mask
-from raybatch.models.causal_attention import Places
-from raybatch.models.checkpoint import read_model
+from raybatch.decoding.attention import additive_mask
+from raybatch.decoding.causal_attention import Places
+from raybatch.decoding.loading import load_model
 from raybatch.models.dropout import DropoutMasks, row_keys
 from raybatch.models.spec import Weights
 from raybatch.passes import Pass
@@ -95,7 +95,7 @@ def test_a_dropout_member_is_one_model_with_its_own_cache(checkpoint, family, ra
     }
     beam = run(spec_of(folder, generation, dropout_members=2), Pass.ENSEMBLE)
     start = EOS if family == "bart" else 0
-    model = read_model(Weights(folder), torch.float32).requires_grad_(False)
+    model = load_model(Weights(folder), torch.float32).requires_grad_(False)
     for row in (0, 1):
         ids = reference.ids_of(folder, TEXTS[row])
         tokens = [start, *map(TOKENS.index, beam.output[row])]

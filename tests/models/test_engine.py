@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from raybatch.models import batching
+from raybatch.decoding import batching
+from raybatch.decoding.network import Network
+from raybatch.decoding.seq2seq import Decoding
+from raybatch.engine.engine import Engine
 from raybatch.models import checkpoint as files
 from raybatch.models.device import native_precision
-from raybatch.models.engine import Engine
 from raybatch.models.linear import PackedLinear
-from raybatch.models.network import Network
-from raybatch.models.seq2seq import Decoding
 from raybatch.passes import RESULT_TYPES, Pass
 from tests.models.reference import PASSES, SHORT, TEXTS, assert_same, run, spec_of
 from tests.tiny import TOKENS
@@ -143,7 +143,7 @@ def test_a_row_with_non_finite_values_fails_alone(copy_of, tmp_path):
 def test_a_token_beyond_the_models_vocabulary_fails_its_row(checkpoint):
     engine = Engine(spec_of(checkpoint()))
     engine.load(SINGLE)
-    engine._blueprint.prompt.tokenizer.add_tokens(["novel"])
+    engine._info.prompt.tokenizer.add_tokens(["novel"])
     assert list(engine.run(["old", "novel"], SINGLE).errors) == [1]
 
 

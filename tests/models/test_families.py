@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import transformers
 
-from raybatch.models.checks import allowed_passes, check
-from raybatch.models.engine import Engine
+from raybatch.engine.checks import allowed_passes, check
+from raybatch.engine.engine import Engine
 from raybatch.models.families import DECODER_ONLY, ENCODERS, SEQ2SEQ, positions
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass

@@ -12,13 +12,13 @@ from raybatch.passes import Pass
 from tests.models.reference import BEAMS, SHORT, TEXTS, assert_same, run, spec_of
 
 SIZE = 3
-STEP = "raybatch.models.seq2seq.Decoding.step"
+STEP = "raybatch.decoding.seq2seq.Decoding.step"
 FAULTS = {
-    "in the encoder": {0: ("raybatch.models.network.Network.encode", 1)},
+    "in the encoder": {0: ("raybatch.decoding.network.Network.encode", 1)},
     "in the decoder": {1: (STEP, 3)},
     "on two ranks": {1: (STEP, 3), 2: (STEP, 3)},
-    "between exchanges": {2: ("raybatch.models.reduction.Reducer.of_members", 2)},
-    "after the last exchange": {1: ("raybatch.models.batch._outputs", 1)},
+    "between exchanges": {2: ("raybatch.decoding.reduction.Reducer.of_members", 2)},
+    "after the last exchange": {1: ("raybatch.engine.batch._outputs", 1)},
 }
 UNDISTURBED = ("uneven members", "decoder-only", "fewer beams than ranks", "bfloat16")
 

@@ -10,7 +10,7 @@ import transformers
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M_CODES
 from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART_CODES
 
-from raybatch.models.checks import Blueprint, check
+from raybatch.engine.checks import ModelInfo, check
 from raybatch.passes import Pass
 from tests.models import reference
 from tests.models.reference import BEAMS, TEXTS, run, spec_of
@@ -83,7 +83,7 @@ def test_the_languages_are_those_asked_for(translator, name, source, target, tok
     beam = run(spec, Pass.DECODER, ["x"])
     reference.assert_beam(beam, folder, generation, [ids])  # which counts no forced token
     assert target not in beam.output[0]
-    prompt = Blueprint(spec).prompt
+    prompt = ModelInfo(spec).prompt
     assert prompt.fill(["x"])[0].ids == ids
     # A row that is cut and permuted, and spells another code, keeps its own.
     (row,) = prompt.fill([">>fra<< de_DE __de__ deu_Latn " * 50], permute_seed=0)

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raybatch.models import batch, batching, reduction, roster, search
-from raybatch.models.engine import Engine
+from raybatch.decoding import active_rows, batching, reduction, search
+from raybatch.engine import batch
+from raybatch.engine.engine import Engine
 from raybatch.passes import Pass
 from tests.models.reference import BEAMS, SHORT, TEXTS, assert_beam, assert_same, run, spec_of
 
@@ -14,7 +15,7 @@ from tests.models.reference import BEAMS, SHORT, TEXTS, assert_beam, assert_same
 @pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
 @pytest.mark.parametrize("changes", [{}, {"early_stopping": True}, {"num_beams": 1}])
 def test_acting_a_step_late_gives_generates_results(checkpoint, monkeypatch, family, changes):
-    monkeypatch.setattr(roster, "QUEUED", {"cpu"})
+    monkeypatch.setattr(active_rows, "QUEUED", {"cpu"})
     folder, generation = checkpoint(family), BEAMS | changes
     assert_beam(run(spec_of(folder, generation), Pass.DECODER), folder, generation)
 
@@ -22,7 +23,7 @@ def test_acting_a_step_late_gives_generates_results(checkpoint, monkeypatch, fam
 def test_acting_a_step_late_changes_no_ensembles_results(checkpoint, monkeypatch):
     spec = spec_of(checkpoint(), dropout_members=2)
     expected = run(spec, Pass.ENSEMBLE)
-    monkeypatch.setattr(roster, "QUEUED", {"cpu"})
+    monkeypatch.setattr(active_rows, "QUEUED", {"cpu"})
     assert_same(run(spec, Pass.ENSEMBLE), expected)
 
 
@@ -31,8 +32,8 @@ def test_acting_a_step_late_changes_no_ensembles_results(checkpoint, monkeypatch
 def test_an_input_leaves_at_its_last_step_or_if_queued_one_later(last_steps, queued):
     present, left = torch.arange(len(last_steps)), {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(roster, "QUEUED", {"cpu"} if queued else set())
-        places = roster.Roster(len(present), present.device)
+        patch.setattr(active_rows, "QUEUED", {"cpu"} if queued else set())
+        places = active_rows.ActiveRows(len(present), present.device)
         for step in range(max(last_steps) + 1 + queued):
             left |= dict.fromkeys(present.tolist(), step)
             if (kept := places.update(torch.tensor(last_steps)[present] > step)) is not None:
@@ -50,12 +51,12 @@ class Searched(Exception):
 
 @pytest.mark.parametrize("family", ["t5", "bart", "gpt2", "llama"])
 @pytest.mark.parametrize("one_pass", [Pass.DECODER, Pass.ENSEMBLE])
-def test_only_the_roster_reads_the_device(checkpoint, monkeypatch, family, one_pass):
+def test_only_the_active_rows_read_the_device(checkpoint, monkeypatch, family, one_pass):
     """A tensor on torch's meta device has no values, so any look at one raises."""
 
     def second_input_leaves(self, going_on):
         if len(going_on) == 3:
-            return roster.Kept(*map(self._send, ([0, 2], [1], [2])))
+            return active_rows.Kept(*map(self._send, ([0, 2], [1], [2])))
         return None
 
     def search_and_stop(*arguments):
@@ -64,7 +65,7 @@ def test_only_the_roster_reads_the_device(checkpoint, monkeypatch, family, one_p
     for table in (batching.ENCODER_TOKENS, batching._SEQUENCES, reduction._CHUNK_VALUES):
         monkeypatch.setitem(table, "meta", table["cuda"])
     monkeypatch.setattr(torch, "get_device_module", lambda device: torch.cpu)
-    monkeypatch.setattr(roster.Roster, "update", second_input_leaves)
+    monkeypatch.setattr(active_rows.ActiveRows, "update", second_input_leaves)
     monkeypatch.setattr(batch, "beam_search", search_and_stop)
     # Not those penalties that check their token ids on the device, once, before the loop.
     bans = {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2, "forced_eos_token_id": None}

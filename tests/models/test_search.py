@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
-from raybatch.models.engine import Engine
-from raybatch.models.reduction import top_k
+from raybatch.decoding.reduction import top_k
+from raybatch.engine.engine import Engine
 from raybatch.passes import Pass
 from tests.models import reference
 from tests.models.reference import BEAMS, FEW, TEXTS, assert_same, run, spec_of

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationMixin, GPT2Config
 
 from raybatch import JobError
-from raybatch.models.replies import LocalModel
 from raybatch.models.spec import Weights
+from raybatch.oov.local_model import LocalModel
 from tests.oov.mock import oov
 from tests.tiny import EOS, TOKENS, WINDOW, tiny_tokenizer
 

@@ -20,8 +20,8 @@ from transformers import (
 )
 
 import raybatch
+from raybatch.engine import companions
 from raybatch.errors import JobError
-from raybatch.models import companions
 from raybatch.models.spec import CompanionSpec, Weights
 from raybatch.passes import Pass
 from raybatch.scores.meta import PARTS

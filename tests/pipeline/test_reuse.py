@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raybatch
-from raybatch.job import load_job
+from raybatch.config import load_job
 from raybatch.pipeline.preview import preview
 from raybatch.store.tables import read_table
 from tests.jobs import (

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import raybatch
-from raybatch.models import companions
+from raybatch.engine import companions
 from tests.jobs import assert_same, scores
 from tests.tiny_companions import save_classifier, save_classifier_run
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 import raybatch
-from raybatch.models.engine import Engine
+from raybatch.engine.engine import Engine
 from raybatch.oov import Vocabulary
 from raybatch.passes import Pass
 from tests.jobs import scores, write

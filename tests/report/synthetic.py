@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raybatch.job import Job
+from raybatch.config import Job
 from raybatch.pipeline.reporting import publish_report
 from raybatch.report import drift, examples, quality
-from raybatch.report.basis import Basis
+from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
 from raybatch.scores import SCORES, column_names, conformal
 from raybatch.store.examples import write_examples
@@ -47,13 +47,13 @@ class Folder:
             {"model": "made/up", "fit": "none", "scores": names, "datasets": given} | settings
         )
         calibration = {name: np.sort(self.random.normal(size=calibration_rows)) for name in names}
-        self.basis = Basis(names, {}, calibration, names[0], 0.01, 0)
+        self.context = ReportContext(names, {}, calibration, names[0], 0.01, 0)
         models = {self.job.model.name: {"revision": "0" * 40, "fingerprint": "0"}}
         self.output.record(job=self.job.settings(), models=models, versions={"raybatch": "0"})
         self.scored = {name: self._write(name, made) for name, made in datasets.items()}
 
     def findings(self):
-        return gather_findings(self.job, self.basis, self.scored, self.output, map)
+        return gather_findings(self.job, self.context, self.scored, self.output, map)
 
     def publish(self, day=1, **more):
         head = {"format": 1, "run": f"day{day:02}", "ended": f"2026-01-{day:02}T02:00:00+00:00"}
@@ -72,7 +72,7 @@ class Folder:
             parts.append(self.output.path("scores", name, part_name(0, number, "made-up")))
             if count := self.job.report.examples:
                 rows = pa.table({"key": ids, "id": ids, "text": texts})
-                unusual = examples.of_shard(rows, table, self.basis.flag_score, count)
+                unusual = examples.of_shard(rows, table, self.context.flag_score, count)
                 write_examples(self.output, parts[-1], unusual)
             write_part(parts[-1], table)
             is_new = ids >= (made.failed if made.new is None else made.rows - made.new)
@@ -82,17 +82,17 @@ class Folder:
 
     def _scores(self, made, ids):
         failed, columns = ids < made.failed, {}
-        for place, name in enumerate(self.basis.scores):
+        for place, name in enumerate(self.context.scores):
             values = self.random.normal(made.shift / (1 + place % 7), size=len(ids))
             values += 8 * (ids >= made.rows - made.strange)
             for column, sign in zip(column_names(name), (1, -1), strict=False):
                 columns[column] = pa.array(sign * values, mask=failed)
-        first = columns[self.basis.flag_score].to_numpy(zero_copy_only=False)
-        p_value = conformal.p_values(self.basis.calibration[self.basis.flag_score], first)
-        unflaggable = failed | (self.basis.threshold is None)
+        first = columns[self.context.flag_score].to_numpy(zero_copy_only=False)
+        p_value = conformal.p_values(self.context.calibration[self.context.flag_score], first)
+        unflaggable = failed | (self.context.threshold is None)
         columns |= {
             "p_value": pa.array(p_value, mask=unflaggable),
-            "flagged": pa.array(p_value <= self.basis.flag_rate, mask=unflaggable),
+            "flagged": pa.array(p_value <= self.context.flag_rate, mask=unflaggable),
             "truncated": pa.array(ids % 100 == 99, mask=failed),
             "error": pa.array(["the text is blank"] * len(ids), pa.string(), mask=~failed),
         }

@@ -14,7 +14,7 @@ import raybatch
 from raybatch import files
 from raybatch.oov import Vocabulary
 from raybatch.report import examples
-from raybatch.report.basis import Basis
+from raybatch.report.context import ReportContext
 from raybatch.report.terminal import print_report
 from tests.jobs import contents, numbers, scores, sentences, write
 from tests.tiny_companions import save_classifier
@@ -126,9 +126,9 @@ def test_deleted_examples_are_a_note_and_no_failure(job):
 def test_the_signal_is_the_part_that_stands_highest_and_then_furthest():
     usual = np.linspace(0, 1, 101)
     calibration = {"meta": usual, "ppl": 1000 * usual, "meta_bald": usual}
-    basis = Basis(["meta"], {"meta": ["ppl", "meta_bald"]}, calibration, "meta", 0.1, 0)
+    context = ReportContext(["meta"], {"meta": ["ppl", "meta_bald"]}, calibration, "meta", 0.1, 0)
     table = pa.table({"meta": [9.0] * 3, "ppl": [900, 1100, np.inf], "meta_bald": [0.5, 7, 7]})
-    found = examples.explain(table, basis)
+    found = examples.explain(table, context)
     assert [example["signal"] for example in found] == ["ppl", "meta_bald", "ppl"]
     assert json.loads(json.dumps(found, allow_nan=False))[2]["scores"]["ppl"] is None
 

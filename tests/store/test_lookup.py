@@ -39,12 +39,14 @@ def test_the_join_finds_what_a_set_would_however_it_is_split(shards, segments, s
 
         join = lookup.Lookup(requests, folders, f"{root}/scratch", map)
 
-        for (texts, passes), complete, parcels in zip(
+        for (texts, passes), complete, partitions in zip(
             shards, join.complete, join.deliver(), strict=True
         ):
             assert complete == sum(all(text in stored[name] for name in passes) for text in texts)
             for name in passes:
-                found = gather([parcels[name]])["value"].to_pylist() if name in parcels else []
+                found = (
+                    gather([partitions[name]])["value"].to_pylist() if name in partitions else []
+                )
                 assert sorted(found) == sorted(stored[name] & set(texts))
 
         join.prune()

@@ -1,0 +1,332 @@
+"""Every key of a job file, with its type, its default and the rules between keys."""
+
+import contextlib
+import difflib
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from raybatch.scores import SCORES
+
+Key = tuple[str, ...]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0)
+    return ValueError(f"unknown {kind} '{name}'; the nearest known one is '{nearest[0]}'")
+
+
+def _known_score(name: str) -> str:
+    if name != "all" and name not in SCORES:
+        raise unknown("score", name, SCORES)
+    return name
+
+
+def _folder_name(name: str) -> str:
+    if not name or name.startswith(".") or set(name) & set("/\\\0") or len(name.encode()) > 255:
+        raise ValueError(
+            "a dataset's name becomes a folder's: give it 1 to 255 bytes, "
+            "with no path separator and no leading dot"
+        )
+    return name
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    shorthand: ClassVar[str | None] = None  # the key that a bare value stands for
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if cls.shorthand and isinstance(given, str | list):
+            return {cls.shorthand: given}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise unknown("key", str(key), cls.model_fields)
+        return given
+
+
+class Model(Section):
+    shorthand = "name"
+
+    name: Text | None = None  # a job's detector may supply it
+    revision: Text | None = None
+    prompt: str = "{text}"
+    chat: bool = False
+    source_language: Text | None = None
+    target_language: Text | None = None
+    max_input_tokens: PositiveInt | None = None
+    vocabulary: Text | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _is_quoted(cls, prompt: Any) -> Any:
+        if isinstance(prompt, dict):
+            raise ValueError("put it in quotes, as YAML reads braces as a mapping")
+        return prompt
+
+    @field_validator("prompt")
+    @classmethod
+    def _has_a_place_for_the_text(cls, prompt: str) -> str:
+        if "{text}" not in prompt:
+            raise ValueError("write {text} where each row's text goes")
+        return prompt
+
+
+class Companion(Section):
+    shorthand = "name"
+
+    name: Text
+    revision: Text | None = None
+    max_input_tokens: PositiveInt | None = None
+
+
+class Ensemble(Section):
+    members: list[Text] = []
+    dropout: int = 0
+
+    @model_validator(mode="after")
+    def _has_several_members(self) -> Self:
+        if self.members and self.dropout:
+            raise ValueError("give either `members` or `dropout`, not both")
+        if self.size < 2:
+            raise ValueError(f"an ensemble needs at least two members, and has {self.size}")
+        return self
+
+    @property
+    def size(self) -> int:
+        return len(self.members) or self.dropout
+
+
+class Generation(BaseModel):
+    """Further keys go by transformers' names, over the model's own. The engine checks them."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    beams: PositiveInt = 4
+    max_new_tokens: PositiveInt | None = 64
+
+    @model_validator(mode="before")
+    @classmethod
+    def _type_the_values(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if "num_beams" in given or "beam" in given:
+            raise ValueError("the number of beams is set with `beams`")
+        replaced = {"max_new_tokens": None} if given.get("max_length") else {}
+        return replaced | {key: _typed(value) for key, value in given.items()}
+
+    def for_transformers(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"beams"}) | {"num_beams": self.beams}
+
+
+def _typed(value: Any) -> Any:
+    """A job file's scalars arrive as text, and no field here says what they should become."""
+    if isinstance(value, list):
+        return [_typed(inner) for inner in value]
+    if not isinstance(value, str):
+        return value
+    for kind in (int, float, bool):
+        with contextlib.suppress(ValidationError):
+            if kind is not int or "." not in value:
+                return TypeAdapter(kind).validate_python(value)
+    return value  # a word, such as `never`
+
+
+class Pooling(Section):
+    tokens: Literal["mean", "max"] = "mean"
+    layers: Literal["last", "all"] = "last"
+
+
+class Rde(Section):
+    components: PositiveInt = 100
+
+
+class Bleuvar(Section):
+    samples: Annotated[int, Field(ge=2)] = 10
+
+
+class Flag(Section):
+    score: Annotated[str, AfterValidator(_known_score)] | None = None
+    rate: Annotated[float, Field(gt=0, lt=1)] = 0.01
+
+
+class Alert(Section):
+    flagged_share: Share | None = None
+    failed_share: Share | None = None
+
+
+class Report(Section):
+    examples: Annotated[int, Field(ge=0, le=100)] = 10
+
+
+class Resources(Section):
+    actors: PositiveInt | Literal["auto"] = "auto"
+    members_per_actor: PositiveInt | Literal["auto"] = "auto"
+    cpus_per_actor: PositiveInt | None = None
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    wait: bool = False
+    timeout_s: PositiveFloat = 180
+    verify: bool = False
+
+
+class Corpus(Section):
+    shorthand = "path"
+
+    path: Texts = []
+    rows: PositiveInt | None = None
+    sample: PositiveInt | None = None
+    text: Text = "text"
+    text_pair: Text | None = None
+    id: Text | None = None
+    label: Text | None = None
+    reference: Text | None = None
+    keep: Texts = []
+    delimiter: Text | None = None
+    quotes: bool | None = None
+    encoding: Text = "utf-8"
+    skip_rows: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _names_its_rows(self) -> Self:
+        if not self.path and getattr(self, "permute", None) is None:
+            raise ValueError("give a `path`")
+        if self.rows and self.sample:
+            raise ValueError("give either `rows` or `sample`, not both")
+        return self
+
+
+class Dataset(Corpus):
+    domain: Literal["in", "out"] | None = None
+    permute: str | None = None
+    top_up: Texts = []
+
+    @property
+    def known_domain(self) -> str | None:
+        return self.domain or (None if self.permute is None else "out")
+
+    @model_validator(mode="after")
+    def _permutes_or_reads(self) -> Self:
+        others = sorted(self.model_fields_set - {"permute", "domain"})
+        if self.permute is not None and others:
+            raise ValueError(f"`permute` takes another dataset's rows, so remove `{others[0]}`")
+        return self
+
+
+class ScoringConfig(Section):
+    """The keys that decide how a text is scored. A detector keeps them."""
+
+    model: Model | None = None
+    ensemble: Ensemble | None = None
+    classifier: Companion | None = None
+    language_model: Companion | None = None
+    sentence_encoder: Companion | None = None
+    trust_remote_code: bool = False
+    generation: Generation = Generation()
+    pooling: Pooling = Pooling()
+    rde: Rde = Rde()
+    bleuvar: Bleuvar = Bleuvar()
+    scores: Annotated[Texts, Field(min_length=1)] = ["ood"]
+    flag: Flag | None = None
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    @field_validator("scores")
+    @classmethod
+    def _known_scores(cls, names: list[str]) -> list[str]:
+        return [_known_score(name) for name in dict.fromkeys(names)]
+
+    def settings(self) -> dict[str, Any]:
+        """As a job file would give them, with the defaults written out."""
+        return self.model_dump(mode="json")
+
+
+class Job(ScoringConfig):
+    detector: Text | None = None
+    data: Text | None = None
+    fit: Corpus | None = None
+    calibration: Corpus | None = None
+    datasets: dict[Annotated[str, AfterValidator(_folder_name)], Dataset] = {}
+    alert: Alert | None = None
+    report: Report = Report()
+    metric: Literal["bleu", "rouge2", "exact_match"] = "bleu"
+    repeats: Annotated[int, Field(ge=1, le=100)] = 1
+    embeddings: bool = False
+    shard_rows: Annotated[int, Field(ge=1, le=1_000_000)] = 1024
+    resources: Resources = Resources()
+    output: Text | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        others = not self.model and any(getattr(self, key) for key in COMPANIONS)
+        if not ((self.model and self.model.name) or others or self.detector):
+            raise ValueError(
+                "give `model.name`, a `classifier`, or a `detector` that an earlier run saved"
+            )
+        if self.detector and self.repeats > 1:
+            raise ValueError("a `detector` has its own seed, so remove `repeats`")
+        if self.detector and (self.fit or self.calibration):
+            raise ValueError("a `detector` is fitted already, so remove `fit` and `calibration`")
+        if not (self.datasets or self.fit or self.calibration):
+            raise ValueError("give the corpora to score under `datasets`")
+        readable = [name for name, dataset in self.datasets.items() if dataset.permute is None]
+        for name, dataset in self.datasets.items():
+            if dataset.top_up and not self.topped_up_to:
+                raise ValueError(
+                    f"datasets.{name}.top_up: no dataset has `domain: in` to give the size"
+                )
+            if dataset.permute not in (None, *readable):
+                raise ValueError(
+                    f"datasets.{name}.permute: '{dataset.permute}' is not one of the datasets "
+                    f"that have a path ({', '.join(readable)})"
+                )
+        return self
+
+    @property
+    def topped_up_to(self) -> list[str]:
+        """The datasets whose largest gives the size that `top_up` fills to."""
+        return [n for n, d in self.datasets.items() if d.domain == "in" and d.path and not d.top_up]
+
+    def settings(self) -> dict[str, Any]:
+        datasets = {n: d.model_dump(exclude_unset=True) for n, d in self.datasets.items()}
+        return super().settings() | {"datasets": datasets}
+
+    def map_paths(self, change: Callable[[Key, str], str]) -> "Job":
+        """The same job with `change(key, path)` in place of each path and model name."""
+
+        def visit(key: Key, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: visit((*key, name), inner) for name, inner in value.items()}
+            if isinstance(value, list):
+                return [visit(key, inner) for inner in value]
+            is_path = key in _PATH_KEYS or names_a_corpus(key)
+            return change(key, value) if is_path and value is not None else value
+
+        return Job.model_validate(visit((), self.model_dump(exclude_unset=True)))
+
+
+COMPANIONS = ("classifier", "language_model", "sentence_encoder")
+MODEL_KEYS = {("ensemble", "members"), *((key, "name") for key in ("model", *COMPANIONS))}
+_PATH_KEYS = MODEL_KEYS | {("model", "vocabulary"), ("detector",), ("data",), ("output",)}
+
+
+def names_a_corpus(key: Key) -> bool:
+    return len(key) > 1 and key[-1] in ("path", "top_up")

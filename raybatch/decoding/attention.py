@@ -1,0 +1,114 @@
+"""Attention and a cache for beam search, plugged into transformers' own modules.
+
+The decoder is fed one token for each beam, as `generate` does, but keys and values are held once
+for each input, and an input's beams attend to them together as if they were query positions:
+
+- The encoder's keys are the same for every beam.
+- The decoder's own keys stay in the slot of the beam that wrote them. When beams are reordered
+  nothing is copied: a mask shows each beam the slots of its ancestors.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
+
+from raybatch.decoding.active_rows import Kept
+from raybatch.models.dropout import DropoutMasks
+
+IMPLEMENTATION = "raybatch"
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,  # [inputs * beams, heads, positions, head width]
+    key: Tensor,  # [inputs, heads, key positions, slots * head width]
+    value: Tensor,  # as `key`
+    mask: Tensor,  # [inputs, 1, beams or 1, key positions * slots], added to the scores
+    *,
+    scaling: float,
+    position_bias: Tensor | None = None,  # [1, heads, positions, key positions]
+    dropout_masks: DropoutMasks | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    sequences, heads, positions, width = query.shape
+    inputs, _heads, key_positions, _width = key.shape
+    slots = key.shape[-1] // width
+    query = query.transpose(1, 2).reshape(inputs, -1, heads, width).transpose(1, 2)
+    key, value = key.view(inputs, heads, -1, width), value.view(inputs, heads, -1, width)
+    if position_bias is not None:
+        mask = mask + position_bias.repeat_interleave(slots, dim=-1)
+
+    # The CPU's fused kernel is slow for a few queries, and no fused kernel takes our dropout masks.
+    if dropout_masks is None and (positions > 1 or not query.is_cpu):
+        output = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
+    else:
+        weights = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
+        if dropout_masks is not None and isinstance(rate := module.dropout, float) and rate > 0:
+            kept = dropout_masks.for_attention(rate, heads, positions, key_positions)
+            weights = weights * kept.repeat_interleave(slots, dim=-1).to(weights.dtype)
+        output = weights @ value
+    return output.transpose(1, 2).reshape(sequences, positions, heads, width), None
+
+
+AttentionInterface.register(IMPLEMENTATION, attend)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)
+
+
+def ancestry_mask(slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """The self-attention mask for beams that were in `slots` [inputs, beams, steps] so far."""
+    own = slots[..., None] == torch.arange(slots.shape[1], device=slots.device)
+    return additive_mask(own.flatten(2)[:, None], dtype)
+
+
+class _SlotLayer(DynamicLayer):
+    """One layer's self-attention keys and values, in a buffer that is allocated once."""
+
+    keys: Tensor  # [inputs, heads, steps so far, beams * head width], a view of the buffer
+    values: Tensor
+
+    def __init__(self, beams: int, steps: int) -> None:
+        super().__init__()
+        self._beams, self._steps, self._filled = beams, steps, 0
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        sequences, heads, _one, width = key_states.shape
+        inputs = sequences // self._beams
+        if self._filled == 0:
+            self._buffer = key_states.new_empty(2, inputs, heads, self._steps, self._beams, width)
+        buffer = self._buffer[:, :inputs]
+        for part, states in zip(buffer, (key_states, value_states), strict=True):
+            part[:, :, self._filled] = states.reshape(inputs, -1, heads, width).transpose(1, 2)
+        self._filled += 1
+        self.keys, self.values = buffer[:, :, :, : self._filled].flatten(-2)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return self._filled
+
+
+class BeamCache(EncoderDecoderCache):
+    def __init__(self, layers: int, beams: int, steps: int) -> None:
+        super().__init__(
+            Cache(layers=[_SlotLayer(beams, steps) for _ in range(layers)]),
+            Cache(layers=[DynamicLayer() for _ in range(layers)]),
+        )
+
+    def keep(self, kept: Kept) -> None:
+        keep_inputs([*self.self_attention_cache.layers, *self.cross_attention_cache.layers], kept)
+
+
+def keep_inputs(layers: Iterable[Any], kept: Kept) -> None:
+    """Only the inputs that change place are copied."""
+    for layer in layers:
+        for part in (layer.keys, layer.values):
+            part[kept.gaps] = part[kept.movers]
+        layer.keys, layer.values = layer.keys[: len(kept)], layer.values[: len(kept)]

@@ -1,0 +1,95 @@
+"""Batches by a token budget, longest rows first, so that a lack of memory shows at once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from raybatch.decoding.lock_step import LockStep, PeerOutOfMemory
+
+Result = TypeVar("Result")
+
+ENCODER_TOKENS = {"cpu": 1024, "cuda": 32768}  # in one forward pass
+_TOKENS_A_THREAD = 256  # so that a layer's activations stay in the core's cache
+_SEQUENCES = {"cpu": 256, "cuda": 4096}  # more would not make the matrix products faster
+_CPU_CACHE_BYTES = 1536 << 20
+_GPU_CACHE_SHARE = 0.4  # of what the weights leave; logits and activations need the rest
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The most that a batch may hold."""
+
+    rows: int
+    tokens: int
+    output_tokens: int = 0  # what each row adds to its input's length
+
+    def rows_of(self, length: int) -> int:
+        return max(1, min(self.rows, self.tokens // (length + self.output_tokens)))
+
+
+def tokens_a_pass(device: torch.device) -> int:
+    """How many of a batch's tokens the encoder reads at a time."""
+    most = ENCODER_TOKENS[device.type]
+    return min(most, _TOKENS_A_THREAD * torch.get_num_threads()) if device.type == "cpu" else most
+
+
+def encoder_budget(device: torch.device, cores: int) -> Budget:
+    return Budget(cores * _SEQUENCES[device.type], cores * 4 * ENCODER_TOKENS[device.type])
+
+
+def decoder_budget(
+    device: torch.device, cores: int, beams: int, steps: int, bytes_a_token: Sequence[int]
+) -> Budget:
+    """`bytes_a_token` is the size of the cache of each model that decodes the batch."""
+    # Divided among both members and cores, the usual memory would leave each part too few rows.
+    memory = _CPU_CACHE_BYTES * min(2, cores, len(bytes_a_token))
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        memory = int(_GPU_CACHE_SHARE * (total - torch.cuda.memory_allocated(device)))
+    return Budget(
+        cores * _SEQUENCES[device.type] // beams, memory // sum(bytes_a_token), beams * steps
+    )
+
+
+def run_batches(
+    lengths: Mapping[int, int],
+    budget: Budget,
+    work: Callable[[list[int]], Result],
+    gang: LockStep | None = None,
+) -> Iterator[tuple[list[int], Result | None]]:
+    """Each batch of the rows in `lengths` with its result; None for a row too large even alone."""
+    waiting = sorted(lengths, key=lambda row: -lengths[row])
+    if gang:
+        budget = Budget(budget.rows, gang.least(budget.tokens), budget.output_tokens)
+    limit = budget
+    while waiting:
+        longest = lengths[waiting[0]]
+        batch = waiting[: limit.rows_of(longest)]
+        result = _attempt(work, batch, gang)
+        if result is None and len(batch) > 1:
+            tokens = len(batch) // 2 * (longest + budget.output_tokens)
+            limit = Budget(budget.rows, tokens, budget.output_tokens)
+            continue
+        if result is None:
+            limit = budget  # that row was to blame, not the size of the batches
+        del waiting[: len(batch)]
+        yield batch, result
+
+
+def _attempt(
+    work: Callable[[list[int]], Result], batch: list[int], gang: LockStep | None
+) -> Result | None:
+    """None if memory ran out, here or on any rank of the gang."""
+    try:
+        result = work(batch)
+        if gang:
+            gang.roll_call()  # a rank may have failed after the last exchange
+    except PeerOutOfMemory:
+        return None
+    except torch.OutOfMemoryError:
+        if gang:
+            gang.report_out_of_memory()
+        return None
+    return result

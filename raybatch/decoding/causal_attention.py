@@ -1,0 +1,124 @@
+"""Attention and a cache for decoder-only models, on the plan of `attention`.
+
+Each input has one row of keys: its prompt's, held once, and then one for each beam at each step.
+A mask shows a beam the prompt and its own ancestors.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+from transformers.cache_utils import Cache, DynamicLayer
+
+from raybatch.decoding.active_rows import Kept
+from raybatch.decoding.attention import additive_mask, keep_inputs
+from raybatch.models.dropout import DropoutMasks
+
+IMPLEMENTATION = "raybatch_causal"
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where each query and key stands in its own text, whatever its place in the batch."""
+
+    queries: Tensor  # [inputs or 1, queries or 1]
+    keys: Tensor  # [inputs or 1, keys]
+
+    def mask(self, window: int, dtype: torch.dtype) -> Tensor:
+        """Shows a query the last `window` positions, its own included."""
+        back = self.queries[:, None, :, None] - self.keys[:, None, None]
+        return additive_mask((back >= 0) & (back < window), dtype)
+
+
+def attend(
+    module: Any,
+    query: Tensor,  # [inputs, heads, prompt, head width] or [inputs * beams, heads, 1, head width]
+    key: Tensor,  # [inputs, key heads, keys, head width]
+    value: Tensor,  # as `key`
+    mask: Tensor | None,  # [inputs, 1, beams, keys]; None for prompts, whose padding comes last
+    *,
+    scaling: float,
+    places: Places,
+    sliding_window: int | None = None,
+    dropout_masks: DropoutMasks | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    sequences, heads, positions, width = query.shape
+    inputs, key_heads, keys, _width = key.shape
+    window = min(sliding_window or keys, keys)
+    rate = module.attn_dropout.p if hasattr(module, "attn_dropout") else module.attention_dropout
+    drops = dropout_masks if rate > 0 else None
+    if mask is None and window == keys and drops is None:
+        output = scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scaling, enable_gqa=heads != key_heads
+        )
+        return output.transpose(1, 2), None
+    if mask is None:
+        mask = places.mask(window, query.dtype)
+    elif window < keys:
+        mask = mask + places.mask(window, query.dtype)
+
+    # An input's beams, and the heads that share keys, attend together as if they were positions.
+    query = query.transpose(1, 2).reshape(inputs, -1, heads, width).transpose(1, 2)
+    query = query.reshape(inputs, key_heads, -1, width)
+    mask = mask.repeat(1, 1, heads // key_heads, 1)
+    if drops is None and (positions > 1 or not query.is_cpu):
+        output = scaled_dot_product_attention(query, key, value, mask, scale=scaling)
+    else:
+        weights = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
+        if drops is not None:
+            kept = drops.for_attention(rate, heads, positions, keys)
+            kept = kept.take_along_dim(places.keys[:, None, None], dim=-1)
+            weights.view(inputs, heads, -1, keys).mul_(kept)
+        output = weights @ value
+    output = output.reshape(inputs, heads, -1, width).transpose(1, 2)
+    return output.reshape(sequences, positions, heads, width), None
+
+
+AttentionInterface.register(IMPLEMENTATION, attend)
+
+
+class _Layer(DynamicLayer):
+    """One layer's keys and values, in a buffer that is allocated once."""
+
+    keys: Tensor  # [inputs, key heads, keys so far, head width], a view of the buffer
+    values: Tensor
+
+    def __init__(self, prompts: Sequence[tuple[slice, Any]], room: int) -> None:
+        """`prompts` are this layer's caches of groups of rows, longest first."""
+        super().__init__()
+        first = prompts[0][1].keys
+        _rows, heads, longest, width = first.shape
+        self._buffer = first.new_empty(2, prompts[-1][0].stop, heads, longest + room, width)
+        self.keys, self.values = self._buffer[:, :, :, :longest].zero_()
+        for rows, layer in prompts:
+            part = rows, slice(None), slice(layer.keys.shape[2])
+            self.keys[part], self.values[part] = layer.keys, layer.values
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        inputs, heads, filled, width = self.keys.shape
+        beams = len(key_states) // inputs
+        self.keys, self.values = self._buffer[:, :inputs, :, : filled + beams]
+        for part, states in ((self.keys, key_states), (self.values, value_states)):
+            part[:, :, filled:] = states.reshape(inputs, beams, heads, width).transpose(1, 2)
+        return self.keys, self.values
+
+
+class PromptCache(Cache):
+    def __init__(self, prompts: Sequence[tuple[slice, Cache]], room: int) -> None:
+        """A copy of the prompts' keys and values, with `room` for more."""
+        super().__init__(
+            layers=[
+                _Layer([(rows, cache.layers[index]) for rows, cache in prompts], room)
+                for index in range(len(prompts[0][1].layers))
+            ]
+        )
+
+    def keep(self, kept: Kept) -> None:
+        keep_inputs(self.layers, kept)

@@ -1,0 +1,95 @@
+"""Decoder-only models: one stack reads the prompt and then writes, one step at a time.
+
+The first step feeds the prompt's last token again, as a sequence-to-sequence decoder is fed its
+start token. So every step is alike, and the search need not know the kind of model.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, DynamicLayer
+
+from raybatch.decoding.active_rows import Kept
+from raybatch.decoding.attention import additive_mask, ancestry_mask
+from raybatch.decoding.causal_attention import Places, PromptCache
+from raybatch.decoding.network import Encoding, Network, cache_argument, features_of, forward
+from raybatch.decoding.search import Paths
+from raybatch.decoding.settings import Settings
+from raybatch.models.dropout import DropoutMasks
+
+
+class DecoderOnly(Network):
+    def start(
+        self, encoding: Encoding, settings: Settings, *, all_layers: bool = False
+    ) -> "Decoding":
+        return Decoding(self, encoding, settings, all_layers)
+
+    def run(self, ids: Tensor, masks: DropoutMasks | None, cache: Cache | None, **more: Any) -> Any:
+        cached = {self._cache_argument: cache, "use_cache": cache is not None}
+        return forward(self.stack, masks, input_ids=ids, **cached, **more)
+
+    def _take_parts(self, model: PreTrainedModel) -> None:
+        self.stack = model.base_model
+        self._cache_argument = cache_argument(self.stack)
+        if self.decodes:
+            self.head: Any = model.get_output_embeddings()
+        config = self.config
+        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        width = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
+        # Keys and values, and a prompt's are both in its encoding and in the search's cache.
+        self.cache_bytes_a_token = (
+            4 * config.num_hidden_layers * heads * width * self.dtype.itemsize
+        )
+
+    def _read(
+        self, ids: Tensor, is_token: Tensor, masks: DropoutMasks | None, all_layers: bool
+    ) -> tuple[Any, Cache | None]:
+        # Not the model's own cache, whose sliding layers would forget the start of a shorter row.
+        cache = Cache(layer_class_to_replicate=DynamicLayer) if self.decodes else None
+        positions = torch.arange(ids.shape[1], device=self.device)[None]
+        output = self.run(
+            ids,
+            masks,
+            cache,
+            attention_mask=is_token,
+            position_ids=positions,
+            places=Places(positions, positions),
+            output_hidden_states=all_layers,
+        )
+        return output, cache
+
+
+class Decoding:
+    def __init__(
+        self, network: DecoderOnly, encoding: Encoding, settings: Settings, all_layers: bool
+    ) -> None:
+        self._network, self._all_layers = network, all_layers
+        self._dropout_keys = encoding.dropout_keys
+        self._last = encoding.is_token.sum(1, keepdim=True) - 1  # [inputs, 1], a position
+        self._prompt = torch.arange(encoding.is_token.shape[1], device=network.device)
+        self._cache = PromptCache(encoding.caches, settings.num_beams * settings.max_new_tokens)
+
+    def step(self, beams: Paths, step: int) -> tuple[Tensor, Tensor]:
+        network, keys, here = self._network, self._dropout_keys, self._last + step
+        inputs, width, _steps = beams.slots.shape
+        prompt = additive_mask(self._prompt < self._last, network.dtype)[:, None, None]
+        own = ancestry_mask(beams.slots[..., : step + 1], network.dtype)
+        written = self._last + torch.arange(own.shape[-1], device=network.device) // width
+        output = network.run(
+            beams.prefixes(step)[:, -1:],
+            None if keys is None else DropoutMasks(keys, decoder=False, first_position=here.int()),
+            self._cache,
+            attention_mask=torch.cat([prompt.expand(-1, -1, width, -1), own], -1),
+            position_ids=here.repeat_interleave(width, dim=0),
+            places=Places(here, torch.cat([self._prompt.expand(inputs, -1), written], -1)),
+            output_hidden_states=self._all_layers,
+        )
+        return network.head(output.last_hidden_state[:, 0]), features_of(output)[:, 0]
+
+    def keep(self, kept: Kept) -> None:
+        self._cache.keep(kept)
+        self._last = self._last[kept.order]
+        if self._dropout_keys is not None:
+            self._dropout_keys = self._dropout_keys[kept.order]

@@ -1,0 +1,23 @@
+"""Loading a checkpoint with the attention and the network of its kind."""
+
+import torch
+from transformers import PreTrainedModel
+
+from raybatch.decoding import attention, causal_attention
+from raybatch.decoding.decoder_only import DecoderOnly
+from raybatch.decoding.network import Network
+from raybatch.decoding.seq2seq import Seq2Seq
+from raybatch.models import checkpoint, families
+from raybatch.models.families import Kind
+from raybatch.models.spec import Weights
+
+NETWORKS = {Kind.SEQ2SEQ: Seq2Seq, Kind.DECODER_ONLY: DecoderOnly, Kind.ENCODER_ONLY: Network}
+_ATTENTION = {
+    Kind.SEQ2SEQ: {"attn_implementation": attention.IMPLEMENTATION},
+    Kind.DECODER_ONLY: {"attn_implementation": causal_attention.IMPLEMENTATION},
+}
+
+
+def load_model(weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
+    family = families.identify(checkpoint.read_config(weights), weights)
+    return checkpoint.read_model(weights, dtype, family.loader, **_ATTENTION.get(family.kind, {}))

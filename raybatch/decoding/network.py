@@ -1,0 +1,136 @@
+"""A loaded model, and its encoder side over a batch of rows."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from raybatch.decoding.active_rows import Kept
+from raybatch.decoding.batching import tokens_a_pass
+from raybatch.decoding.search import Paths
+from raybatch.decoding.settings import Settings
+from raybatch.models import linear
+from raybatch.models.dropout import DropoutMasks
+
+
+@dataclass(frozen=True)
+class Encoding:
+    states: Tensor  # [inputs, positions, width], the last layer's
+    features: Tensor  # as `states`, what is pooled: they themselves, or the mean of all layers
+    is_token: Tensor  # [inputs, positions], false for the padding on the right
+    dropout_keys: Tensor | None  # [inputs], if dropout is on
+    caches: list[tuple[slice, Cache]]  # a decoder-only model's keys and values, by groups of rows
+
+
+class Decoding(Protocol):
+    """One network's decoder, part of the way through a batch."""
+
+    def step(self, beams: Paths, step: int) -> tuple[Tensor, Tensor]:
+        """The next token's logits and the features to pool, both [inputs * beams, ...]."""
+
+    def keep(self, kept: Kept) -> None: ...
+
+
+class Network(nn.Module):
+    """Any model's encoder side, called as transformers documents it. Subclasses also decode.
+
+    A `plain` model is one that we know nothing about. It may not mask all padding, so it gets
+    rows of one length at a time. It may read its layers' weights, so they are not packed.
+    """
+
+    cache_bytes_a_token: int  # while it decodes
+
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, *, decodes: bool, plain: bool
+    ) -> None:
+        super().__init__()
+        self.config, self.device, self.dtype = model.config, device, model.dtype
+        self.decodes, self._plain = decodes, plain
+        self._take_parts(model)
+        self.to(device).eval().requires_grad_(False)
+        if linear.can_pack(device, self.dtype) and not plain:
+            linear.pack_linear_layers(self)
+
+    def encode(
+        self,
+        rows: Sequence[list[int]],  # longest first
+        dropout_keys: Tensor | None = None,
+        *,
+        all_layers: bool = False,
+    ) -> Encoding:
+        """Runs a few rows at a time, so that little of the work is padding."""
+        longest, padding = len(rows[0]), max(0, getattr(self.config, "pad_token_id", 0) or 0)
+        ids = torch.tensor([row + [padding] * (longest - len(row)) for row in rows]).to(self.device)
+        lengths = torch.tensor([len(row) for row in rows])
+        is_token = (torch.arange(longest) < lengths[:, None]).to(self.device)
+        keys = None if dropout_keys is None else dropout_keys.to(self.device)
+        caches = []
+        for group in self._groups(lengths.tolist()):
+            part = group, slice(len(rows[group.start]))
+            masks = None if keys is None else DropoutMasks(keys[group], decoder=False)
+            output, cache = self._read(ids[part].contiguous(), is_token[part], masks, all_layers)
+            if group.start == 0:
+                width = output.last_hidden_state.shape[-1]
+                states = ids.new_zeros(*ids.shape, width, dtype=self.dtype)
+                features = torch.zeros_like(states) if all_layers else states
+            states[part] = output.last_hidden_state
+            if all_layers:
+                features[part] = features_of(output)
+            if cache is not None:
+                caches.append((group, cache))
+        return Encoding(states, features, is_token, keys, caches)
+
+    def start(
+        self, encoding: Encoding, settings: Settings, *, all_layers: bool = False
+    ) -> Decoding:
+        raise TypeError(f"{self.config.name_or_path} does not decode.")
+
+    def _take_parts(self, model: PreTrainedModel) -> None:
+        """Hold the modules that will run, and let the others go."""
+        self.config.use_cache = False
+        if self.config.is_encoder_decoder:
+            self.encoder = model.get_encoder()
+        else:  # a checkpoint's own code may offer it only with a head
+            self.encoder = model.base_model if model.get_output_embeddings() else model
+
+    def _read(
+        self, ids: Tensor, is_token: Tensor, masks: DropoutMasks | None, all_layers: bool
+    ) -> tuple[Any, Cache | None]:
+        """The model's output for a group of rows, and what a decoder will need of its cache."""
+        output = self.encoder(
+            input_ids=ids,
+            attention_mask=is_token.long(),
+            output_hidden_states=all_layers,
+            return_dict=True,
+        )
+        return output, None
+
+    def _groups(self, lengths: list[int]) -> Iterator[slice]:
+        start = 0
+        while start < len(lengths):
+            length = lengths[start]
+            group = lengths[start : start + max(1, tokens_a_pass(self.device) // length)]
+            size = group.count(length) if self._plain else len(group)
+            yield slice(start, start + size)
+            start += size
+
+
+def forward(stack: nn.Module, masks: DropoutMasks | None, **arguments: Any) -> Any:
+    """Call one of transformers' stacks that attends through a function of ours."""
+    with masks or contextlib.nullcontext():
+        return stack(**arguments, dropout_masks=masks, output_attentions=False, return_dict=True)
+
+
+def cache_argument(stack: nn.Module) -> str:
+    """transformers renamed this argument within the versions that we support."""
+    return "cache" if "cache" in inspect.signature(stack.forward).parameters else "past_key_values"
+
+
+def features_of(output: Any) -> Tensor:
+    layers = output.hidden_states
+    return torch.stack(layers).mean(0) if layers else output.last_hidden_state

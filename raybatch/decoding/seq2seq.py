@@ -1,0 +1,81 @@
+"""Sequence-to-sequence models: the decoder attends to the encoder's states, one step at a time."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from raybatch.decoding.active_rows import Kept
+from raybatch.decoding.attention import BeamCache, additive_mask, ancestry_mask
+from raybatch.decoding.network import Encoding, Network, cache_argument, features_of, forward
+from raybatch.decoding.search import Paths
+from raybatch.decoding.settings import Settings
+from raybatch.models.dropout import DropoutMasks
+
+
+class Seq2Seq(Network):
+    def start(
+        self, encoding: Encoding, settings: Settings, *, all_layers: bool = False
+    ) -> "Decoding":
+        return Decoding(self, encoding, settings, all_layers)
+
+    def logits(self, states: Tensor) -> Tensor:
+        if getattr(self.config, "scale_decoder_outputs", False):
+            states = states * self.config.d_model**-0.5
+        return self.head(states)
+
+    def _take_parts(self, model: PreTrainedModel) -> None:
+        self.encoder = model.get_encoder()
+        if not self.decodes:
+            return
+        self.decoder = model.get_decoder()
+        self.cache_argument = cache_argument(self.decoder)
+        self.head: Any = model.get_output_embeddings()
+        if hasattr(model, "final_logits_bias"):
+            self.head.bias = nn.Parameter(model.get_buffer("final_logits_bias")[0].to(self.dtype))
+        config = self.config
+        self.layers: int = getattr(config, "num_decoder_layers", None) or config.decoder_layers
+        width = config.num_heads * config.d_kv if hasattr(config, "d_kv") else config.d_model
+        self.cache_bytes_a_token = 2 * self.layers * width * self.dtype.itemsize
+
+    def _read(
+        self, ids: Tensor, is_token: Tensor, masks: DropoutMasks | None, all_layers: bool
+    ) -> tuple[Any, None]:
+        mask = additive_mask(is_token[:, None, None], self.dtype)
+        output = forward(
+            self.encoder, masks, input_ids=ids, attention_mask=mask, output_hidden_states=all_layers
+        )
+        return output, None
+
+
+class Decoding:
+    def __init__(
+        self, network: Seq2Seq, encoding: Encoding, settings: Settings, all_layers: bool
+    ) -> None:
+        self._network, self._all_layers = network, all_layers
+        self._encoder_states, self._dropout_keys = encoding.states, encoding.dropout_keys
+        self._encoder_mask = additive_mask(encoding.is_token[:, None, None], network.dtype)
+        self._cache = BeamCache(network.layers, settings.num_beams, settings.max_new_tokens)
+
+    def step(self, beams: Paths, step: int) -> tuple[Tensor, Tensor]:
+        network, keys = self._network, self._dropout_keys
+        output = forward(
+            network.decoder,
+            None if keys is None else DropoutMasks(keys, decoder=True, first_position=step),
+            input_ids=beams.tokens[..., step].reshape(-1, 1),
+            attention_mask=ancestry_mask(beams.slots[..., : step + 1], network.dtype),
+            encoder_hidden_states=self._encoder_states,
+            encoder_attention_mask=self._encoder_mask,
+            output_hidden_states=self._all_layers,
+            use_cache=True,
+            **{network.cache_argument: self._cache},
+        )
+        return network.logits(output.last_hidden_state[:, 0]), features_of(output)[:, 0]
+
+    def keep(self, kept: Kept) -> None:
+        self._cache.keep(kept)
+        self._encoder_mask = self._encoder_mask[kept.order]
+        # Only the shape of these states matters now: their keys and values are in the cache.
+        self._encoder_states = self._encoder_states[: len(kept)]
+        if self._dropout_keys is not None:
+            self._dropout_keys = self._dropout_keys[kept.order]

@@ -1,0 +1,1 @@
+"""The runners that take rows through a model with torch, a batch at a time."""

@@ -1,0 +1,34 @@
+"""A batch in parts, each on a core of its own.
+
+When torch divides each operation among the cores, all but one of them wait while Python finds the
+next operation, and a decoding step is hundreds of small ones. Threads that each take some of the
+rows seldom wait for one another, and unlike an actor for each core they share the weights.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from raybatch.engine.outcome import Outcome, side_by_side
+from raybatch.models.prompt import Row
+
+# Every part reads all the weights. With fewer vectors than this to multiply by them, that costs
+# more than the waiting did.
+FEWEST_VECTORS = 64
+
+
+class Cores:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        # A thread keeps its own setting, so the caller's operations are still divided.
+        self._threads = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
+
+    def run(self, work: Callable[[list[Row]], Outcome], rows: list[Row], vectors: int) -> Outcome:
+        """`vectors` is how many each row brings to a matrix product: its beams, or its tokens."""
+        if self.count == 1 or len(rows) // self.count * vectors < FEWEST_VECTORS:
+            return work(rows)
+        # Dealt in turn, so that the parts of a sorted batch take equally long.
+        parts = [list(range(core, len(rows), self.count)) for core in range(self.count)]
+        outcomes = self._threads.map(work, ([rows[place] for place in part] for part in parts))
+        return side_by_side(list(zip(parts, outcomes, strict=True)))

@@ -1,0 +1,42 @@
+"""What a report needs to know of the detector. None of it takes a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from raybatch.passes import FloatArray
+from raybatch.scores import conformal
+
+
+@dataclass(frozen=True)
+class ReportContext:
+    scores: Sequence[str]
+    parts: Mapping[str, Sequence[str]]  # the signals that each composite score is made of
+    calibration: Mapping[str, FloatArray]  # sorted, for each score and part
+    flag_score: str
+    flag_rate: float
+    seed: int
+
+    @property
+    def flag_parts(self) -> Sequence[str]:
+        return self.parts.get(self.flag_score, ())
+
+    @property
+    def calibration_rows(self) -> int:
+        return len(self.calibration_of(self.flag_score))
+
+    @property
+    def threshold(self) -> float | None:
+        """None if there are too few calibration rows to flag any row."""
+        calibration = conformal.with_ties(self.calibration_of(self.flag_score))
+        return conformal.threshold(calibration, self.flag_rate)
+
+    def calibration_of(self, column: str) -> FloatArray:
+        return self.calibration.get(column, np.empty(0))
+
+
+def percentiles(values: FloatArray, calibration: FloatArray) -> FloatArray:
+    """In 0..1. A tie counts as half, which makes their mean an AUROC against calibration rows."""
+    twice = np.searchsorted(calibration, values) + np.searchsorted(calibration, values, "right")
+    return twice / (2 * len(calibration))
