@@ -111,7 +111,7 @@ def test_a_rerun_with_nothing_to_do_starts_no_ray_and_says_so(trained, given_fil
     assert "leaving out 2 of the rows" in caplog.text
 
 
-@pytest.loss.parametrize(
+@pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"epochs": 3}, "epochs"),
@@ -152,7 +152,7 @@ def test_a_folder_that_training_did_not_write_is_left_alone(run, no_ray, tmp_pat
     assert os.listdir(tmp_path) == ["seed1"]  # noqa: PTH208
 
 
-@pytest.loss.parametrize(
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"kind": "poem"}, "--kind poem"),

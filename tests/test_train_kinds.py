@@ -114,7 +114,7 @@ def test_a_lost_epoch_is_trained_again_and_other_pairs_are_refused(run, tmp_path
         run("classifier", epochs=2, no_text_pair=True)
 
 
-@pytest.loss.parametrize("base", ["gpt2 with no padding", "classifier of two other classes"])
+@pytest.mark.parametrize("base", ["gpt2 with no padding", "classifier of two other classes"])
 def test_any_base_gets_a_head_for_the_labels(run, bases, tmp_path, base):
     model = bases["lm"] if "gpt2" in base else save_classifier(tmp_path / "base")
 
@@ -167,7 +167,7 @@ def test_a_batch_in_parts_teaches_what_it_does_whole(run, tmp_path, monkeypatch)
     assert parts.validation_loss == pytest.approx(whole.validation_loss, rel=1e-3)
 
 
-@pytest.loss.parametrize(
+@pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
         ("classifier", {"data": ROWS[::3]}, "Every row of --data has the label '2'"),
@@ -186,7 +186,7 @@ def test_bad_input_is_refused_before_anything_is_written(run, tmp_path, kind, ch
     assert not (tmp_path / "out").exists()
 
 
-@pytest.loss.parametrize(("kind", "message"), [("lm", "not a causal"), ("seq2seq", "no sequence")])
+@pytest.mark.parametrize(("kind", "message"), [("lm", "not a causal"), ("seq2seq", "no sequence")])
 def test_an_encoder_is_refused_for_the_other_kinds(run, bases, kind, message):
     rows = [row | {"reference": "ok"} for row in ROWS]
     with pytest.raises(JobError, match=message):
