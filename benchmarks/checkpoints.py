@@ -14,11 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch.engine.engine import Engine
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
 from tests.models import reference
 
 TOLERANCE = 1e-4  # of a log-probability for each token, and of a state for each unit of its size
@@ -64,14 +67,14 @@ CASES = {
 
 def compare(case: Case, texts: list[str]) -> bool:
     spec, name = case.spec, case.spec.model.location
-    passes = {Pass.ENCODER, Pass.DECODER} if spec.generation else {Pass.ENCODER}
+    passes = {ENCODER, DECODER} if spec.generation else {ENCODER}
     engine = Engine(spec)
-    batched = engine.run(texts, passes).results
-    alone = [engine.run([text], passes).results for text in texts]
+    batched = engine.run(pa.table({"text": texts}), passes).results
+    alone = [engine.run(pa.table({"text": [text]}), passes).results for text in texts]
     del engine
 
     inputs = [_ids(case, text) for text in texts]
-    encoded = batched[Pass.ENCODER]
+    encoded = batched[ENCODER]
     whole = [len(_ids(replace(case, window=10**6), text)) for text in texts]
     print(f"  tokens {whole}, read {encoded.n_tokens.tolist()}")
     agrees = encoded.n_tokens.tolist() == [len(ids) for ids in inputs]
@@ -88,9 +91,9 @@ def compare(case: Case, texts: list[str]) -> bool:
         return np.abs(states).max(1, keepdims=True)
 
     states = [reference.input_states(name, ids)[-1].mean(0).numpy() for ids in inputs]
-    agrees &= check("input's states", Pass.ENCODER, "embedding", states, size)
-    if Pass.DECODER in passes:
-        beam = batched[Pass.DECODER]
+    agrees &= check("input's states", ENCODER, "embedding", states, size)
+    if DECODER in passes:
+        beam = batched[DECODER]
         rows = [reference.beam_fields(name, ids, spec.generation) for ids in inputs]
         equal = sum(row["output"] == output for row, output in zip(rows, beam.output, strict=True))
         print(f"  {equal} of {len(rows)} outputs equal; the first is {beam.output[0]!r}")
@@ -100,7 +103,7 @@ def compare(case: Case, texts: list[str]) -> bool:
             ("entropy", "entropy", np.ones_like),
             ("output's states", "embedding", size),
         ):
-            agrees &= check(label, Pass.DECODER, field, [row[field] for row in rows], scale)
+            agrees &= check(label, DECODER, field, [row[field] for row in rows], scale)
     reference.plain.cache_clear()
     return agrees
 

@@ -16,14 +16,16 @@ import pyarrow.parquet as pq
 
 from benchmarks.trials import Trial, peak_gb
 from benchmarks.workloads import Bench, Workload
-from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.ensemble import ENSEMBLE
 from raybatch.scores import SCORES
 
 EIGHT = ["md_enc", "md_dec", "rde_enc", "rde_dec", "usp", "msp", "nsp", "entropy"]
 SCORES_OF = {
-    (Pass.ENCODER,): ["md_enc"],
-    (Pass.ENCODER, Pass.DECODER): EIGHT,
-    (Pass.ENSEMBLE,): [name for name in SCORES if name.startswith(("pe_", "ep_"))],
+    (ENCODER,): ["md_enc"],
+    (ENCODER, DECODER): EIGHT,
+    (ENSEMBLE,): [name for name in SCORES if name.startswith(("pe_", "ep_"))],
 }
 FIT_ROWS = 16  # fitting is no part of `score_s`
 

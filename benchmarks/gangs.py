@@ -17,8 +17,8 @@ from torch import distributed
 from benchmarks import trials
 from benchmarks.trials import Trial, apart
 from benchmarks.workloads import SHORT, Bench, Workload
-from raybatch.decoding.lock_step import Spread
 from raybatch.models.device import default_device
+from raybatch.models.spec import Spread
 
 MEMBERS = 2
 

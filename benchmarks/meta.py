@@ -23,7 +23,7 @@ from transformers import (
 from transformers.utils import logging
 
 from benchmarks.command import run
-from raybatch.engine.companions.classifier import SAMPLES
+from raybatch.runners.class_dropout import SAMPLE_COUNT
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LANGUAGE_MODEL = "distilbert/distilgpt2"
@@ -93,8 +93,8 @@ def main() -> None:
         classifier = AutoModelForSequenceClassification
         bare = {
             f"{len(paths)} checkpoints": sum(bare_seconds(classifier, p, pairs) for p in paths),
-            f"{SAMPLES} dropout passes": sum(
-                bare_seconds(classifier, paths[0], pairs, dropout=True) for _ in range(SAMPLES)
+            f"{SAMPLE_COUNT} dropout passes": sum(
+                bare_seconds(classifier, paths[0], pairs, dropout=True) for _ in range(SAMPLE_COUNT)
             ),
             "language model": bare_seconds(AutoModelForCausalLM, LANGUAGE_MODEL, joined),
             "sentence encoder": bare_seconds(AutoModel, ENCODER, joined),

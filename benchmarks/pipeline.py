@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from benchmarks import trials
 from benchmarks.command import Run, run, write_corpus
 from benchmarks.workloads import SHORT, Workload
-from raybatch.passes import Pass
+from raybatch.runners.encoder import ENCODER
 from tests.tiny import save_tiny
 
 T5 = {"name": SHORT.model, "prompt": SHORT.prompt}
@@ -99,7 +99,7 @@ def actors(data: Path, scratch: Path) -> None:
     print(
         f"  actors:    {len(texts) / one.score_s:.0f} rows/s, then {one.score_s / two.score_s:.2f}x"
     )
-    work = Workload(SHORT, SHORT.model, texts[:2048], "cpu", 1, (Pass.ENCODER,))
+    work = Workload(SHORT, SHORT.model, texts[:2048], "cpu", 1, (ENCODER,))
     alone, together = (_independently(work, count) for count in (1, 2))
     print(f"  processes: {2 * alone / together:.2f}x")
 

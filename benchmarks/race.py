@@ -22,7 +22,7 @@ from benchmarks.heat import Entry, hold_heat
 from benchmarks.trials import apart
 from benchmarks.workloads import LONG, SHORT, Bench, Workload
 from raybatch.models.device import default_device, native_precision
-from raybatch.passes import Pass
+from raybatch.runners.encoder import ENCODER
 
 MEMBERS = 5
 SCALE = {"cpu": 1, "cuda": 8}  # of the rows, and of the smallest batch that `generate` tries
@@ -41,7 +41,7 @@ def long(bench: Bench, turns: int) -> None:
 def encoder(bench: Bench, turns: int) -> None:
     """`md_enc` alone, with t5-small"""
     work = bench.workload(SHORT, 1024 * SCALE[bench.device])
-    _race(bench, replace(work, passes=(Pass.ENCODER,)), turns, smallest_batch=8)
+    _race(bench, replace(work, passes=(ENCODER,)), turns, smallest_batch=8)
 
 
 def ensemble(bench: Bench, turns: int) -> None:
@@ -60,7 +60,7 @@ def start(bench: Bench, turns: int) -> None:
         return
     from benchmarks import command
 
-    work = replace(bench.workload(SHORT, 16), passes=(Pass.ENCODER,))
+    work = replace(bench.workload(SHORT, 16), passes=(ENCODER,))
     for _ in range(turns):
         first_shard = command.score(work, bench).first_shard_s
         imports = command.seconds_of("-c", "from transformers import T5ForConditionalGeneration")

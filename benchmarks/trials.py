@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import torch
 
 from benchmarks.workloads import Workload
-from raybatch.decoding.lock_step import Spread
 from raybatch.engine.engine import Engine
-from raybatch.models.spec import EngineSpec, Weights
-from raybatch.passes import Hypotheses
+from raybatch.models.spec import EngineSpec, Spread, Weights
+from raybatch.runners.decoder import Hypotheses
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def engine(work: Workload, spread: Spread | None = None) -> Trial:
 
     def run(rows: int) -> list[str]:
         progress.clear()
-        outcome = runner.run(work.texts[:rows], work.passes)
+        outcome = runner.run(pa.table({"text": work.texts[:rows]}), work.passes)
         if outcome.errors:
             raise RuntimeError(f"Rows failed: {outcome.errors}")
         last = outcome.results[work.passes[-1]]

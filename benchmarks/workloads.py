@@ -12,6 +12,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from raybatch.models.spec import Precision
 from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.ensemble import ENSEMBLE
 
 transformers.logging.disable_progress_bar()
 
@@ -51,7 +54,7 @@ class Workload:
     texts: list[str]
     device: str
     threads: int
-    passes: tuple[Pass, ...] = (Pass.ENCODER, Pass.DECODER)
+    passes: tuple[Pass, ...] = (ENCODER, DECODER)
     generation: dict[str, int] = field(
         default_factory=lambda: {"num_beams": 4, "max_new_tokens": 64}
     )
@@ -60,7 +63,7 @@ class Workload:
 
     @property
     def decodes(self) -> bool:
-        return self.passes != (Pass.ENCODER,)
+        return self.passes != (ENCODER,)
 
     @property
     def prompted(self) -> list[str]:
@@ -98,7 +101,7 @@ class Bench:
         transformers.AutoTokenizer.from_pretrained(work.model).save_pretrained(first)
         for folder in others:
             shutil.copytree(first, folder, dirs_exist_ok=True)
-        return replace(work, members=tuple(folders), passes=(Pass.ENSEMBLE,))
+        return replace(work, members=tuple(folders), passes=(ENSEMBLE,))
 
 
 def _save_random(config: transformers.PreTrainedConfig, folder: Path) -> None:

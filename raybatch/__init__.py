@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from raybatch.errors import JobError, RunError
 
 if TYPE_CHECKING:
-    from raybatch.detector import Detector
+    from raybatch.api import Detector
 
 __all__ = ["Detector", "JobError", "RunError", "run"]
 __version__ = "0.1.0"
@@ -26,6 +26,7 @@ def run(
 ) -> dict[str, Any]:
     """Run a job file, or a mapping with the same keys, and return what `report.json` holds.
 
+    In a mapping, a corpus may have a `table` of rows in place of its `path`.
     The other arguments are `raybatch run`'s `-o`, `--set`, `--address` and `--reclaim`. Raises
     `JobError` if the job or its input is wrong, and `RunError` if the run fails. An alert raises
     nothing: it is in the report's `alerts`.
@@ -41,6 +42,6 @@ def __getattr__(name: str) -> Any:
     """`Detector` is imported on first use, so that the command line starts at once."""
     if name != "Detector":
         raise AttributeError(f"module 'raybatch' has no attribute '{name}'")
-    from raybatch.detector import Detector
+    from raybatch.api import Detector
 
     return Detector

@@ -5,12 +5,15 @@ import os
 import re
 import socket
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from raybatch import files
 from raybatch.errors import JobError, RunError
 from raybatch.models.spec import Weights
+
+Hashed = Mapping[str, str]  # the fingerprints of folders that were read before, by their stamps
 
 _WEIGHTS = (".safetensors", ".bin")
 _SETTINGS = (".json", ".model", ".spm", ".txt", ".jinja", ".py")  # configuration, tokenizer, code
@@ -24,6 +27,7 @@ class Checkpoint:
     name: str  # a hub id, a folder or a URI
     revision: str | None  # the hub's commit
     fingerprint: str  # changes with the weights, the configuration and the tokenizer
+    stamp: str = field(default="", compare=False)  # of a folder's files, found without reading them
 
     def fetch(self, *, weights: bool = True) -> Weights:
         """Where transformers can load it. From object storage it is copied, once a machine."""
@@ -41,7 +45,8 @@ class Checkpoint:
 
     def confirm(self) -> None:
         """Call after loading. Results of other weights must not be stored under this name."""
-        if self.revision is None and resolve(self.name).fingerprint != self.fingerprint:
+        hashed = {self.stamp: self.fingerprint}
+        if not self.revision and resolve(self.name, None, hashed).fingerprint != self.fingerprint:
             files.remove(str(self._copy))
             raise RunError(
                 f"The files of {self.name} on {socket.gethostname()} are not those that this run "
@@ -60,7 +65,7 @@ def locate_model(name: str, base: str) -> str:
     return path if name.startswith(("/", ".", "~")) or ":" in name or Path(path).is_dir() else name
 
 
-def resolve(name: str, revision: str | None = None) -> Checkpoint:
+def resolve(name: str, revision: str | None = None, hashed: Hashed | None = None) -> Checkpoint:
     """`name` is a hub id, or the absolute path or URI of a folder."""
     if not _is_folder(name):
         commit = _hub_commit(name, revision)
@@ -71,17 +76,23 @@ def resolve(name: str, revision: str | None = None) -> Checkpoint:
             f"There is no model at {name}: expected a folder with config.json and weights, "
             "as `save_pretrained` writes it."
         )
-    return Checkpoint(name, None, files.digest({n: _identity(files.join(name, n)) for n in names}))
+    stamps = {n: files.stamp(files.join(name, n)) for n in names}
+    stamp = files.digest(name, stamps)
+    if files.is_uri(name):  # hashing would mean downloading
+        return Checkpoint(name, None, files.digest(stamps), stamp)
+    known = hashed and hashed.get(stamp)
+    fingerprint = known or files.digest({n: _hash(Path(name, n)) for n in names})
+    return Checkpoint(name, None, fingerprint, stamp)
 
 
-def resolve_training(name: str, revision: str | None = None) -> list[list[Checkpoint]]:
+def resolve_training(name: str, revision: str | None, hashed: Hashed) -> list[list[Checkpoint]]:
     """By seed and epoch, as `raybatch train` writes a classifier; or one checkpoint alone."""
     if _numbered(name, "epoch"):
         raise JobError(
             f"{name} is one seed of a classifier. Name its parent, or one of its epochs."
         )
     if not (seeds := _numbered(name, "seed")):
-        return [[resolve(name, revision)]]
+        return [[resolve(name, revision, hashed)]]
     epochs = {seed: _numbered(files.join(name, f"seed{seed}"), "epoch") for seed in seeds}
     trained = (_epochs_trained(files.join(name, f"seed{seed}")) for seed in seeds)
     last = max(*trained, *(max(found, default=1) for found in epochs.values()))
@@ -93,13 +104,14 @@ def resolve_training(name: str, revision: str | None = None) -> list[list[Checkp
                     f"The classifier {name} lacks seed{seed}/epoch{epoch}: every seed needs a "
                     f"checkpoint for each of the epochs 1 to {last}. {_TRAIN_AGAIN}"
                 )
-        grid.append([resolve(files.join(name, f"seed{seed}", f"epoch{e}")) for e in epochs[seed]])
+        folders = (files.join(name, f"seed{seed}", f"epoch{e}") for e in epochs[seed])
+        grid.append([resolve(folder, None, hashed) for folder in folders])
     return grid
 
 
-def resolve_first_seed(name: str, revision: str | None = None) -> Checkpoint:
+def resolve_first_seed(name: str, revision: str | None, hashed: Hashed) -> Checkpoint:
     """A checkpoint, or the first in a folder that `raybatch train` wrote."""
-    return resolve(files.join(name, "seed0") if _numbered(name, "seed") else name, revision)
+    return resolve(files.join(name, "seed0") if _numbered(name, "seed") else name, revision, hashed)
 
 
 def _epochs_trained(seed: str) -> int:
@@ -152,8 +164,6 @@ def _listing(folder: str, *, of_files: bool) -> list[str]:
         raise JobError(f"Cannot read the model folder {folder}: {error}") from error
 
 
-def _identity(path: str) -> str:
-    if files.is_uri(path):  # hashing would mean downloading
-        return files.stamp(path)
-    with Path(path).open("rb") as file:
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

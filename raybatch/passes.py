@@ -1,13 +1,9 @@
-"""The model passes, and what each one learns about a row.
+"""What a model pass declares, and what runs one. `runners` has the passes themselves."""
 
-This is the contract between `models`, which fills these arrays, `store`, which keeps them as
-Arrow tables, and `scores`, which reads them.
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from enum import StrEnum
-from typing import Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,46 +12,24 @@ from numpy.typing import NDArray
 FloatArray = NDArray[np.floating]
 IntArray = NDArray[np.integer]
 TextArray = NDArray[np.object_]
-
-
-class Pass(StrEnum):
-    ENCODER = "encoder"
-    DECODER = "decoder"
-    ENSEMBLE = "ensemble"
-    SAMPLES = "samples"
-    PROFILE = "profile"
-    CHARACTERS = "characters"
-    CLASSES = "classes"  # of the classifier's main checkpoint: the first seed's last epoch
-    CLASS_DROPOUT = "class_dropout"  # of that checkpoint too
-    EPOCHS = "epochs"
-    LANGUAGE = "language"
-    SENTENCE = "sentence"
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """`Pass.CLASSES` by another of the classifier's checkpoints. Both numbers count from 0."""
-
-    seed: int
-    epoch: int
-
-    def __str__(self) -> str:
-        return f"classes-{self.seed}-{self.epoch}"
-
-
-Step = Pass | Epoch  # what is computed and stored as one
-
-
-def pass_of(step: Step) -> Pass:
-    return Pass.CLASSES if isinstance(step, Epoch) else step
+Fields = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class PassResult:
-    """Arrays whose first axis is the rows."""
+    """A pass's Arrow columns, seen as arrays whose first axis is the rows."""
+
+    may_be_infinite: ClassVar[tuple[str, ...]] = ()
 
     n_tokens: IntArray  # [rows], of the prompted input as the model saw it
     truncated: NDArray[np.bool_]  # [rows]
+
+    def is_finite(self) -> NDArray[np.bool_]:
+        finite = np.ones(len(self.n_tokens), bool)
+        for name, values in vars(self).items():
+            if values.dtype.kind == "f" and name not in self.may_be_infinite:
+                finite &= np.isfinite(values).reshape(len(finite), -1).all(axis=1)
+        return finite
 
     def take(self, rows: np.ndarray) -> Self:
         return type(self)(**{name: values[rows] for name, values in vars(self).items()})
@@ -73,102 +47,61 @@ class PassResult:
         return cls(**{f.name: _to_numpy(table[f.name].combine_chunks()) for f in fields(cls)})
 
 
-@dataclass(frozen=True)
-class Encoded(PassResult):
-    embedding: FloatArray  # [rows, width], float32: the encoder's pooled states
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One thing that a model finds out about a row. It is computed once, and stored."""
+
+    name: str
+    result: type[PassResult]  # its schema
+    compute: Callable[[Any], Fields]  # the result's own fields, from a batch of the model's runner
+    model: str = "model"  # the job key of its model
+    settings: tuple[str, ...] = ()  # the job keys that shape it, besides those of its model
+    version: int = 1  # raise it whenever the same inputs would give other results
+    weights: bool = True  # false if the tokenizer is enough
+    decodes: bool = False
+    dropout: bool = False  # whether it needs a model that has dropout
+    ensemble: bool = False  # whether it runs the members, for which it wants a device each
+    checkpoint: tuple[int, int] | None = None  # a classifier's seed and epoch, if not its main one
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pass) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 @dataclass(frozen=True)
-class Hypotheses(PassResult):
-    """A finished beam, in the order that the search ranks it: hypothesis 0 is the output.
+class Outcome:
+    tables: Mapping[Pass, pa.Table]  # the rows that did not fail, in input order; {} if none
+    errors: dict[int, str]  # by input position; a row fails for all passes or for none
+    seconds: Mapping[Pass, float] = field(default_factory=dict)  # what each would take alone
 
-    Sums and means run over a hypothesis's free tokens: its end token counts, the start token and
-    tokens that the settings force do not. A place that the search left empty has length 0, log
-    probability -inf, and 0 in every other field.
+    @cached_property
+    def results(self) -> dict[Pass, Any]:
+        return {name: name.result.from_table(table) for name, table in self.tables.items()}
+
+
+class PassRunner(Protocol):
+    """One model: rows in, each pass's Arrow columns out. Passes that run together share work.
+
+    Rows have a `text`, and may have a `text_pair`. `permute` shuffles each text's subwords.
     """
 
-    output: TextArray  # [rows]
-    length: IntArray  # [rows, beams], L_b
-    log_probability: FloatArray  # [rows, beams], log P(y_b) before any penalty or ban
+    @classmethod
+    def check(cls, specs: Sequence[Any], passes: Collection[Pass]) -> None:
+        """Raise JobError if these checkpoints cannot run the passes. It reads no weights."""
 
+    def load(self, passes: Collection[Pass]) -> None:
+        """Load the weights that the passes need, unless they are here."""
 
-@dataclass(frozen=True)
-class Beam(Hypotheses):
-    entropy: FloatArray  # [rows, beams], the mean next-token entropy
-    embedding: FloatArray  # [rows, width], float32: the decoder's pooled states for hypothesis 0
+    def prepare(self, rows: pa.Table, *, permute: bool = False) -> None:
+        """Tokenise the rows of a later `run`. Another thread may call this during a `run`."""
 
-
-@dataclass(frozen=True)
-class EnsembleBeam(Hypotheses):
-    """The beam that the members' mean distribution made; `log_probability` is under that mean.
-
-    The last axis of the token values is the member weighting: 0 for the product of expectations
-    (w_i = 1/M), 1 for the expectation of products (w_i ∝ P_i(y_<l)).
-    """
-
-    member_log_probability: FloatArray  # [rows, beams, members], log P_i(y_b)
-    total_uncertainty: FloatArray  # [rows, beams, 2], the mean of H(Σ w_i p_i)
-    data_uncertainty: FloatArray  # [rows, beams, 2], the mean of Σ w_i H(p_i)
-    pairwise_divergence: FloatArray  # [rows, beams, 2], the mean of Σ w_i w_j KL(p_i ‖ p_j)
-
-
-@dataclass(frozen=True)
-class Samples(PassResult):
-    outputs: TextArray  # [rows, samples], each decoded alone with dropout on
-
-
-@dataclass(frozen=True)
-class Profile(PassResult):
-    """The input as the encoder sees it, from several sides. No pooling option changes it."""
-
-    ids: NDArray[np.object_]  # [rows], bytes: the prompted input's tokens, as little-endian int32
-    mean: FloatArray  # [rows, width], float32: the mean of the last layer's states
-    end: FloatArray  # [rows, width], float32: the last token's state
-
-
-@dataclass(frozen=True)
-class Characters(PassResult):
-    lost: TextArray  # [rows], the distinct characters that the model loses, in code point order
-    lost_share: FloatArray  # [rows], of the row's characters, white space aside
-    unpatched: TextArray  # [rows], those of `lost` for which a vocabulary had no substitute
-
-
-@dataclass(frozen=True)
-class Classes(PassResult):
-    log_probability: FloatArray  # [rows, classes], float32, from one checkpoint
-
-
-@dataclass(frozen=True)
-class ClassSamples(PassResult):
-    log_probability: FloatArray  # [rows, samples, classes], float32, each with dropout on
-
-
-@dataclass(frozen=True)
-class Epochs(PassResult):
-    """Every checkpoint's `Classes`. Those are what is computed and stored, one by one."""
-
-    log_probability: FloatArray  # [rows, seeds, epochs, classes]
-
-
-@dataclass(frozen=True)
-class Predicted(PassResult):
-    log_probability: FloatArray  # [rows], float64: summed over the tokens that were predicted
-    length: IntArray  # [rows], how many those are; at least 1
-
-
-RESULT_TYPES: dict[Pass, type[PassResult]] = {
-    Pass.ENCODER: Encoded,
-    Pass.DECODER: Beam,
-    Pass.ENSEMBLE: EnsembleBeam,
-    Pass.SAMPLES: Samples,
-    Pass.PROFILE: Profile,
-    Pass.CHARACTERS: Characters,
-    Pass.CLASSES: Classes,
-    Pass.CLASS_DROPOUT: ClassSamples,
-    Pass.EPOCHS: Epochs,
-    Pass.LANGUAGE: Predicted,
-    Pass.SENTENCE: Encoded,  # of unit length
-}
+    def run(self, rows: pa.Table, passes: Collection[Pass], *, permute: bool = False) -> Outcome:
+        """No row's result depends on another row."""
 
 
 def to_arrow(values: np.ndarray) -> pa.Array:

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and plain log lines elsewhere."""
+"""Progress on standard error: a bar on a terminal and in a notebook, and log lines elsewhere."""
 
 import logging
 import sys
@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from tqdm import tqdm
 
 log = logging.getLogger("raybatch")
 
 LOG_EVERY_S = 10
+BAR_AFTER_S = 0.5  # what ends sooner shows no bar
 
 
 def describe(done: int, total: int, elapsed_s: float, unit: str = "rows") -> str:
@@ -27,31 +27,21 @@ def describe(done: int, total: int, elapsed_s: float, unit: str = "rows") -> str
 @contextmanager
 def progress(title: str, total: int, unit: str = "rows") -> Iterator[Callable[[int], None]]:
     """Gives a function to call with the count that is done so far."""
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        # The plain bar, since a notebook's own would need a widget library.
+        with tqdm(desc=title, total=total, unit=f" {unit}", delay=BAR_AFTER_S) as bar:
+            yield lambda done: bar.update(done - bar.n)
+        return
     started = logged = time.monotonic()
-    bar = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TextColumn("{task.fields[figures]}"),
-        console=Console(stderr=True),
-        redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
-    )
-    task = bar.add_task(title, total=total, figures=describe(0, total, 0, unit))
     latest = 0
 
     def advance(done: int) -> None:
         nonlocal logged, latest
         now = time.monotonic()
-        figures = describe(done, total, now - started, unit)
-        bar.update(task, completed=done, figures=figures)
-        if bar.disable and (now - logged >= LOG_EVERY_S or done == total != latest):
-            log.info("%s: %s", title, figures)
+        if now - logged >= LOG_EVERY_S or done == total != latest:
+            log.info("%s: %s", title, describe(done, total, now - started, unit))
             logged = now
         latest = done
 
-    if bar.disable:
-        log.info("%s: %s", title, describe(0, total, 0, unit))
-        yield advance
-    else:
-        with bar:
-            yield advance
+    log.info("%s: %s", title, describe(0, total, 0, unit))
+    yield advance

@@ -24,7 +24,6 @@ def job(tmp_path, tiny_members):
 
 
 @pytest.fixture
-def in_process():
-    """Runs do all their work in this process. Gives the list of (passes, texts) computed."""
-    with jobs.without_ray() as computed:
-        yield computed
+def model_calls():
+    with jobs.model_calls() as calls:
+        yield calls

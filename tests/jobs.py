@@ -4,7 +4,7 @@ import json
 import random
 import subprocess
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -102,43 +102,22 @@ def small_device():
 
 
 @contextmanager
-def without_ray():
-    """Stands in for the cluster alone: the store, the engine and the reducer are the real ones."""
-    computed = []
+def model_calls():
+    """Gives a list of the engine's (passes, texts) in this process; no texts for a load."""
+    calls, run, load = [], Engine.run, Engine._load
 
-    run = Engine.run
+    def watched_run(self, rows, passes, **options):
+        if any(name.weights for name in passes):
+            calls.append(({name.name for name in passes}, rows["text"].to_pylist()))
+        return run(self, rows, passes, **options)
 
-    def watched(self, texts, passes, **options):
-        computed.append((set(passes), list(texts)))
-        return run(self, texts, passes, **options)
+    def watched_load(self, weights, **options):
+        calls.append((set(), []))
+        load(self, weights, **options)
 
-    class OneProcess(nullcontext):
-        seatings, rebuilt = (), 0
+    with patch.multiple(Engine, run=watched_run, _load=watched_load):
+        yield calls
 
-        def __init__(self, members, resources):
-            super().__init__(self)
 
-        def start(self):
-            pass
-
-        def native_precision(self):
-            return "float32"
-
-        def get_ready(self, load, passes, items):
-            computed.append((set(passes), []))  # weights are loaded
-            self.runner = load(passes, "cpu")
-
-        def map(self, work, items, on_progress, lanes=()):
-            return ((item, work.run(work.read(item), self.runner, leader=True)) for item in items)
-
-    with (
-        patch.object(Engine, "run", watched),
-        patch.multiple(
-            "raybatch.pipeline.run",
-            session=nullcontext,
-            check_visible=lambda paths: None,
-            run_tasks=map,
-            Pool=OneProcess,
-        ),
-    ):
-        yield computed
+def locally(job):
+    return job | {"resources": {"executor": "local"}}

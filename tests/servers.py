@@ -14,8 +14,8 @@ import ray
 from pyarrow import fs
 from ray.cluster_utils import Cluster
 
-from raybatch.cluster import private
-from raybatch.cluster.private import LOOPBACK
+from raybatch.cluster import private, ray_compat
+from raybatch.cluster.ray_compat import LOOPBACK
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ def two_nodes(cpus=1, gpus=0, job_server=False, **head_options):
     Workers inherit this process's environment as it is now, but for an empty HOME.
     """
     assert not ray.is_initialized(), "leave the open Ray session before starting a cluster"
-    with private.scratch_folder() as folder, private.loopback_only():
+    with private.scratch_folder() as folder, ray_compat.loopback_only():
         env = private.client_settings(folder)
         # A submitted job's `python` is the first on the path.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         with patch.dict(os.environ, env, PATH=path):
             os.environ.pop("RAY_ADDRESS", None)
-            private.reload_settings()
+            ray_compat.reload_settings()
             cluster = Cluster(shutdown_at_exit=True)
             nodes = Nodes(cluster, env, folder, {"num_cpus": cpus, "num_gpus": gpus})
             try:
@@ -78,7 +78,7 @@ def two_nodes(cpus=1, gpus=0, job_server=False, **head_options):
             finally:
                 ray.shutdown()
                 cluster.shutdown()
-        private.reload_settings()
+        ray_compat.reload_settings()
 
 
 @dataclass(frozen=True)

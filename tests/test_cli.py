@@ -22,7 +22,7 @@ def cli(monkeypatch):
     return lambda *arguments: CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
-def test_run_prints_results_to_stdout_and_progress_to_stderr(cli, job, in_process):
+def test_run_prints_results_to_stdout_and_progress_to_stderr(cli, job):
     job["datasets"]["new"]["domain"] = "in"
     job["datasets"]["[red]\x1b[2Jmixed"] = {"permute": "new"}
     result = cli(*command(job)[3:])
@@ -34,16 +34,14 @@ def test_run_prints_results_to_stdout_and_progress_to_stderr(cli, job, in_proces
     assert "State: done" in cli("status", job["output"]).stdout
 
 
-def test_an_alert_exits_3_with_the_scores_written(cli, job, tmp_path, in_process):
+def test_an_alert_exits_3_with_the_scores_written(cli, job, tmp_path):
     write(tmp_path / "new.parquet", numbers(10, 0))
     result = cli(*command(job, "--set", "alert.flagged_share=0.5")[3:])
     assert (result.exit_code, len(scores(job["output"]))) == (3, 10)
     assert "ALERT: 100.0% of new flagged" in result.stdout
 
 
-def test_score_needs_no_job_file_and_its_detector_repeats_it(
-    cli, job, tmp_path, in_process, monkeypatch
-):
+def test_score_needs_no_job_file_and_its_detector_repeats_it(cli, job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fitted = ("--model", job["model"]["name"], "--fit", "fit.parquet", "--set", "flag.rate=0.1")
     assert cli("score", "new.parquet", *fitted, "-o", "first").exit_code == 0
@@ -77,8 +75,10 @@ def test_plan_prints_passes_rows_and_actors(cli, job):
         ("output=null", "no output folder"),
     ],
 )
-def test_a_mistake_exits_2_with_one_message_before_ray_starts(cli, job, monkeypatch, change, cause):
-    monkeypatch.setattr("raybatch.pipeline.run.session", None)
+def test_a_mistake_exits_2_with_one_message_before_any_model_loads(
+    cli, job, monkeypatch, change, cause
+):
+    monkeypatch.setattr("raybatch.cluster.local_executor.LocalExecutor.load", None)
     result = cli(*command(job, "--set", change)[3:])
     assert (result.exit_code, result.stdout) == (2, "")
     [message] = result.stderr.splitlines()
@@ -86,14 +86,14 @@ def test_a_mistake_exits_2_with_one_message_before_ray_starts(cli, job, monkeypa
     assert not Path(job["output"]).exists()
 
 
-def test_an_unknown_generation_key_is_refused_on_a_rerun_too(cli, job, in_process):
+def test_an_unknown_generation_key_is_refused_on_a_rerun_too(cli, job):
     job["scores"] = ["md_enc"]
     assert cli(*command(job)[3:]).exit_code == 0
     assert cli(*command(job, "--set", "generation.max_new_tokns=3")[3:]).exit_code == 2
 
 
 def test_members_with_different_vocabularies_exit_2(cli, job, tmp_path, monkeypatch):
-    monkeypatch.setattr("raybatch.pipeline.run.session", None)
+    monkeypatch.setattr("raybatch.cluster.local_executor.LocalExecutor.load", None)
     other = save_tiny(tmp_path / "other", vocab_size=200)
     job |= {"ensemble": {"members": [job["model"]["name"], other]}, "scores": ["pe_t_mi"]}
     result = cli(*command(job)[3:])

@@ -8,11 +8,9 @@ import pytest
 import raybatch
 from tests.jobs import assert_same, contents, finish, scores, sentences, write
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 @pytest.fixture
-def detector(job, in_process):
+def detector(job):
     raybatch.run(job)
     return f"{job['output']}/detector"
 
@@ -35,11 +33,11 @@ def test_scoring_in_process_needs_no_ray(detector):
 
 
 def test_a_job_with_a_detector_fits_nothing_and_gives_the_same_scores(
-    job, detector, tmp_path, in_process
+    job, detector, tmp_path, model_calls
 ):
-    in_process.clear()
+    model_calls.clear()
     raybatch.run({"detector": detector, "datasets": job["datasets"]}, tmp_path / "again")
-    assert sum(len(texts) for _, texts in in_process) == 40
+    assert sum(len(texts) for _, texts in model_calls) == 40
     assert_same(scores(tmp_path / "again"), scores(job["output"]))
 
 

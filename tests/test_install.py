@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.jobs import command, scores
-from tests.tiny_companions import save_classifier_run
+from tests.tiny_pretrained import save_classifier_run
 
 ROOT = Path(__file__).parents[1]
 

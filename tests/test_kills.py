@@ -11,7 +11,7 @@ import psutil
 
 import raybatch
 from raybatch.store.output import Output
-from tests.jobs import assert_same, command, finish, scores, sentences, without_ray, write
+from tests.jobs import assert_same, command, finish, locally, scores, sentences, write
 
 
 def end_when(arguments, reached, number):
@@ -31,8 +31,7 @@ def end_when(arguments, reached, number):
 
 def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_output(job, tmp_path):
     write(tmp_path / "new.parquet", sentences(720, 3))
-    with without_ray():
-        raybatch.run(job | {"shard_rows": 1000}, tmp_path / "undisturbed")
+    raybatch.run(locally(job | {"shard_rows": 1000}), tmp_path / "undisturbed")
     output, arguments = Path(job["output"]), command(job)
 
     def parts():

@@ -16,7 +16,7 @@ from raybatch.train.run import train
 from raybatch.train.tasks import LanguageModelling
 from tests import jobs
 from tests.tiny import BOS
-from tests.tiny_companions import save_classifier, save_language_model, save_sentence_encoder
+from tests.tiny_pretrained import save_classifier, save_language_model, save_sentence_encoder
 
 # Only the pair tells the class.
 ROWS = [
@@ -82,7 +82,7 @@ def test_a_classifier_learns_from_pairs_and_is_kept_after_each_epoch(run, tmp_pa
     assert config["id2label"] == {"0": "-1", "1": "2", "2": "10"}
 
 
-def test_a_job_scores_with_the_folders_that_training_wrote(run, tmp_path, in_process):
+def test_a_job_scores_with_the_folders_that_training_wrote(run, tmp_path):
     run("classifier", seeds=2, epochs=2, output="classifier")
     (lm,) = run("lm", output="lm", max_tokens=16)
     job = {

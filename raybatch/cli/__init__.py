@@ -4,6 +4,7 @@ Each command imports what it needs when it is called, so that `--help` answers a
 """
 
 import logging
+import os
 import signal
 import sys
 from typing import Any
@@ -16,6 +17,7 @@ from raybatch.cli.oov import oov
 from raybatch.cli.scoring import run, score
 from raybatch.cli.submit import submit
 from raybatch.cli.train import train
+from raybatch.cluster import SPIN_LESS
 from raybatch.errors import RaybatchError
 from raybatch.text import printable
 
@@ -36,9 +38,10 @@ class _Commands(click.Group):
 
 class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # it prints above its bar
+
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time, because a progress bar replaces the stream to print above itself.
-        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+        tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
 
 
 @click.group(cls=_Commands, commands=[run, score, plan, submit, status, report, train, oov])
@@ -52,4 +55,5 @@ def main() -> None:
     log = logging.getLogger("raybatch")
     log.handlers, log.propagate = [_Log()], False
     log.setLevel(logging.INFO)
+    os.environ.setdefault(*SPIN_LESS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

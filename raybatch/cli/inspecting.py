@@ -66,7 +66,7 @@ def report(output: str) -> None:
     and starts no Ray.
     """
     from raybatch import files
-    from raybatch.pipeline.reporting import redraw
+    from raybatch.pipeline.report import redraw
     from raybatch.report.terminal import print_report
     from raybatch.store.output import Output
 

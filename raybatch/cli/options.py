@@ -15,5 +15,5 @@ set_option = click.option(
 address_option = click.option(
     "--address",
     metavar="ADDR",
-    help="A Ray cluster to run on. Without it a private local Ray is started, and stopped after.",
+    help="A Ray cluster to run on. Without it the work is done on this machine.",
 )

@@ -14,12 +14,13 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raybatch.cluster.member import Member, Pulse, Seat
+from raybatch.cluster.actor import Actor, Heartbeat
 from raybatch.cluster.shape import Shape
 from raybatch.cluster.tasks import cause_of, own_error
+from raybatch.cluster.worker import WorkerInfo
 
-PULSE_S = 0.5
-SETUP_FACTOR = 10  # starting and loading give no pulse, and may take this many timeouts
+HEARTBEAT_S = 0.5
+SETUP_FACTOR = 10  # starting and loading give no heartbeat, and may take this many timeouts
 
 
 class GangFailure(Exception):
@@ -36,7 +37,7 @@ class Gang:
         self._actors: list[Any] = []
         self._calls: list[Any] = []
         self._steps: deque[Callable[[], None]] = deque([self._spawn, self._join])
-        self.seats: list[Seat] = []
+        self.workers: list[WorkerInfo] = []
         self.results: list[Any] = []  # of the last call, for each actor
         self._begin([self._group.ready()], float("inf"))
 
@@ -46,9 +47,9 @@ class Gang:
 
     @property
     def backend(self) -> str | None:
-        if len(self.seats) < 2:
+        if len(self.workers) < 2:
             return None
-        return "nccl" if all(seat.device == "cuda" for seat in self.seats) else "gloo"
+        return "nccl" if all(info.device == "cuda" for info in self.workers) else "gloo"
 
     def call(self, method: str, *arguments: Any, setup: bool = False) -> None:
         """Queue a call to every actor."""
@@ -82,23 +83,23 @@ class Gang:
         self._patience_s = patience_s
         self._moved = self._asked = time.monotonic()
         self._asking: dict[int, Any] = {}
-        self._pulses: dict[int, Pulse] = {}
+        self._heartbeats: dict[int, Heartbeat] = {}
         self.rows_done = 0
 
     def _spawn(self) -> None:
         self._actors = [
-            Member.options(  # type: ignore[attr-defined]
+            Actor.options(  # type: ignore[attr-defined]
                 num_cpus=self._shape.cpus,
                 num_gpus=self._shape.gpus,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
             ).remote()
             for bundle in range(self._shape.actors)
         ]
-        calls = [actor.seat.remote(max(1, int(self._shape.cpus))) for actor in self._actors]
+        calls = [actor.start.remote(max(1, int(self._shape.cpus))) for actor in self._actors]
         self._begin(calls, self._timeout_s * SETUP_FACTOR)
 
     def _join(self) -> None:
-        self.seats = self.results
+        self.workers = self.results
         if self.backend:
             # Longer than the driver's patience, so that the driver names the member that froze.
             terms = len(self._actors), self.backend, 2 * self._timeout_s
@@ -122,32 +123,32 @@ class Gang:
 
     def _watch(self) -> None:
         now = time.monotonic()
-        if not self.placed or now - self._asked < PULSE_S:
+        if not self.placed or now - self._asked < HEARTBEAT_S:
             return
         # Time that the driver itself spent elsewhere, or asleep, is not held against the gang.
-        self._moved += max(0, now - self._asked - 4 * PULSE_S)
+        self._moved += max(0, now - self._asked - 4 * HEARTBEAT_S)
         self._asked = now
-        silent = [rank for rank in range(len(self._actors)) if not self._take_pulse(rank, now)]
-        self.rows_done = self._pulses.get(0, Pulse(0, 0)).rows
+        silent = [rank for rank in range(len(self._actors)) if not self._take_heartbeat(rank, now)]
+        self.rows_done = self._heartbeats.get(0, Heartbeat(0, 0)).rows
         if now - self._moved > self._patience_s:
             raise GangFailure(
                 f"{self._name(silent[0]) if silent else 'The gang'} made no progress for "
                 f"{self._patience_s:g} s (see resources.timeout_s)"
             )
 
-    def _take_pulse(self, rank: int, now: float) -> bool:
+    def _take_heartbeat(self, rank: int, now: float) -> bool:
         """Whether the actor has answered. If so, it is asked again."""
         if rank in self._asking:
             if not ray.wait([self._asking[rank]], timeout=0)[0]:
                 return False
             try:
-                pulse = ray.get(self._asking[rank])
+                heartbeat = ray.get(self._asking[rank])
             except RayError as error:
                 raise GangFailure(f"{self._name(rank)} failed: {cause_of(error)}") from error
-            if pulse != self._pulses.setdefault(rank, pulse):
-                self._pulses[rank], self._moved = pulse, now
-        self._asking[rank] = self._actors[rank].pulse.remote()
+            if heartbeat != self._heartbeats.setdefault(rank, heartbeat):
+                self._heartbeats[rank], self._moved = heartbeat, now
+        self._asking[rank] = self._actors[rank].heartbeat.remote()
         return True
 
     def _name(self, rank: int) -> str:
-        return f"Actor {rank}" + (f" on {self.seats[rank].host}" if self.seats else "")
+        return f"Actor {rank}" + (f" on {self.workers[rank].host}" if self.workers else "")

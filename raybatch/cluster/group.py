@@ -17,22 +17,24 @@ import torch.distributed as dist
 class _Store(dist.Store):
     """The part of torch's key-value store that gloo and NCCL use to find each other."""
 
-    def __init__(self, board: Any, timeout: timedelta) -> None:
+    def __init__(self, leader: Any, timeout: timedelta) -> None:
         super().__init__()
-        self._board, self._timeout = board, timeout
+        self._leader, self._timeout = leader, timeout
 
     def set(self, key: str, value: str | bytes) -> None:
-        ray.get(self._board.pin.remote(key, value.encode() if isinstance(value, str) else value))
+        ray.get(
+            self._leader.set_value.remote(key, value.encode() if isinstance(value, str) else value)
+        )
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return bytes(ray.get(self._board.look.remote([key]))[0])
+        return bytes(ray.get(self._leader.get_values.remote([key]))[0])
 
     def add(self, key: str, amount: int) -> int:
-        return int(ray.get(self._board.count.remote(key, amount)))
+        return int(ray.get(self._leader.add_to_value.remote(key, amount)))
 
     def check(self, keys: Sequence[str]) -> bool:
-        return None not in ray.get(self._board.look.remote(keys))
+        return None not in ray.get(self._leader.get_values.remote(keys))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         deadline = time.monotonic() + (timeout or self._timeout).total_seconds()
@@ -45,7 +47,7 @@ class _Store(dist.Store):
         return self
 
 
-def join_group(board: Any, rank: int, size: int, backend: str, timeout_s: float) -> dist.Store:
+def join_group(leader: Any, rank: int, size: int, backend: str, timeout_s: float) -> dist.Store:
     """Returns the store, which must be kept: torch does not hold its Python half."""
     # Left alone, both backends would resolve the host's name, and may pick another network.
     address = ray.util.get_node_ip_address()
@@ -54,6 +56,6 @@ def join_group(board: Any, rank: int, size: int, backend: str, timeout_s: float)
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     timeout = timedelta(seconds=timeout_s)
-    store = _Store(board, timeout)
+    store = _Store(leader, timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     return store

@@ -9,23 +9,17 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import services
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import AuthenticationError, RpcError
 
 import raybatch
-from raybatch.cluster.private import loopback_only, reload_settings
+from raybatch.cluster import ray_compat
 from raybatch.errors import JobError, RunError
 
 PACKAGE = Path(raybatch.__file__).parent
-CONNECT_TIMEOUT_S = 5
 CLIENT_PORT = 10001
-
-_IMPATIENT = {"RAY_py_gcs_connect_timeout_s": "2", "RAY_gcs_rpc_server_connect_timeout_s": "2"}
 
 
 @contextmanager
@@ -33,12 +27,13 @@ def joined(address: str) -> Iterator[None]:
     address = _running_here() if address == "auto" else address
     host, port = _host_and_port(address)
     try:
-        socket.create_connection((host, port), CONNECT_TIMEOUT_S).close()
+        socket.create_connection((host, port), ray_compat.CONNECT_TIMEOUT_S).close()
     except OSError as error:
         raise RunError(f"No Ray cluster answers at {address}: {error}.") from error
     try:
         # Ray would put the machine's outside address in the place of a loopback one.
-        with loopback_only() if host in ("localhost", "127.0.0.1", "::1") else nullcontext():
+        is_loopback = host in ("localhost", "127.0.0.1", "::1")
+        with ray_compat.loopback_only() if is_loopback else nullcontext():
             _connect(address)
         yield
     finally:
@@ -57,12 +52,11 @@ def _connect(address: str) -> None:
     # A submitted job has been given the package by whoever submitted it.
     submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     try:
-        reload_settings()
-        # Without a token, Ray's client would abort the whole process.
-        ensure_token_if_auth_enabled(create_token_if_missing=False)
+        ray_compat.reload_settings()
+        ray_compat.require_token()
         if not address.startswith("ray://"):
             _check_this_is_a_node(address)
-        with patch.dict(os.environ):
+        with ray_compat.environment({}):
             ray.init(
                 address,
                 runtime_env=None if submitted else package,
@@ -77,11 +71,11 @@ def _connect(address: str) -> None:
 
 def _running_here() -> str:
     try:
-        return str(services.get_ray_address_from_environment("auto", None))
+        return ray_compat.address_running_here()
     except ConnectionError as error:
         raise RunError(
             "--address auto found no Ray on this machine. Give the head's host:port, "
-            "or leave the address out for a private local Ray."
+            "or leave the address out to run on this machine."
         ) from error
 
 
@@ -104,17 +98,13 @@ def _host_and_port(address: str) -> tuple[str, int]:
 def _check_this_is_a_node(address: str) -> None:
     """A driver reaches its cluster through a node on its own machine."""
     try:
-        with patch.dict(os.environ, _IMPATIENT):
-            reload_settings()
-            nodes = services.GcsClient(address=address).get_all_node_info(timeout=CONNECT_TIMEOUT_S)
+        is_node = ray_compat.is_node_of(address)
     except RpcError as error:
         raise RunError(
             f"What answers at {address} is not a Ray head, whose port is usually 6379. "
             "For a job server, use `raybatch submit`."
         ) from error
-    finally:
-        reload_settings()
-    if not services.find_node_ids() & {node.hex() for node in nodes}:
+    if not is_node:
         raise JobError(
             f"This machine is not a node of the cluster at {address}. "
             "Run the command on its head, or use `raybatch submit`."

@@ -25,11 +25,11 @@ class Shape:
     gpus: int
 
     def gangs_on(self, nodes: Sequence[Node]) -> int:
-        def seats(node: Node) -> int:
+        def slots(node: Node) -> int:
             by_cpu = math.floor(node.cpus / self.cpus + 1e-9)
             return min(by_cpu, int(node.gpus)) if self.gpus else by_cpu
 
-        return sum(map(seats, nodes)) // self.actors
+        return sum(map(slots, nodes)) // self.actors
 
     def __str__(self) -> str:
         each = "a GPU" if self.gpus else f"{self.cpus:g} CPU{'s' * (self.cpus != 1)}"

@@ -2,27 +2,23 @@
 
 import asyncio
 import logging
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from raybatch.cluster.bundle import JOB_FILE, Bundle
-from raybatch.cluster.join import CONNECT_TIMEOUT_S, token_refused
-from raybatch.cluster.private import reload_settings
+from raybatch.cluster.join import token_refused
+from raybatch.cluster.ray_compat import JobClient
 from raybatch.errors import JobError, RunError
 
 ENTRY_POINT = f"python -m raybatch run {JOB_FILE} --address auto"
-ANSWER_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
@@ -69,23 +65,9 @@ def submit(bundle: Bundle, url: str) -> Submission:
     with tempfile.TemporaryDirectory() as scratch, _explained(url):
         archive = Path(scratch, "bundle.zip")
         bundle.write(archive)
-        client = _Client(url)
+        client = JobClient(url)
         sent = client.submit_job(entrypoint=ENTRY_POINT, runtime_env={"working_dir": str(archive)})
     return Submission(client, sent)
-
-
-class _Client(JobSubmissionClient):
-    """Ray's client, held to the address that it is given and to a time limit."""
-
-    def __init__(self, url: str) -> None:
-        reload_settings()
-        with patch.dict(os.environ, RAY_API_SERVER_ADDRESS=url):
-            super().__init__(url)
-
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-        answer_s = CONNECT_TIMEOUT_S if endpoint == "/api/version" else ANSWER_TIMEOUT_S
-        options.setdefault("timeout", (CONNECT_TIMEOUT_S, answer_s))
-        return super()._do_request(method, endpoint, **options)
 
 
 @contextmanager

@@ -27,40 +27,40 @@ def side_by_side(
     Ray runs a task again if its process or node is lost. Any other failure ends them all.
     """
     cpus, gpus = _share(len(seeds), wait)
-    mailbox: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Mailbox).remote()
+    events: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Events).remote()
     shared: Any = ray.put(work)  # it holds the training data, which should be stored once
     # A worker ends with its task, so that it gives its memory back.
     task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(_run)
-    running = {task.remote(shared, seed, cpus, mailbox): seed for seed in seeds}
+    running = {task.remote(shared, seed, cpus, events): seed for seed in seeds}
     try:
         while running:
             ended, _ = ray.wait(list(running), timeout=POLL_S)
-            for seed, event in fetch(mailbox.take.remote()):
+            for seed, event in fetch(events.take.remote()):
                 hear(seed, event)
             for reference in ended:
                 _check(reference, running.pop(reference))
     finally:
         for reference in running:
             ray.cancel(reference, force=True)
-        ray.kill(mailbox)
+        ray.kill(events)
 
 
-class _Mailbox:
+class _Events:
     def __init__(self) -> None:
-        self._letters: list[tuple[int, Any]] = []
+        self._events: list[tuple[int, Any]] = []
 
     def put(self, seed: int, event: Any) -> None:
-        self._letters.append((seed, event))
+        self._events.append((seed, event))
 
     def take(self) -> list[tuple[int, Any]]:
-        letters, self._letters = self._letters, []
-        return letters
+        events, self._events = self._events, []
+        return events
 
 
-def _run(work: Work[Event], seed: int, threads: int, mailbox: Any) -> None:
+def _run(work: Work[Event], seed: int, threads: int, events: Any) -> None:
     # Ray lends the CPUs of a task that waits to the next in line, so wait only at the end.
     last: deque[Any] = deque(maxlen=1)
-    work(seed, threads, lambda event: last.append(mailbox.put.remote(seed, event)))
+    work(seed, threads, lambda event: last.append(events.put.remote(seed, event)))
     ray.get(list(last))
 
 

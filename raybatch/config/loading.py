@@ -1,6 +1,5 @@
 """From a job file and the command line's `--set` to a checked `Job` with absolute paths."""
 
-import copy
 import json
 import os
 from collections import Counter
@@ -48,7 +47,7 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
 def read_job(source: JobSource, overrides: Sequence[str] = (), output: str | None = None) -> Job:
     """The job with its paths as they were written."""
     if isinstance(source, Mapping):
-        name, settings = "The job", copy.deepcopy(dict(source))
+        name, settings = "The job", dict(source)
     else:
         name, settings = os.fspath(source), _read_file(Path(source))
     for override in overrides:
@@ -56,9 +55,13 @@ def read_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
     if output:
         settings["output"] = output
     try:
-        return Job.model_validate(settings)
+        job = Job.model_validate(settings)
     except ValidationError as error:
         raise JobError(f"{name}: {_explain(error)}") from None
+    corpora = filter(None, [job.fit, job.calibration, *job.datasets.values()])
+    if not isinstance(source, Mapping) and any(corpus.table for corpus in corpora):
+        raise JobError(f"{name}: `table` is for jobs that are given in Python. Give a `path`.")
+    return job
 
 
 class _Loader(yaml.SafeLoader):

@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -26,6 +27,20 @@ Key = tuple[str, ...]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class InMemory:
+    """Holds a `table` as it was given, so that no copy, comparison or message looks inside."""
+
+    def __init__(self, rows: Any) -> None:
+        self.rows = rows
+
+
+Table = Annotated[
+    Any,
+    AfterValidator(lambda v: v if v is None or isinstance(v, InMemory) else InMemory(v)),
+    PlainSerializer(lambda v: "a table in memory", when_used="json-unless-none"),
+]
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
@@ -91,7 +106,7 @@ class Model(Section):
         return prompt
 
 
-class Companion(Section):
+class NamedModel(Section):
     shorthand = "name"
 
     name: Text
@@ -179,6 +194,7 @@ class Report(Section):
 
 
 class Resources(Section):
+    executor: Literal["auto", "local", "ray"] = "auto"
     actors: PositiveInt | Literal["auto"] = "auto"
     members_per_actor: PositiveInt | Literal["auto"] = "auto"
     cpus_per_actor: PositiveInt | None = None
@@ -192,6 +208,7 @@ class Corpus(Section):
     shorthand = "path"
 
     path: Texts = []
+    table: Table = None
     rows: PositiveInt | None = None
     sample: PositiveInt | None = None
     text: Text = "text"
@@ -207,8 +224,10 @@ class Corpus(Section):
 
     @model_validator(mode="after")
     def _names_its_rows(self) -> Self:
-        if not self.path and getattr(self, "permute", None) is None:
+        if not (self.path or self.table) and getattr(self, "permute", None) is None:
             raise ValueError("give a `path`")
+        if self.path and self.table:
+            raise ValueError("give either `path` or `table`, not both")
         if self.rows and self.sample:
             raise ValueError("give either `rows` or `sample`, not both")
         return self
@@ -236,9 +255,9 @@ class ScoringConfig(Section):
 
     model: Model | None = None
     ensemble: Ensemble | None = None
-    classifier: Companion | None = None
-    language_model: Companion | None = None
-    sentence_encoder: Companion | None = None
+    classifier: NamedModel | None = None
+    language_model: NamedModel | None = None
+    sentence_encoder: NamedModel | None = None
     trust_remote_code: bool = False
     generation: Generation = Generation()
     pooling: Pooling = Pooling()
@@ -254,7 +273,7 @@ class ScoringConfig(Section):
     def _known_scores(cls, names: list[str]) -> list[str]:
         return [_known_score(name) for name in dict.fromkeys(names)]
 
-    def settings(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         """As a job file would give them, with the defaults written out."""
         return self.model_dump(mode="json")
 
@@ -276,7 +295,7 @@ class Job(ScoringConfig):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        others = not self.model and any(getattr(self, key) for key in COMPANIONS)
+        others = not self.model and any(getattr(self, key) for key in OTHER_MODELS)
         if not ((self.model and self.model.name) or others or self.detector):
             raise ValueError(
                 "give `model.name`, a `classifier`, or a `detector` that an earlier run saved"
@@ -303,11 +322,17 @@ class Job(ScoringConfig):
     @property
     def topped_up_to(self) -> list[str]:
         """The datasets whose largest gives the size that `top_up` fills to."""
-        return [n for n, d in self.datasets.items() if d.domain == "in" and d.path and not d.top_up]
+        return [
+            n
+            for n, d in self.datasets.items()
+            if d.domain == "in" and d.permute is None and not d.top_up
+        ]
 
-    def settings(self) -> dict[str, Any]:
-        datasets = {n: d.model_dump(exclude_unset=True) for n, d in self.datasets.items()}
-        return super().settings() | {"datasets": datasets}
+    def as_json(self) -> dict[str, Any]:
+        datasets = {
+            n: d.model_dump(mode="json", exclude_unset=True) for n, d in self.datasets.items()
+        }
+        return super().as_json() | {"datasets": datasets}
 
     def map_paths(self, change: Callable[[Key, str], str]) -> "Job":
         """The same job with `change(key, path)` in place of each path and model name."""
@@ -323,8 +348,8 @@ class Job(ScoringConfig):
         return Job.model_validate(visit((), self.model_dump(exclude_unset=True)))
 
 
-COMPANIONS = ("classifier", "language_model", "sentence_encoder")
-MODEL_KEYS = {("ensemble", "members"), *((key, "name") for key in ("model", *COMPANIONS))}
+OTHER_MODELS = ("classifier", "language_model", "sentence_encoder")
+MODEL_KEYS = {("ensemble", "members"), *((key, "name") for key in ("model", *OTHER_MODELS))}
 _PATH_KEYS = MODEL_KEYS | {("model", "vocabulary"), ("detector",), ("data",), ("output",)}
 
 

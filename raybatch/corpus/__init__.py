@@ -4,5 +4,6 @@ from raybatch.corpus.finding import find_files
 from raybatch.corpus.layout import CorpusFile, Layout
 from raybatch.corpus.reading import read
 from raybatch.corpus.schema import inspect
+from raybatch.corpus.tables import table_file
 
-__all__ = ["CorpusFile", "Layout", "find_files", "inspect", "read"]
+__all__ = ["CorpusFile", "Layout", "find_files", "inspect", "read", "table_file"]

@@ -11,6 +11,7 @@ from raybatch.corpus.delimited import DelimitedReader
 from raybatch.corpus.json_reader import JsonReader
 from raybatch.corpus.layout import KEEP, CorpusFile, FileReader, Layout, fold, match, missing_column
 from raybatch.corpus.plain import PlainReader
+from raybatch.corpus.tables import TableReader
 from raybatch.errors import JobError
 
 _READERS: dict[str, Callable[[CorpusFile, Layout], FileReader]] = {
@@ -49,10 +50,10 @@ def unknown_format(path: str) -> JobError:
 
 
 def open_reader(file: CorpusFile, layout: Layout) -> OpenedFile:
-    if not is_known(file.path):
+    if file.table is None and not is_known(file.path):
         raise unknown_format(file.path)
-    reader = _READERS[streams.suffixes(file.path)[0]]
-    if reader not in (ParquetReader, ArrowReader):
+    reader = TableReader if file.table is not None else _READERS[streams.suffixes(file.path)[0]]
+    if reader not in (ParquetReader, ArrowReader, TableReader):
         streams.check_encoding(file, layout.encoding)
     source = reader(file, layout)
     in_path = _partitions(file.path)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import pyarrow as pa
@@ -49,6 +49,7 @@ class Layout:
 class CorpusFile:
     path: str
     name: str  # short and unique within the corpus, for default ids and messages
+    table: pa.Table | None = field(default=None, repr=False, compare=False)  # in place of a file
 
 
 class FileReader(Protocol):

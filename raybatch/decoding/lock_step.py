@@ -6,25 +6,12 @@ share, reduces them, and sends back only candidates. Every rank then makes the s
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, distributed
 
 from raybatch.decoding.search import Candidates
-
-
-@dataclass(frozen=True)
-class Spread:
-    """This process's place in a gang."""
-
-    rank: int
-    size: int
-
-    def held(self, members: int) -> list[list[int]]:
-        """The members that each rank holds."""
-        return [part.tolist() for part in np.array_split(np.arange(members), self.size)]
+from raybatch.models.spec import Spread
 
 
 class PeerOutOfMemory(torch.OutOfMemoryError):

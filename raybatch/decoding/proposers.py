@@ -35,9 +35,11 @@ class ModelProposer:
         self._decoding.keep(kept)
         self._live = self._live[kept.order]
 
-    def features_along(self, slots: Tensor) -> Tensor:
-        """[batch, steps, width] for one path an input; arbitrary after the path's end."""
-        return self._features.take_along_dim(slots[..., None, None], dim=2)[:, :, 0]
+    def features_along(self, paths: Paths) -> tuple[Tensor, Tensor]:
+        """[batch, steps, width] for each input's best path, and the steps that the path has."""
+        slots = paths.slots[:, 0]
+        is_step = torch.arange(slots.shape[-1], device=slots.device) < paths.steps[:, :1]
+        return self._features.take_along_dim(slots[..., None, None], dim=2)[:, :, 0], is_step
 
 
 class EnsembleProposer:

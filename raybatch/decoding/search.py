@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,16 @@ class Paths:
     def __setitem__(self, index: Tensor, paths: Self) -> None:
         for field, new in zip(vars(self).values(), vars(paths).values(), strict=True):
             field[index] = new
+
+    def lengths(self) -> np.ndarray:
+        return self.length.where(self.score.isfinite(), 0).int().cpu().numpy()
+
+    def sums(self) -> np.ndarray:
+        """Of the statistics, on the host; 0 in an empty place."""
+        return self.statistics.where(self.score.isfinite()[..., None], 0).cpu().numpy()
+
+    def means(self) -> np.ndarray:
+        return self.sums() / self.lengths().clip(min=1)[..., None]
 
     def join(self, other: Self) -> Self:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)

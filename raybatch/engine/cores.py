@@ -7,11 +7,11 @@ rows seldom wait for one another, and unlike an actor for each core they share t
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
-from raybatch.engine.outcome import Outcome, side_by_side
-from raybatch.models.prompt import Row
+from raybatch.passes import Outcome
 
 # Every part reads all the weights. With fewer vectors than this to multiply by them, that costs
 # more than the waiting did.
@@ -24,11 +24,13 @@ class Cores:
         # A thread keeps its own setting, so the caller's operations are still divided.
         self._threads = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
 
-    def run(self, work: Callable[[list[Row]], Outcome], rows: list[Row], vectors: int) -> Outcome:
-        """`vectors` is how many each row brings to a matrix product: its beams, or its tokens."""
+    def run(
+        self, work: Callable[[list[Any]], Outcome], rows: list[Any], vectors: int
+    ) -> list[tuple[range, Outcome]]:
+        """Each part's places and outcome. A row brings `vectors` to a matrix product."""
         if self.count == 1 or len(rows) // self.count * vectors < FEWEST_VECTORS:
-            return work(rows)
+            return [(range(len(rows)), work(rows))]
         # Dealt in turn, so that the parts of a sorted batch take equally long.
-        parts = [list(range(core, len(rows), self.count)) for core in range(self.count)]
+        parts = [range(core, len(rows), self.count) for core in range(self.count)]
         outcomes = self._threads.map(work, ([rows[place] for place in part] for part in parts))
-        return side_by_side(list(zip(parts, outcomes, strict=True)))
+        return list(zip(parts, outcomes, strict=True))

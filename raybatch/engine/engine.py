@@ -1,149 +1,123 @@
-"""Texts in, the results of model passes out. The way into this package."""
+"""The runner of the job's `model` and of its ensemble."""
 
 import functools
-import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from raybatch.decoding import batching
 from raybatch.decoding.loading import NETWORKS, load_model
-from raybatch.decoding.lock_step import LockStep, Spread
+from raybatch.decoding.lock_step import LockStep
 from raybatch.decoding.network import Network
-from raybatch.engine.batch import Batch, Searcher
-from raybatch.engine.checks import ENCODER_PASSES, ModelInfo
-from raybatch.engine.cores import Cores
-from raybatch.engine.outcome import Outcome, gather, select
-from raybatch.engine.prefetch import Prefetcher
+from raybatch.decoding.settings import Settings
+from raybatch.engine.batch import EngineBatch, Prompted
+from raybatch.engine.batched import BatchedRunner
+from raybatch.engine.model_info import ModelInfo
+from raybatch.engine.prefetch import Text
 from raybatch.errors import JobError
-from raybatch.models.device import attention_kernels
-from raybatch.models.prompt import Row
-from raybatch.models.spec import EngineSpec, Weights
-from raybatch.passes import Pass, PassResult
+from raybatch.models import checkpoint
+from raybatch.models.spec import EngineSpec, Spread, Weights
+from raybatch.passes import Pass
 
-_OUT_OF_MEMORY = "out of memory, even alone; lower max_input_tokens, beams or max_new_tokens"
-_UNSOUND = "the model gave non-finite values, or the generation settings allow no output"
-_FOREIGN_TOKEN = "the tokenizer gave a token that the model does not have"
-_NO_TOKENS = "the tokenizer gave no token for this text"
+if TYPE_CHECKING:
+    from raybatch.oov.lost import LostCharacters
 
 
-class Engine:
-    """`on_progress` gets the number of rows whenever some finish, and 0 at every decoding step.
+class Engine(BatchedRunner):
+    batch_class = EngineBatch
+    out_of_memory = f"{BatchedRunner.out_of_memory}, beams or max_new_tokens"
+    unsound = f"{BatchedRunner.unsound}, or the generation settings allow no output"
 
-    With `spread`, every rank must run `Pass.ENSEMBLE` on the same texts, and gets the same outcome.
-    With `cores`, a CPU runs that many parts of a batch at a time.
-    """
+    @classmethod
+    def check(cls, specs: Sequence[EngineSpec], passes: Collection[Pass]) -> None:
+        for spec in specs:
+            ModelInfo(spec).check(passes)
 
-    def __init__(
-        self,
-        spec: EngineSpec,
-        device: str = "cpu",
-        *,
-        spread: Spread | None = None,
-        cores: int = 1,
-        on_progress: Callable[[int], None] = lambda rows: None,
-    ) -> None:
-        self._spec, self.device = spec, torch.device(device)
-        self._spread, self._on_progress = spread, on_progress
-        self._core_count = cores
+    def load(self, passes: Collection[Pass]) -> None:
+        new = {name for name in passes if name.weights} - self._loaded
+        self.info.check(new)
+        if any(name.ensemble for name in new):
+            for weights in self._held_members().values():
+                self._load(weights, decodes=True)
+        if own := [name for name in new if not name.ensemble]:
+            self._load(self.spec.model, decodes=any(name.decodes for name in own))
+        self._loaded |= new
+
+    @property
+    def model(self) -> Network:
+        return self._networks[self.spec.model]
+
+    def members(self) -> dict[int, Network]:
+        """Those that this process holds, by their place in the ensemble."""
+        return {index: self._networks[weights] for index, weights in self._held_members().items()}
+
+    def lock_step(self) -> LockStep | None:
+        if self.spread is None or self.spread.size == 1:
+            return None
+        return LockStep(self.spread, self.spec.ensemble_size, self.device)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return self.info.settings()
+
+    @functools.cached_property
+    def lost_characters(self) -> "LostCharacters":
+        from raybatch.oov.lost import LostCharacters
+
+        if self.spec.vocabulary:
+            return LostCharacters.by_vocabulary(self.spec.vocabulary)
+        # A tokenizer of its own, as another thread may be using the prompt's.
+        return LostCharacters.by_tokenizer(checkpoint.read_tokenizer(self.spec.model))
+
+    def _read_model_info(self) -> None:
+        self.info = ModelInfo(self.spec)
+        self.vocabulary_size = self.info.config.vocab_size
         self._networks: dict[Weights, Network] = {}
         self._loaded: set[Pass] = set()
 
-    def load(self, passes: Collection[Pass]) -> None:
-        """Load the weights that these passes need and that are not here yet."""
-        new = set(passes) - self._loaded
-        if not new:
-            return
-        self._info.check(new)
-        if Pass.ENSEMBLE in new:
-            for weights in self._members.values():
-                self._load(weights, decodes=True)
-        if own := new - {Pass.ENSEMBLE}:
-            self._load(self._spec.model, decodes=bool(own - ENCODER_PASSES))
-        self._loaded |= new
+    def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Prompted]:
+        joined = [f"{text} {pair}" if pair else text for text, pair in texts]
+        patches = []
+        if vocabulary := self.spec.vocabulary:
+            from raybatch.oov import patch
 
-    def prepare(self, texts: Sequence[str], *, permute: bool = False) -> None:
-        """Tokenise the texts of the next `run`. Another thread may call this during a `run`."""
-        self._prompt.prepare(texts, self._spec.seed if permute else None)
+            patches = [patch(text, vocabulary, context=self.spec.prompt) for text in joined]
+        rows = self.info.prompt.fill([patched.text for patched in patches] or joined, permute_seed)
+        return [
+            Prompted(joined[n], patches[n] if patches else None, row.ids, row.truncated)
+            for n, row in enumerate(rows)
+        ]
 
-    def run(
-        self, texts: Sequence[str], passes: Collection[Pass], *, permute: bool = False
-    ) -> Outcome:
-        """`permute` shuffles the subwords of each text, in a way that depends on no other row."""
-        self.load(passes)
-        start = time.perf_counter()
-        rows = self._prompt.fill(texts, self._spec.seed if permute else None)
-        seconds = dict.fromkeys(passes, time.perf_counter() - start)
-        vocabulary = self._info.config.vocab_size
-        errors = {
-            index: _FOREIGN_TOKEN if row.ids else _NO_TOKENS
-            for index, row in enumerate(rows)
-            if not row.ids or max(row.ids) >= vocabulary
-        }
-        lengths = {i: len(row.ids) for i, row in enumerate(rows) if i not in errors}
+    def _is_safe_in_threads(self) -> bool:
+        """A gang exchanges one batch at a time, and unknown code may not be safe in threads."""
+        return self.device.type == "cpu" and not self.spread and not self.info.family.plain
 
-        def work(positions: list[int]) -> Outcome:
-            batch = [rows[position] for position in positions]
-            decodes = set(passes) - ENCODER_PASSES
-            vectors = self._searcher.settings.num_beams if decodes else len(batch[-1].ids)
-            with attention_kernels(self.device):
-                return self._cores.run(lambda part: self._run_batch(part, passes), batch, vectors)
-
-        gang = self._gang if Pass.ENSEMBLE in passes else None
-        batches = batching.run_batches(lengths, self._budget(passes), work, gang)
-        return gather(Outcome({}, errors, seconds), batches, _OUT_OF_MEMORY, self._on_progress)
-
-    @torch.inference_mode()
-    def _run_batch(self, rows: list[Row], passes: Collection[Pass]) -> Outcome:
-        batch = Batch(rows, self._spec)
-        results: dict[Pass, PassResult] = {}
-        seconds: dict[Pass, float] = {}
-        for name in sorted(passes):  # in one order on every rank
-            start = batch.clock()
-            results[name] = self._run_pass(batch, name)
-            seconds[name] = batch.clock() - start
-        errors = dict.fromkeys(np.flatnonzero(batch.unsound).tolist(), _UNSOUND)
-        return Outcome(select([results], ~batch.unsound), errors, seconds)
-
-    def _run_pass(self, batch: Batch, name: Pass) -> PassResult:
-        match name:
-            case Pass.ENCODER:
-                return batch.encoder(self._model)
-            case Pass.PROFILE:
-                return batch.profile(self._model)
-            case Pass.DECODER:
-                return batch.decoder(self._model, self._searcher)
-            case Pass.SAMPLES:
-                return batch.samples(self._model, self._searcher)
-            case Pass.ENSEMBLE:
-                members = {i: self._networks[weights] for i, weights in self._members.items()}
-                return batch.ensemble(members, self._searcher, self._gang)
-        raise ValueError(f"The {name} pass is not the engine's.")
+    def _vectors(self, rows: list[Prompted], passes: Collection[Pass]) -> int:
+        decodes = any(name.decodes for name in passes)
+        return self.settings.num_beams if decodes else super()._vectors(rows, passes)
 
     def _budget(self, passes: Collection[Pass]) -> batching.Budget:
         """The passes run one after another, so the one with the largest cache sets the budget."""
-        sizes = []
-        if Pass.DECODER in passes or Pass.SAMPLES in passes:
-            sizes.append([self._model.cache_bytes_a_token])
-        if Pass.ENSEMBLE in passes:
-            sizes.append([self._networks[w].cache_bytes_a_token for w in self._members.values()])
+        networks = (
+            self.members().values() if p.ensemble else [self.model] for p in passes if p.decodes
+        )
+        sizes = [[network.cache_bytes_a_token for network in group] for group in networks]
         if not sizes:
             return batching.encoder_budget(self.device, self._cores.count)
-        settings = self._searcher.settings
-        return batching.decoder_budget(
-            self.device,
-            self._cores.count,
-            settings.num_beams,
-            settings.max_new_tokens,
-            max(sizes, key=sum),
-        )
+        beams, steps = self.settings.num_beams, self.settings.max_new_tokens
+        largest = max(sizes, key=sum)
+        return batching.decoder_budget(self.device, self._cores.count, beams, steps, largest)
+
+    def _held_members(self) -> dict[int, Weights]:
+        everyone = self.spec.members or (self.spec.model,) * self.spec.dropout_members
+        return {index: everyone[index] for index in (self.spread or Spread()).own(len(everyone))}
 
     def _load(self, weights: Weights, *, decodes: bool) -> None:
         held = self._networks.get(weights)
         if held is None or (decodes and not held.decodes):
-            model = load_model(weights, getattr(torch, self._spec.precision))
-            family = self._info.family  # members are of the model's kind
+            model = load_model(weights, getattr(torch, self.spec.precision))
+            family = self.info.family  # members are of the model's kind
             network = NETWORKS[family.kind](model, self.device, decodes=decodes, plain=family.plain)
             if family.plain:
                 self._try_out(network)
@@ -152,48 +126,12 @@ class Engine:
     @torch.inference_mode()
     def _try_out(self, network: Network) -> None:
         """An architecture that we do not know may want more than token ids."""
-        (row,) = self._info.prompt.fill(["Where is my parcel?"])
+        (row,) = self.info.prompt.fill(["Where is my parcel?"])
         try:
-            network.encode([row.ids], all_layers=self._spec.pool_layers == "all")
+            network.encode([row.ids], all_layers=self.spec.pool_layers == "all")
         except Exception as error:
             raise JobError(
-                f"{self._spec.model.location} has the architecture "
+                f"{self.spec.model.location} has the architecture "
                 f"{network.config.model_type!r}, which does not give one state for each token "
                 f"of a text ({error}). Use another model."
             ) from error
-
-    @property
-    def _model(self) -> Network:
-        return self._networks[self._spec.model]
-
-    @functools.cached_property
-    def _info(self) -> ModelInfo:
-        return ModelInfo(self._spec)
-
-    @functools.cached_property
-    def _prompt(self) -> Prefetcher:
-        return Prefetcher(self._info.prompt)
-
-    @functools.cached_property
-    def _cores(self) -> Cores:
-        """A gang exchanges one batch at a time, and unknown code may not be safe in threads."""
-        whole = self.device.type != "cpu" or self._spread or self._info.family.plain
-        return Cores(1 if whole else self._core_count)
-
-    @functools.cached_property
-    def _members(self) -> dict[int, Weights]:
-        """The members that this process holds, by their place in the ensemble."""
-        spec, spread = self._spec, self._spread or Spread(rank=0, size=1)
-        everyone = spec.members or (spec.model,) * spec.dropout_members
-        return {index: everyone[index] for index in spread.held(len(everyone))[spread.rank]}
-
-    @functools.cached_property
-    def _gang(self) -> LockStep | None:
-        if self._spread is None or self._spread.size == 1:
-            return None
-        return LockStep(self._spread, self._spec.ensemble_size, self.device)
-
-    @functools.cached_property
-    def _searcher(self) -> Searcher:
-        info, beat = self._info, functools.partial(self._on_progress, 0)
-        return Searcher(info.settings(), info.prompt.tokenizer, self.device, beat)

@@ -2,31 +2,38 @@
 
 import threading
 from collections import ChainMap, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from raybatch.models.prompt import Prompt, Row
+import pyarrow as pa
 
-Key = tuple[str, int | None]  # a text, and the seed that permutes it
+Text = tuple[str, str | None]  # with its pair
 
 
 class Prefetcher:
-    """A prompt that remembers its last two preparations: the shard at work, and the next."""
+    """Remembers its last two preparations: the shard at work, and the next."""
 
-    def __init__(self, prompt: Prompt) -> None:
-        self._prompt = prompt
-        self._prepared: deque[dict[Key, Row]] = deque(maxlen=2)
+    def __init__(self, tokenise: Callable[[Sequence[Text], int | None], list[Any]]) -> None:
+        self._tokenise = tokenise
+        self._prepared: deque[dict[tuple[Text, int | None], Any]] = deque(maxlen=2)
         self._tokenising = threading.Lock()  # a tokenizer keeps each call's options in itself
 
-    def prepare(self, texts: Sequence[str], seed: int | None) -> None:
-        self._prepared.append(self._tokenise(texts, seed))
+    def prepare(self, rows: pa.Table, seed: int | None) -> None:
+        self._prepared.append(self._by_text(_texts(rows), seed))
 
-    def fill(self, texts: Sequence[str], seed: int | None) -> list[Row]:
-        rows = ChainMap({}, *self._prepared.copy())
-        if new := [text for text in texts if (text, seed) not in rows]:
-            rows.update(self._tokenise(new, seed))
-        return [rows[text, seed] for text in texts]
+    def get(self, rows: pa.Table, seed: int | None) -> list[Any]:
+        texts, known = _texts(rows), ChainMap({}, *self._prepared.copy())
+        if new := [text for text in texts if (text, seed) not in known]:
+            known.update(self._by_text(new, seed))
+        return [known[text, seed] for text in texts]
 
-    def _tokenise(self, texts: Sequence[str], seed: int | None) -> dict[Key, Row]:
+    def _by_text(self, texts: list[Text], seed: int | None) -> dict[tuple[Text, int | None], Any]:
         with self._tokenising:
-            rows = self._prompt.fill(texts, seed)
-        return {(text, seed): row for text, row in zip(texts, rows, strict=True)}
+            inputs = self._tokenise(texts, seed)
+        return {(text, seed): row for text, row in zip(texts, inputs, strict=True)}
+
+
+def _texts(rows: pa.Table) -> list[Text]:
+    has_pairs = "text_pair" in rows.column_names
+    pairs = rows["text_pair"].to_pylist() if has_pairs else [None] * len(rows)
+    return list(zip(rows["text"].to_pylist(), pairs, strict=True))

@@ -1,6 +1,7 @@
 """The device that a process computes on."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,8 +23,23 @@ def native_precision(device: str) -> Precision:
     return "bfloat16" if native else "float32"
 
 
+def thread_count() -> int:
+    return torch.get_num_threads()
+
+
 def use_threads(count: int) -> None:
     torch.set_num_threads(count)
+
+
+@contextmanager
+def threads(count: int | None = None) -> Iterator[int]:
+    """So many threads for a while, by default as many as torch has. It is its caller's torch."""
+    own = thread_count()
+    use_threads(count or own)
+    try:
+        yield count or own
+    finally:
+        use_threads(own)
 
 
 def attention_kernels(device: torch.device) -> AbstractContextManager[object]:

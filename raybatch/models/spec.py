@@ -1,8 +1,13 @@
-"""What an engine is asked to load and how it is to run, as plain data."""
+"""What a runner is asked to load and how it is to run, as plain data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from raybatch.oov import Vocabulary
 
 Precision = Literal["float32", "bfloat16"]
 
@@ -24,12 +29,13 @@ class EngineSpec:
     source_language: str | None = None  # as the tokenizer names it
     target_language: str | None = None
     max_input_tokens: int | None = None  # None: the model's own window
+    vocabulary: "Vocabulary | None" = None  # inputs are patched by it, and outputs restored
     pool_tokens: Literal["mean", "max"] = "mean"
     pool_layers: Literal["last", "all"] = "last"
     generation: Mapping[str, Any] = field(default_factory=dict)  # by `GenerationConfig`'s names
     members: tuple[Weights, ...] = ()
     dropout_members: int = 0
-    samples: int = 10  # dropout decodings a row, for `Pass.SAMPLES`
+    samples: int = 10  # dropout decodings a row
     precision: Precision = "float32"
     seed: int = 0
 
@@ -39,10 +45,15 @@ class EngineSpec:
 
 
 @dataclass(frozen=True)
-class CompanionSpec:
-    """A classifier's checkpoint, a language model or a sentence encoder."""
+class Spread:
+    """A process's place in a gang."""
 
-    weights: Weights
-    max_input_tokens: int | None = None  # None: the model's own window
-    precision: Precision = "float32"
-    seed: int = 0
+    rank: int = 0
+    size: int = 1
+
+    def held(self, members: int) -> list[list[int]]:
+        """The members that each rank holds."""
+        return [part.tolist() for part in np.array_split(np.arange(members), self.size)]
+
+    def own(self, members: int) -> list[int]:
+        return self.held(members)[self.rank]

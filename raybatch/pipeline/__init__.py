@@ -1,1 +1,1 @@
-"""A run, from the job to the report. `run.py` reads top to bottom; the rest are its steps."""
+"""A run: plan, shard, infer, fit, score, report, a file each. `run.py` reads top to bottom."""

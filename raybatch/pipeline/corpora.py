@@ -4,31 +4,30 @@ from dataclasses import replace
 
 from raybatch import corpus
 from raybatch.config import Job
-from raybatch.detector.method import Method
+from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import JobError
 from raybatch.pipeline.sources import Source, by_file, whole
-from raybatch.scores import Learned
 
 
-def fit_sources(job: Job, method: Method) -> tuple[list[Source], list[Source]]:
+def fit_sources(job: Job, config: ResolvedConfig) -> tuple[list[Source], list[Source]]:
     """The rows to fit on, and the rows to calibrate on."""
-    recipe = method.recipe
-    learned = [score for score in method.fitted if isinstance(score, Learned)]
-    labels = any(score.reads_labels for score in learned)
-    given = whole("fit", job.fit, job, recipe, labels=labels) if job.fit else None
+    settings = config.settings
+    labels = any(score.reads_labels for score in config.fitted)
+    given = whole("fit", job.fit, job, settings, labels=labels) if job.fit else None
     fit = []
-    if given and method.fitted:
-        most = max(s.most_rows for s in learned) if learned == method.fitted else None
+    if given and config.fitted:
+        samples = [score.most_rows for score in config.fitted]
+        most = max(samples) if all(samples) else None
         fit = by_file(replace(given, most=most, held_out=None if job.calibration else False))
     if job.calibration:
-        calibration = whole("calibration", job.calibration, job, recipe)
+        calibration = whole("calibration", job.calibration, job, settings)
         return fit, [replace(calibration, apart_from=tuple(fit))]
     return fit, [replace(given, role="calibration", held_out=True)] if given else []
 
 
-def dataset_sources(job: Job, method: Method) -> dict[str, list[Source]]:
+def dataset_sources(job: Job, config: ResolvedConfig) -> dict[str, list[Source]]:
     read = {
-        name: whole(f"datasets.{name}", dataset, job, method.recipe)
+        name: whole(f"datasets.{name}", dataset, job, config.settings)
         for name, dataset in job.datasets.items()
         if dataset.permute is None
     }
@@ -36,8 +35,8 @@ def dataset_sources(job: Job, method: Method) -> dict[str, list[Source]]:
     for name, dataset in job.datasets.items():
         if dataset.top_up:
             own = read[name]
-            spare = dataset.model_copy(update={"path": dataset.top_up, "rows": None})
-            more = whole(own.role, spare, job, method.recipe)
+            spare = dataset.model_copy(update={"path": dataset.top_up, "table": None, "rows": None})
+            more = whole(own.role, spare, job, config.settings)
             if {file.path for file in own.files} & {file.path for file in more.files}:
                 raise JobError(f"{own.role}.top_up names a file of its `path`. Leave that one out.")
             more = replace(more, tops_up=(own, *(read[n] for n in job.topped_up_to)))

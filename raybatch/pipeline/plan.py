@@ -1,37 +1,40 @@
-"""Everything that can be settled and checked before Ray starts or any weights load."""
+"""Everything that can be settled and checked before any weights load."""
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from itertools import chain
 
 from raybatch import __version__, files
+from raybatch.cluster.executor import uses_ray
 from raybatch.config import Job, ScoringConfig
-from raybatch.detector.lineup import Lineup
-from raybatch.detector.method import Method
-from raybatch.detector.scorer import Scorer
-from raybatch.detector.specs import allowed_passes, check_models
+from raybatch.config.models import ResolvedModels
+from raybatch.config.resolved import ResolvedConfig
+from raybatch.detector.fitted import FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import JobError
-from raybatch.passes import Pass, Step
+from raybatch.passes import Pass
 from raybatch.pipeline.corpora import dataset_sources, fit_sources
 from raybatch.pipeline.sources import Source
 from raybatch.report import quality
-from raybatch.scores import SCORES, Formula, conformal
-from raybatch.store.output import Output
+from raybatch.runners import PASSES, runner_class
+from raybatch.runners.encoder import ENCODER
+from raybatch.scores import SCORES, conformal
+from raybatch.store.output import Manifest, Output
 
 log = logging.getLogger("raybatch")
 
 FILES_CHECKED = 100  # of each corpus, on each node
-KEEP = "keep."  # the prefix of copied columns within a shard
+SMALL_BYTES = 1 << 20  # of new corpus files: too little for a second actor on CPUs to pay
 WITHOUT_A_MODEL = ("meta", "class_msp", "meta_density", "ppl")  # the default is the first that can
 
 
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    earlier: dict[str, Any]  # the manifest that the output folder holds
-    method: Method
-    detector: Scorer | None  # the one that the job names
+    earlier: Manifest  # the manifest that the output folder holds
+    config: ResolvedConfig
+    detector: FittedDetector | None  # the one that the job names
     fit: list[Source]
     calibration: list[Source]
     datasets: dict[str, list[Source]]
@@ -39,42 +42,65 @@ class Plan:
     @property
     def passes(self) -> frozenset[Pass]:
         """The passes that every dataset row needs."""
-        return self.method.passes | ({Pass.ENCODER} if self.job.embeddings else frozenset())
+        return self.config.passes | ({ENCODER} if self.job.embeddings else frozenset())
 
-    @property
-    def fit_passes(self) -> frozenset[Pass]:
-        return frozenset().union(*(self.method.needs(score.name) for score in self.method.fitted))
+    @cached_property
+    def stored_passes(self) -> dict[str, frozenset[Pass]]:
+        """What the rows of each role need."""
+        config = self.config
+        fit = frozenset().union(*(config.needs(score.name) for score in config.fitted))
+        needs = {"fit": fit, "calibration": config.passes, "datasets": self.passes}
+        return {role: config.stored(passes) for role, passes in needs.items()}
 
     @property
     def checked(self) -> str:
         """Names what the engine was asked whether it can run."""
-        method = self.method.having(precision="auto")
-        passes = method.ingredients(self.passes)
-        return files.digest(__version__, passes, method.recipe.generation.for_transformers())
+        config = self.config.having(precision="auto")
+        passes = config.fingerprint_fields(self.passes)
+        return files.digest(__version__, passes, config.settings.generation.for_transformers())
 
-    def result_folders(self, output: Output) -> dict[Step, str]:
-        steps = self.method.steps(self.passes)
-        return {step: output.results(step, self.method.fingerprint(step)) for step in steps}
+    def check_models(self) -> None:
+        """Refuse what configurations and tokenizers show to be impossible. Imports torch."""
+        if self.earlier.get("checked") == self.checked:
+            return
+        for key in self.config.models.named:
+            if own := [name for name in self.stored_passes["datasets"] if name.model == key]:
+                one_each = (next(iter(group)) for group in self.config.by_model(own))
+                runner_class(key).check([self.config.spec(n, weights=False) for n in one_each], own)
+
+    def hashed(self) -> dict[str, str]:
+        return {c.stamp: c.fingerprint for c in self.config.models.checkpoints if c.stamp}
+
+    def uses_ray(self, address: str | None) -> bool:
+        sources = chain(self.fit, self.calibration, *self.datasets.values())
+        is_rerun = self.earlier.get("state") == "done" and self.earlier["checked"] == self.checked
+        known = Output(self.job.output).known_shards() if self.job.output and is_rerun else {}
+        is_small = sum(s.size for s in sources if s.digest not in known) < SMALL_BYTES
+        return uses_ray(self.job.resources, address, self.config.ensemble_size, is_small=is_small)
+
+    def result_folders(self, output: Output) -> dict[Pass, str]:
+        passes = self.stored_passes["datasets"]
+        return {name: output.results(name, self.config.fingerprint(name)) for name in passes}
 
     def inputs(self) -> list[str]:
         """What workers must see: the model folders, and files from all over each corpus."""
-        paths = [m.name for m in self.method.lineup.checkpoints if m.revision is None]
+        paths = [m.name for m in self.config.models.checkpoints if m.revision is None]
         for sources in (self.fit, self.calibration, *self.datasets.values()):
-            found = [file.path for source in sources for file in source.files]
+            found = [file.path for source in sources for file in source.files if file.table is None]
             paths += found[:: 1 + len(found) // FILES_CHECKED]
         return list(dict.fromkeys(paths))
 
     def at_precision(self, precision: str) -> "Plan":
-        return replace(self, method=self.method.having(precision=precision))
+        return replace(self, config=self.config.having(precision=precision))
 
     def require_calibration(self, rows: int) -> str | None:
         """Refuse too few calibration rows if the job asks for flags; else return a warning."""
-        needed = conformal.rows_needed(self.method.flag_rate)
+        needed = conformal.rows_needed(self.config.flag_rate)
         if rows >= needed:
             return None
         remedy = "Fit the detector with more" if self.detector else "Give more under `calibration`"
         message = (
-            f"Flagging at a rate of {self.method.flag_rate:g} needs at least {needed:,} "
+            f"Flagging at a rate of {self.config.flag_rate:g} needs at least {needed:,} "
             f"calibration rows that are not also fit rows, and there are {rows:,}. "
             f"{remedy}, or raise `flag.rate`."
         )
@@ -84,61 +110,63 @@ class Plan:
 
 
 def make_plan(job: Job) -> Plan:
-    earlier = Output(job.output).manifest() if job.output else {}
+    earlier = Output(job.output).manifest() if job.output else Manifest()
     settings = job.model_dump(exclude_unset=True, include=set(ScoringConfig.model_fields))
-    detector = SavedDetector.open(job.detector).restore(settings) if job.detector else None
-    method = (
-        detector.method if detector else _bind(ScoringConfig.model_validate(settings), job, earlier)
+    saved = SavedDetector.open(job.detector) if job.detector else None
+    detector = saved.restore(settings, earlier.get("hashed", {})) if saved else None
+    config = (
+        detector.config if detector else _bind(ScoringConfig.model_validate(settings), job, earlier)
     )
-    if job.embeddings and not method.recipe.model:
+    if job.embeddings and not config.settings.model:
         raise JobError("`embeddings` are those of `model`, and the job has none. Remove the key.")
-    datasets = dataset_sources(job, method)
-    plan = Plan(job, earlier, method, detector, *fit_sources(job, method), datasets)
+    datasets = dataset_sources(job, config)
+    plan = Plan(job, earlier, config, detector, *fit_sources(job, config), datasets)
     if detector or not plan.calibration:
         plan.require_calibration(detector.calibration_rows if detector else 0)
     _check_kept_columns(plan)
-    if earlier.get("checked") != plan.checked:  # else a rerun is spared importing torch
-        check_models(method, plan.passes)
     return plan
 
 
-def _bind(recipe: ScoringConfig, job: Job, earlier: dict[str, Any]) -> Method:
-    method = Method(recipe, Lineup.find(recipe, {}))
-    if not recipe.model and "scores" not in recipe.model_fields_set:
-        able = [name for name in WITHOUT_A_MODEL if not method.lack(name)]
-        unfitted = [name for name in able if isinstance(SCORES[name], Formula)]
-        method = method.having(scores=(able if job.fit else unfitted or able)[:1])
-    if recipe.precision == "auto":
-        method = method.having(precision=earlier.get("precision") or "auto")
-    if "all" in recipe.scores:
-        named = [name for name in recipe.scores if name != "all"]
-        method = method.having(scores=list(dict.fromkeys(named + _allowed_scores(method, job))))
-    if not method.recipe.scores:
+def _bind(settings: ScoringConfig, job: Job, earlier: Manifest) -> ResolvedConfig:
+    config = ResolvedConfig(settings, ResolvedModels.find(settings, {}, earlier.get("hashed", {})))
+    if not settings.model and "scores" not in settings.model_fields_set:
+        able = [name for name in WITHOUT_A_MODEL if not config.lack(name)]
+        unfitted = [name for name in able if not SCORES[name].fit]
+        config = config.having(scores=(able if job.fit else unfitted or able)[:1])
+    if settings.precision == "auto":
+        config = config.having(precision=earlier.get("precision") or "auto")
+    if "all" in settings.scores:
+        named = [name for name in settings.scores if name != "all"]
+        config = config.having(scores=list(dict.fromkeys(named + _allowed_scores(config, job))))
+    if not config.settings.scores:
         raise JobError("Every score that these models allow is fitted: name rows under `fit`.")
-    method.check_scores()
-    if method.fitted and not job.fit:
+    config.check_scores()
+    if config.fitted and not job.fit:
         raise JobError(
-            f"The score {method.fitted[0].name} is fitted on in-domain rows: "
+            f"The score {config.fitted[0].name} is fitted on in-domain rows: "
             "name them under `fit` (or with --fit)."
         )
-    if recipe.ensemble and Pass.ENSEMBLE not in method.passes:
+    if settings.ensemble and config.ensemble_size == 1:
         log.warning("No score uses the ensemble. Add one, such as pe_t_mi, to `scores`.")
-    return method
+    return config
 
 
-def _allowed_scores(method: Method, job: Job) -> list[str]:
-    passes = allowed_passes(method)
+def _allowed_scores(config: ResolvedConfig, job: Job) -> list[str]:
+    passes = set(PASSES)
+    if config.settings.model:
+        from raybatch.engine.model_info import ModelInfo  # imports torch
+
+        info = ModelInfo(config.spec(ENCODER, weights=False))
+        passes = {name for name in PASSES if name.model != "model" or info.allows(name)}
     return [
         name
         for name, score in SCORES.items()
-        if not method.lack(name)
-        and method.needs(name) <= passes
-        and (job.fit or isinstance(score, Formula))
+        if not config.lack(name) and config.needs(name) <= passes and (job.fit or not score.fit)
     ]
 
 
 def _check_kept_columns(plan: Plan) -> None:
-    taken = {"id", *Scorer(plan.method, "").schema(plan.job.embeddings).names}
+    taken = {"id", *FittedDetector(plan.config, "").schema(plan.job.embeddings).names}
     for name, dataset in plan.job.datasets.items():
         judged = quality.columns(plan.job.metric) if dataset.reference else ()
         if clashes := sorted(taken.union(judged).intersection(dataset.keep)):

@@ -1,13 +1,13 @@
-"""`raybatch plan`: the run's own first steps, done in this process and in a temporary folder."""
+"""`raybatch plan`: the run's own first stored, done in this process and in a temporary folder."""
 
 import tempfile
 from dataclasses import dataclass
 
 from raybatch import files
 from raybatch.config import Job
-from raybatch.passes import Pass
-from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.plan import Plan, make_plan
+from raybatch.pipeline.shard import WorkPlan
+from raybatch.runners import PASSES
 from raybatch.store.output import Output
 from raybatch.store.segments import list_segments
 
@@ -41,60 +41,63 @@ class Preview:
 
 def preview(job: Job) -> Preview:
     plan = make_plan(job)
+    plan.check_models()
     with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
         output = Output(job.output or files.join(scratch, "output"))
-        backlog = Backlog(plan, output, scratch, map, "preview")
+        work = WorkPlan(plan, output, scratch, map, "preview")
         passes = _passes(plan, output)
-    corpora = _corpora(plan, backlog)
-    if backlog.detector:
+    corpora = _corpora(plan, work)
+    if work.detector:
         detector = f"{job.detector or 'the saved one'}, with no new fit"
     else:
         detector = "fitted anew" + (
             ": its scores, settings or rows changed" if plan.earlier else ""
         )
     return Preview(
-        model=", ".join(checkpoint.name for checkpoint in plan.method.lineup.named.values()),
-        precision=plan.method.recipe.precision,
+        model=", ".join(checkpoint.name for checkpoint in plan.config.models.named.values()),
+        precision=plan.config.settings.precision,
         passes=passes,
         corpora=corpora,
         detector=detector,
         actors=_actors(plan) if any(corpus.compute for corpus in corpora) else "none",
-        warning=plan.require_calibration(backlog.calibration_rows()),
+        warning=plan.require_calibration(work.calibration_rows()),
     )
 
 
 def _passes(plan: Plan, output: Output) -> list[PassPreview]:
     previews = []
-    method, folders = plan.method, plan.result_folders(output)
+    config, folders = plan.config, plan.result_folders(output)
     earlier = plan.earlier.get("passes", {})
-    for name in (name for name in Pass if name in plan.passes):
-        steps = method.steps({name})
-        if all(list_segments(folders[step]) for step in steps):
+    for name in (name for name in PASSES if name in plan.passes):
+        stored = config.stored({name})
+        if all(list_segments(folders[part]) for part in stored):
             why = "rows whose text is not stored yet"
-        elif earlier.keys() & map(str, steps) and (changes := method.changes(name, earlier)):
+        elif earlier.keys() & map(str, stored) and (changes := config.changes(name, earlier)):
             why = f"every row: {', '.join(changes)} changed"
         else:
             why = "every row: nothing is stored yet"
-        scores = [score for score in method.recipe.scores if name in method.needs(score)]
-        previews.append(PassPreview(name, scores, why))
+        scores = [score for score in config.settings.scores if name in config.needs(score)]
+        previews.append(PassPreview(name.name, scores, why))
     return previews
 
 
-def _corpora(plan: Plan, backlog: Backlog) -> list[CorpusPreview]:
-    groups = [] if backlog.detector else [plan.fit, plan.calibration]
+def _corpora(plan: Plan, work: WorkPlan) -> list[CorpusPreview]:
+    groups = [] if work.detector else [plan.fit, plan.calibration]
     previews = []
     for sources in filter(None, [*groups, *plan.datasets.values()]):
         role = sources[0].role
-        shards = backlog.shards(*sources)
+        shards = work.shards(*sources)
         rows, unreadable = sum(s.rows for s in shards), sum(s.unreadable for s in shards)
-        compute = sum(item.to_compute for item in backlog.items if item.role == role)
+        compute = work.to_compute[role]
         name = role.removeprefix("datasets.") if "." in role else f"({role})"
         previews.append(CorpusPreview(name, rows, compute, rows - unreadable - compute, unreadable))
     return previews
 
 
 def _actors(plan: Plan) -> str:
-    members, wanted = plan.method.ensemble_size, plan.job.resources
+    if not plan.uses_ray(None):
+        return "1, this process; no Ray starts unless the run is given an address"
+    members, wanted = plan.config.ensemble_size, plan.job.resources
     limit = "as many as fit" if wanted.actors == "auto" else f"{wanted.actors} in all"
     if members == 1:
         return f"1 is enough; {limit}"

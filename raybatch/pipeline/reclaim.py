@@ -3,8 +3,8 @@
 import logging
 
 from raybatch import files
-from raybatch.pipeline.backlog import Backlog
 from raybatch.pipeline.plan import Plan
+from raybatch.pipeline.shard import WorkPlan
 from raybatch.store.lease import Lease
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output
@@ -16,7 +16,7 @@ log = logging.getLogger("raybatch")
 def reclaim_results(plan: Plan, output: Output, lease: Lease, run: Mapper) -> None:
     """Drop the results of other settings, and of rows that no corpus holds."""
     scratch = files.join(output.scratch(lease.run), "reclaim")
-    lookup = Backlog(plan, output, scratch, run, "reclaim").lookup
+    lookup = WorkPlan(plan, output, scratch, run, "reclaim").lookup
     lease.check()
     before = _sizes(output)
     for folder in before.keys() - set(plan.result_folders(output).values()):

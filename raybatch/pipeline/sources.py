@@ -9,15 +9,18 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import count, takewhile
+from typing import Any
 
 import pyarrow as pa
 
 from raybatch import __version__, corpus, files
 from raybatch.config import Corpus, Job, ScoringConfig
+from raybatch.corpus.tables import content_hash
 from raybatch.errors import JobError
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
 from raybatch.store.keys import KEY, as_numbers, row_keys
-from raybatch.store.tables import write_table
+from raybatch.store.tables import read_table, write_table
 
 
 @dataclass(frozen=True)
@@ -47,34 +50,57 @@ class Source:
             facts[name] = [source.digest for source in facts[name]]
         return files.digest(__version__, facts)
 
+    @property
+    def size(self) -> int:
+        """Of its files, in bytes."""
+        return sum(int(stamp.partition("-")[0]) for stamp in self.stamps)
+
     def shard_path(self, scratch: str, number: int) -> str:
         return files.join(scratch, "shards", f"{self.digest}-{number}.arrow")
 
-    def read(self) -> Iterator[pa.RecordBatch]:
+    @property
+    def bases(self) -> list["Source"]:
+        """Those from whose shards this one picks its rows, so that a file is read once."""
+        if self.held_out is None and not (self.most or self.apart_from):
+            return []
+        role = self.role if self.held_out is None else "fit"
+        own = replace(self, role=role, held_out=None, most=None, apart_from=())
+        return [own, *(base for other in self.apart_from for base in other.bases or [other])]
+
+    def read(self, scratch: str) -> Iterator[pa.RecordBatch]:
         """The rows, with their keys as the first column."""
         if self.tops_up:
-            own, *others = (sum(map(len, source.read())) for source in self.tops_up)
+            own, *others = (sum(map(len, source.read(scratch))) for source in self.tops_up)
             lacking = max(others) - own
-            return replace(self, tops_up=(), sample=lacking).read() if lacking > 0 else iter(())
-        if self.most:
-            every = replace(self, most=None)
-            keys = sampled_keys(every.read(), self.most, self.seed)
-            return rows_among(every.read(), keys, True) if len(keys) == self.most else every.read()
-        batches = self._keyed()
-        if self.held_out is not None:
-            batches = rows_among(batches, held_out_keys(self._keyed()), self.held_out)
-        if self.apart_from:
-            fitted = (batch for source in self.apart_from for batch in source.read())
-            batches = rows_among(batches, shared_keys(self._keyed(), fitted), False)
-        return batches
-
-    def _keyed(self) -> Iterator[pa.RecordBatch]:
-        for batch in corpus.read(
+            return (
+                replace(self, tops_up=(), sample=lacking).read(scratch) if lacking > 0 else iter(())
+            )
+        if self.bases:
+            return self._picked(scratch)
+        batches = corpus.read(
             self.files, self.layout, self.schema, rows=self.rows, sample=self.sample, seed=self.seed
-        ):
-            pairs = batch["text_pair"].to_pylist() if self.layout.text_pair else None
-            keys = row_keys(batch["text"].to_pylist(), self.seed if self.permute else None, pairs)
-            yield batch.add_column(0, "key", keys)
+        )
+        return (keyed(batch, self.seed if self.permute else None) for batch in batches)
+
+    def _picked(self, scratch: str, *, keys_only: bool = False) -> Iterator[pa.RecordBatch]:
+        base = next(iter(self.bases), self)
+
+        def shards(keys_only: bool = True) -> Iterator[pa.RecordBatch]:
+            for path in takewhile(files.exists, (base.shard_path(scratch, n) for n in count())):
+                yield from read_table(path, first_column_only=keys_only).to_batches()
+
+        batches, keys = shards(keys_only), shards()
+        if self.held_out is not None:
+            held_out = held_out_keys(shards())
+            batches, keys = (rows_among(side, held_out, self.held_out) for side in (batches, keys))
+        if self.most and len(sampled := sampled_keys(keys, self.most, self.seed)) == self.most:
+            batches = rows_among(batches, sampled, True)
+        if self.apart_from:
+            fitted = (
+                b for other in self.apart_from for b in other._picked(scratch, keys_only=True)
+            )
+            batches = rows_among(batches, shared_keys(shards(), fitted), False)
+        return batches
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,15 +111,18 @@ class Shard:
     checksum: int  # of the keys and any labels; no order of the rows changes it
 
 
-def whole(
-    role: str, given: Corpus, job: Job, recipe: ScoringConfig, *, labels: bool = False
-) -> Source:
-    """A corpus as one source. Checks that its files and columns are there."""
+def keyed(rows: Any, permutation_seed: int | None) -> Any:
+    """A batch or a table, with its rows' keys as the first column."""
+    pairs = rows["text_pair"].to_pylist() if "text_pair" in rows.column_names else None
+    return rows.add_column(0, "key", row_keys(rows["text"].to_pylist(), permutation_seed, pairs))
+
+
+def layout_of(given: Corpus, settings: ScoringConfig, *, labels: bool = False) -> corpus.Layout:
     # `train` takes a corpus's pairs unasked, so the models that it made must be given them too.
-    has_pairs = given.text_pair or recipe.classifier or not recipe.model
+    has_pairs = given.text_pair or settings.classifier or not settings.model
     wanted = {"text_pair": bool(has_pairs), "label": labels}
     names = {key: (getattr(given, key) or key) if wanted[key] else None for key in wanted}
-    layout = corpus.Layout(
+    return corpus.Layout(
         text=given.text,
         text_pair=names["text_pair"],
         label=names["label"],
@@ -106,17 +135,36 @@ def whole(
         encoding=given.encoding,
         skip_rows=given.skip_rows,
     )
-    found = tuple(corpus.find_files(given.path, outside=job.output))
+
+
+def whole(
+    role: str, given: Corpus, job: Job, settings: ScoringConfig, *, labels: bool = False
+) -> Source:
+    """A corpus as one source. Checks that its files and columns are there."""
+    layout = layout_of(given, settings, labels=labels)
+    if given.table:
+        found: tuple[corpus.CorpusFile, ...] = (
+            corpus.table_file(given.table.rows, layout, f"{role}.table"),
+        )
+    else:
+        found = tuple(corpus.find_files(given.path, outside=job.output))
     # Stamped before anything is read: a file that changes meanwhile is read again next time.
     try:
         with ThreadPoolExecutor(16) as pool:
-            stamps = tuple(pool.map(files.stamp, (file.path for file in found)))
+            stamps = tuple(pool.map(_stamp, found))
     except OSError as error:
         raise JobError(f"Cannot read a file of {role}: {error}") from error
     schema = corpus.inspect(found, layout)
     return Source(
-        role, found, stamps, layout, schema, given.rows, given.sample, recipe.seed, job.shard_rows
+        role, found, stamps, layout, schema, given.rows, given.sample, settings.seed, job.shard_rows
     )
+
+
+def _stamp(file: corpus.CorpusFile) -> str:
+    """It begins with the size in bytes."""
+    if file.table is None:
+        return files.stamp(file.path)
+    return f"{file.table.nbytes}-{content_hash(file.table)}"
 
 
 def by_file(source: Source) -> list[Source]:
@@ -134,12 +182,14 @@ def cut(scratch: str, keys_only: bool, job: tuple[Source, Collection[int]]) -> l
     """
     source, finished = job
     counts = []
-    for number, table in enumerate(_in_tables_of(source.shard_rows, source.read(), source.schema)):
+    schema = source.schema.insert(0, pa.field("key", KEY))
+    if keys_only:
+        schema = pa.schema(field for field in schema if field.name in ("key", "label"))
+    batches = (batch.select(schema.names) for batch in source.read(scratch))
+    for number, table in enumerate(_in_tables_of(source.shard_rows, batches, schema)):
         counts.append([len(table), table["key"].null_count, _checksum(table)])
         if number not in finished:
-            write_table(
-                source.shard_path(scratch, number), table.select(["key"]) if keys_only else table
-            )
+            write_table(source.shard_path(scratch, number), table)
     return counts
 
 
@@ -156,7 +206,7 @@ def _in_tables_of(
     size: int, batches: Iterable[pa.RecordBatch], schema: pa.Schema
 ) -> Iterator[pa.Table]:
     """An empty source gives one empty table, so that its dataset's output still has a schema."""
-    rest, any_yet = schema.insert(0, pa.field("key", KEY)).empty_table(), False
+    rest, any_yet = schema.empty_table(), False
     for batch in batches:
         rest = pa.concat_tables([rest, pa.Table.from_batches([batch])])
         while len(rest) >= size:

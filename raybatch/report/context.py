@@ -29,8 +29,7 @@ class ReportContext:
     @property
     def threshold(self) -> float | None:
         """None if there are too few calibration rows to flag any row."""
-        calibration = conformal.with_ties(self.calibration_of(self.flag_score))
-        return conformal.threshold(calibration, self.flag_rate)
+        return conformal.threshold(self.calibration_of(self.flag_score), self.flag_rate)
 
     def calibration_of(self, column: str) -> FloatArray:
         return self.calibration.get(column, np.empty(0))

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from raybatch.config.schema import COMPANIONS
+from raybatch.config.schema import OTHER_MODELS
 from raybatch.report import Report, charts, comparison, wording
 from raybatch.scores import column_names, describe
 from raybatch.text import printable, shortened
@@ -16,7 +16,7 @@ from raybatch.text import printable, shortened
 MOST_BYTES = 1_950_000  # 2 MB, less room to say that examples were left out
 MOST_ROC_CHARTS = 24
 SETTING_CHARACTERS = 300
-_MODEL_KEYS = ("model", *COMPANIONS)
+_MODEL_KEYS = ("model", *OTHER_MODELS)
 # A URI's user and password, and its options, which can hold keys too.
 _USER, _OPTIONS = re.compile(r"(?<=://)[^/\s]*@"), re.compile(r"(://[^?\s]*)\?\S*")
 

@@ -4,70 +4,45 @@ A family is one module, which lists its own scores in `SCORES`. scikit-learn, sc
 are imported by the functions that use them, so that a saved detector starts quickly.
 """
 
+from importlib import import_module
+
 import numpy as np
 import pyarrow as pa
 
 from raybatch.passes import FloatArray
-from raybatch.scores import (
-    bleuvar,
-    ensemble,
-    mahalanobis,
-    meta,
-    ood,
-    probability,
-    robust,
-    vocabulary,
+from raybatch.scores.score import Score
+
+_FAMILIES = (  # in display order
+    "ood",
+    "mahalanobis",
+    "robust",
+    "probability",
+    "ensemble",
+    "bleuvar",
+    "meta",
+    "vocabulary",
 )
-from raybatch.scores.density import Density
-from raybatch.scores.glossary import describe
-from raybatch.scores.kinds import Fit, Fitted, Formula, Learned
-from raybatch.scores.rows import Rows
-from raybatch.scores.statistics import Statistics
-
-__all__ = [
-    "SCORES",
-    "Density",
-    "Fit",
-    "Fitted",
-    "Formula",
-    "Learned",
-    "Rows",
-    "Statistics",
-    "column_names",
-    "describe",
-    "ranking",
-]
-
-_FAMILIES = (
-    ood,
-    mahalanobis,
-    robust,
-    probability,
-    ensemble,
-    bleuvar,
-    meta,
-    vocabulary,
-)  # in display order
-
-SCORES: dict[str, Formula | Fitted | Learned] = {
-    score.name: score for family in _FAMILIES for score in family.SCORES
+SCORES: dict[str, Score] = {
+    score.name: score for name in _FAMILIES for score in import_module(f"{__name__}.{name}").SCORES
 }
+
+
+def describe(column: str) -> str:
+    """What a high value of a score or a part means."""
+    parts = (score.parts[column][1] for score in SCORES.values() if column in score.parts)
+    return SCORES[column].meaning if column in SCORES else next(parts, column)
 
 
 def column_names(name: str) -> list[str]:
     """The output columns that `ranking` reads for a score or a part, its own first."""
-    score = SCORES.get(name)
-    if isinstance(score, Formula) and score.ranked_by:
-        return [name, score.ranked_by.column]
-    return [name]
+    ranked_by = SCORES[name].ranked_by if name in SCORES else None
+    return [name, ranked_by] if ranked_by else [name]
 
 
 def ranking(name: str, table: pa.Table) -> FloatArray:
     """The values by which a score or a part orders an output's rows; NaN where it has none."""
-    score = SCORES.get(name)
-    if isinstance(score, Formula) and score.ranked_by:
-        return -_floats(table[score.ranked_by.column])
-    return _floats(table[name])
+    column = column_names(name)[-1]
+    return _floats(table[column]) * (1 if column == name else -1)
 
 
 def _floats(column: pa.ChunkedArray) -> FloatArray:

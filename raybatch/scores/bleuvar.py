@@ -5,8 +5,9 @@ from itertools import permutations
 
 import numpy as np
 
-from raybatch.passes import FloatArray, Pass, Samples, TextArray
-from raybatch.scores.kinds import Formula
+from raybatch.passes import FloatArray, TextArray
+from raybatch.runners.samples import SAMPLES, Samples
+from raybatch.scores.score import formula
 
 
 def bleuvar(samples: Samples) -> FloatArray:
@@ -26,4 +27,4 @@ def bleuvar(samples: Samples) -> FloatArray:
     return np.array([variance(outputs) for outputs in samples.outputs], dtype=np.float64)
 
 
-SCORES = (Formula("bleuvar", Pass.SAMPLES, bleuvar),)
+SCORES = (formula("bleuvar", SAMPLES, bleuvar, "output changes under dropout"),)

@@ -11,6 +11,7 @@ import numpy as np
 
 from raybatch.passes import FloatArray, IntArray
 
+VERSION = 2  # raise it whenever the same scores would get other p-values
 TIE = 1e-5  # of the calibration scores' interquartile range
 
 

@@ -9,9 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from raybatch.passes import EnsembleBeam, FloatArray, Pass
+from raybatch.passes import FloatArray
+from raybatch.runners.ensemble import ENSEMBLE, EnsembleBeam
 from raybatch.scores.hypotheses import expectation, log_probability, per_token
-from raybatch.scores.kinds import Formula
+from raybatch.scores.score import formula
 
 
 class Combination(IntEnum):
@@ -71,12 +72,22 @@ def _divergence(values: FloatArray) -> FloatArray:
     return np.maximum(values, 0)
 
 
+_MEANINGS = {
+    s_tu: "improbable beam, for the ensemble",
+    s_rmi: "members disagree on whole outputs",
+    t_tu: "ensemble unsure of each next token",
+    t_du: "each member unsure of each next token",
+    t_mi: "members disagree on tokens (mutual information)",
+    t_epkl: "members disagree on tokens (pairwise divergence)",
+    t_rmi: "members disagree on tokens (reverse mutual information)",
+}
 SCORES = tuple(
-    Formula(
+    formula(
         f"{combination.name.lower()}_{measure.__name__}",
-        Pass.ENSEMBLE,
+        ENSEMBLE,
         partial(measure, combination=combination),
+        meaning,
     )
     for combination in Combination
-    for measure in (s_tu, s_rmi, t_tu, t_du, t_mi, t_epkl, t_rmi)
+    for measure, meaning in _MEANINGS.items()
 )

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from raybatch.passes import FloatArray, Hypotheses
+from raybatch.passes import FloatArray
+from raybatch.runners.decoder import Hypotheses
 
 # Stands for the -inf of an empty place, so that no difference of logarithms is NaN.
 _IMPOSSIBLE = float(np.finfo(np.float32).min)

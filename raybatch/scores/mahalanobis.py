@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from raybatch.passes import FloatArray, Pass
+from raybatch.passes import FloatArray
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
 from raybatch.scores.density import ROWS_A_DIMENSION, Density, FitOptions, above_noise
-from raybatch.scores.kinds import Fitted
+from raybatch.scores.score import gaussian
 from raybatch.scores.statistics import Statistics
 
 
@@ -44,6 +46,6 @@ def _oas(covariance: FloatArray, count: int) -> tuple[FloatArray, float]:
 
 
 SCORES = (
-    Fitted("md_enc", Pass.ENCODER, needs_sample=False, estimate=md),
-    Fitted("md_dec", Pass.DECODER, needs_sample=False, estimate=md),
+    gaussian("md_enc", ENCODER, md, "input far from the fit rows"),
+    gaussian("md_dec", DECODER, md, "output far from the fit rows' outputs"),
 )

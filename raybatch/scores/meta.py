@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybatch.errors import JobError
-from raybatch.passes import FloatArray, Pass
+from raybatch.passes import FloatArray
+from raybatch.runners.epochs import EPOCHS
 from raybatch.scores import meta_density, meta_features
 from raybatch.scores.density import ROWS_A_DIMENSION, Density, FitOptions
-from raybatch.scores.kinds import Fit, Learned, Rows
 from raybatch.scores.mahalanobis import md
+from raybatch.scores.rows import Rows
+from raybatch.scores.score import Fit, Score
 from raybatch.scores.statistics import Statistics
 
-PARTS = {score.name: score.needs for score in meta_features.SCORES} | {
-    meta_density.NAME: Pass.SENTENCE
-}
+_FEATURES = (*meta_features.SCORES, meta_density.SCORE)
+PARTS = {score.name: (score.needs[0], score.meaning) for score in _FEATURES}
 FEWEST_ROWS = ROWS_A_DIMENSION * len(PARTS)  # for a class to have a covariance of its own
 # A feature whose standard deviation is within these bounds varies by float32's rounding alone.
 _RELATIVE_NOISE, _ABSOLUTE_NOISE = 1e-6, 1e-12
@@ -64,8 +65,7 @@ def compute(fitted: Fit, rows: Rows) -> dict[str, FloatArray]:
 
 
 def _features(neighbours: Fit, rows: Rows) -> dict[str, FloatArray]:
-    plain = {score.name: score.compute(rows.results[score.needs]) for score in meta_features.SCORES}
-    return plain | meta_density.compute(neighbours, rows)
+    return {score.name: score.compute(neighbours, rows)[score.name] for score in _FEATURES}
 
 
 def _points(features: dict[str, FloatArray]) -> FloatArray:
@@ -77,7 +77,7 @@ def _classes(rows: Rows) -> tuple[dict[str, list[int]], list[str]]:
     labels = [] if rows.labels is None else rows.labels.tolist()
     notes = []
     if all(label is None for label in labels):
-        labels = meta_features.predicted_class(rows.results[Pass.EPOCHS]).tolist()
+        labels = meta_features.predicted_class(rows.results[EPOCHS]).tolist()
         notes.append("The fit rows have no labels, so they are grouped by their predicted class.")
     elif unlabelled := labels.count(None):
         notes.append(f"{unlabelled:,} fit rows have no label, and belong to no class.")
@@ -114,13 +114,14 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")
 
 
-META = Learned(
+META = Score(
     "meta",
-    needs=tuple(dict.fromkeys(PARTS.values())),
+    needs=tuple(dict.fromkeys(needs for needs, _ in PARTS.values())),
+    meaning="unlike every class, in seven features",
     most_rows=meta_density.MOST_ROWS,
     fit=fit,
     compute=compute,
     parts=PARTS,
     reads_labels=True,
 )
-SCORES = (META, *meta_features.SCORES, meta_density.SCORE)
+SCORES = (META, *_FEATURES)

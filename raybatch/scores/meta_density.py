@@ -3,9 +3,11 @@
 import numpy as np
 
 from raybatch.errors import JobError
-from raybatch.passes import FloatArray, Pass
+from raybatch.passes import FloatArray
+from raybatch.runners.sentence import SENTENCE
 from raybatch.scores.density import FitOptions
-from raybatch.scores.kinds import Fit, Learned, Rows
+from raybatch.scores.rows import Rows
+from raybatch.scores.score import Fit, Score
 
 NAME = "meta_density"
 RANK = 5
@@ -16,7 +18,7 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
     count = len(rows.keys)
     if count < 2:
         raise JobError("`fit` has fewer than 2 different texts. Give it more in-domain rows.")
-    arrays = {"keys": rows.keys, "embeddings": rows.results[Pass.SENTENCE].embedding}
+    arrays = {"keys": rows.keys, "embeddings": rows.results[SENTENCE].embedding}
     if count > RANK:
         return Fit(arrays)
     note = f"With only {count} fit rows, `{NAME}` measures to neighbour {count - 1}, not {RANK}."
@@ -35,10 +37,12 @@ def compute(fitted: Fit, rows: Rows) -> dict[str, FloatArray]:
     # scikit-learn searches in blocks and in float64, with no matrix of all the distances.
     search = NearestNeighbors(n_neighbors=rank + 1, algorithm="brute")
     search.fit(fitted.arrays["embeddings"])
-    distances, neighbours = search.kneighbors(rows.results[Pass.SENTENCE].embedding)
+    distances, neighbours = search.kneighbors(rows.results[SENTENCE].embedding)
     met_itself = (keys[neighbours[:, :rank]] == rows.keys[:, None]).any(axis=1)
     distance = np.where(met_itself, distances[:, rank], distances[:, rank - 1])
     return {NAME: np.square(distance, dtype=np.float64) / 2}
 
 
-SCORE = Learned(NAME, (Pass.SENTENCE,), MOST_ROWS, fit, compute)
+SCORE = Score(
+    NAME, (SENTENCE,), compute, "no fit row of similar meaning", fit=fit, most_rows=MOST_ROWS
+)

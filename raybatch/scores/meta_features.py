@@ -2,8 +2,12 @@
 
 import numpy as np
 
-from raybatch.passes import Classes, ClassSamples, Epochs, FloatArray, IntArray, Pass, Predicted
-from raybatch.scores.kinds import Formula
+from raybatch.passes import FloatArray, IntArray
+from raybatch.runners.class_dropout import CLASS_DROPOUT, ClassSamples
+from raybatch.runners.classes import CLASSES, Classes
+from raybatch.runners.epochs import EPOCHS, Epochs
+from raybatch.runners.language import LANGUAGE, Predicted
+from raybatch.scores.score import formula
 
 
 def predicted_class(epochs: Epochs) -> IntArray:
@@ -57,10 +61,10 @@ def _bald(log_probability: FloatArray) -> FloatArray:
 
 
 SCORES = (
-    Formula("meta_confidence", Pass.EPOCHS, meta_confidence),
-    Formula("meta_variability", Pass.EPOCHS, meta_variability),
-    Formula("meta_bald", Pass.EPOCHS, meta_bald),
-    Formula("meta_mc_bald", Pass.CLASS_DROPOUT, meta_mc_bald),
-    Formula("class_msp", Pass.CLASSES, class_msp),
-    Formula("ppl", Pass.LANGUAGE, ppl),
+    formula("meta_confidence", EPOCHS, meta_confidence, "class in doubt throughout training"),
+    formula("meta_variability", EPOCHS, meta_variability, "class wavered during training"),
+    formula("meta_bald", EPOCHS, meta_bald, "seeds disagree on the class"),
+    formula("meta_mc_bald", CLASS_DROPOUT, meta_mc_bald, "class changes under dropout"),
+    formula("class_msp", CLASSES, class_msp, "classifier unsure"),
+    formula("ppl", LANGUAGE, ppl, "surprising to the language model"),
 )

@@ -14,11 +14,12 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 from raybatch.errors import JobError
-from raybatch.passes import FloatArray, Pass
+from raybatch.passes import FloatArray
+from raybatch.runners.profile import PROFILE
 from raybatch.scores.density import ROWS_A_DIMENSION, FitOptions
-from raybatch.scores.kinds import Fit, Learned
 from raybatch.scores.ood_signals import SIGNALS, Reference
 from raybatch.scores.rows import Rows
+from raybatch.scores.score import Fit, Score
 
 TEMPERATURE = 2.0
 FOLDS = 5
@@ -64,7 +65,7 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
     # The rows come in the order of their lots, so consecutive ones make a random fold.
     folds = np.array_split(np.arange(count), min(FOLDS, count))
     # If one fit is shrunk, all must be, or the folds would give the scale of another estimator.
-    width = rows.results[Pass.PROFILE].mean.shape[1]
+    width = rows.results[PROFILE].mean.shape[1]
     learn = partial(
         Reference.of, options=options, shrink=count - len(folds[0]) < ROWS_A_DIMENSION * width
     )
@@ -91,16 +92,17 @@ def compute(fitted: Fit, rows: Rows) -> dict[str, FloatArray]:
 
 
 def _log_lengths(rows: Rows) -> FloatArray:
-    return np.log(rows.results[Pass.PROFILE].n_tokens)
+    return np.log(rows.results[PROFILE].n_tokens)
 
 
 SCORES = (
-    Learned(
+    Score(
         "ood",
-        needs=(Pass.PROFILE,),
+        needs=(PROFILE,),
+        meaning="unlike the fit rows, all signals together",
         most_rows=MOST_ROWS,
         fit=fit,
         compute=compute,
-        parts={signal.name: signal.needs for signal in SIGNALS},
+        parts={signal.name: (signal.needs, signal.meaning) for signal in SIGNALS},
     ),
 )

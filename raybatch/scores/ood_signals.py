@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 
 from raybatch.passes import FloatArray, Pass
+from raybatch.runners.profile import PROFILE
+from raybatch.runners.sentence import SENTENCE
 from raybatch.scores.bigrams import Bigrams
 from raybatch.scores.density import Density, FitOptions
 from raybatch.scores.mahalanobis import md
@@ -25,17 +27,26 @@ class Signal:
     name: str
     needs: Pass
     weight: float
-    given_length: bool  # judged against fit rows of the same length
+    meaning: str
+    given_length: bool = False  # judged against fit rows of the same length
 
 
 SIGNALS = (
-    Signal("ood_distance", Pass.PROFILE, 1, given_length=False),
-    Signal("ood_style", Pass.PROFILE, 1, given_length=True),
-    Signal("ood_ending", Pass.PROFILE, 1, given_length=True),
-    Signal("ood_order", Pass.PROFILE, 1, given_length=True),
-    Signal("ood_vocabulary", Pass.PROFILE, 1, given_length=True),
-    Signal("ood_topic", Pass.PROFILE, 1, given_length=False),
-    Signal("ood_meaning", Pass.SENTENCE, 2, given_length=False),  # a second model's only voice
+    Signal("ood_distance", PROFILE, 1, "input far from the fit rows"),
+    Signal("ood_style", PROFILE, 1, "unusual style for its length", given_length=True),
+    Signal("ood_ending", PROFILE, 1, "unusual punctuation or sentence form", given_length=True),
+    Signal("ood_order", PROFILE, 1, "unfamiliar word order", given_length=True),
+    Signal(
+        "ood_vocabulary",
+        PROFILE,
+        1,
+        "everyday words that the fit rows rarely use",
+        given_length=True,
+    ),
+    Signal("ood_topic", PROFILE, 1, "no fit row is like it"),
+    Signal(
+        "ood_meaning", SENTENCE, 2, "no fit row of similar meaning"
+    ),  # a second model's only voice
 )
 
 
@@ -53,7 +64,7 @@ class Reference:
         for name, vectors in _vectors(rows).items():
             statistics = Statistics.of(vectors, rows.keys, sample=False, seed=options.seed)
             densities[name] = md(statistics, options, shrink=shrink)
-        bigrams = Bigrams.of(rows.results[Pass.PROFILE].ids)
+        bigrams = Bigrams.of(rows.results[PROFILE].ids)
         return cls(densities, bigrams, _points(rows, densities["ood_distance"]))
 
     def measure(self, rows: Rows) -> dict[str, FloatArray]:
@@ -62,8 +73,8 @@ class Reference:
             name: np.log(self.densities[name].distance(vectors).clip(min=_LEAST_DISTANCE))
             for name, vectors in _vectors(rows).items()
         }
-        values["ood_order"] = self.bigrams.disorder(rows.results[Pass.PROFILE].ids)
-        values["ood_vocabulary"] = self.bigrams.shortfall(rows.results[Pass.PROFILE].ids)
+        values["ood_order"] = self.bigrams.disorder(rows.results[PROFILE].ids)
+        values["ood_vocabulary"] = self.bigrams.shortfall(rows.results[PROFILE].ids)
         for name, points in _points(rows, self.densities["ood_distance"]).items():
             similarity = _nearest_similarity(points, self.points[name])
             values[name] = -np.log(similarity.clip(min=_LEAST_SIMILARITY))
@@ -86,7 +97,7 @@ class Reference:
 
 
 def _vectors(rows: Rows) -> dict[str, FloatArray]:
-    profile = rows.results[Pass.PROFILE]
+    profile = rows.results[PROFILE]
     mean, end = profile.mean.astype(np.float64), profile.end.astype(np.float64)
     return {"ood_distance": mean, "ood_style": _unit(mean), "ood_ending": _unit(end)}
 
@@ -95,9 +106,9 @@ def _points(rows: Rows, density: Density) -> dict[str, FloatArray]:
     variances = 1 / np.square(density.whitening).sum(axis=0)
     shrunk = (1 - NEIGHBOUR_SHRINKAGE) * variances + NEIGHBOUR_SHRINKAGE * variances.mean()
     whitening = density.whitening * np.sqrt(variances / shrunk)
-    points = {"ood_topic": _unit((rows.results[Pass.PROFILE].mean - density.mean) @ whitening)}
-    if Pass.SENTENCE in rows.results:
-        points["ood_meaning"] = rows.results[Pass.SENTENCE].embedding
+    points = {"ood_topic": _unit((rows.results[PROFILE].mean - density.mean) @ whitening)}
+    if SENTENCE in rows.results:
+        points["ood_meaning"] = rows.results[SENTENCE].embedding
     return {name: vectors.astype(np.float32) for name, vectors in points.items()}
 
 

@@ -5,9 +5,10 @@
 
 import numpy as np
 
-from raybatch.passes import Beam, FloatArray, Pass
+from raybatch.passes import FloatArray
+from raybatch.runners.decoder import DECODER, Beam
 from raybatch.scores.hypotheses import expectation, log_normalised_probability, log_probability
-from raybatch.scores.kinds import Formula, Likelihood
+from raybatch.scores.score import formula
 
 
 def log_p(beam: Beam) -> FloatArray:
@@ -36,8 +37,8 @@ def entropy(beam: Beam) -> FloatArray:
 
 
 SCORES = (
-    Formula("usp", Pass.DECODER, usp, ranked_by=Likelihood("log_p", log_p)),
-    Formula("msp", Pass.DECODER, msp),
-    Formula("nsp", Pass.DECODER, nsp),
-    Formula("entropy", Pass.DECODER, entropy),
+    formula("usp", DECODER, usp, "improbable output", ranked_by=log_p),
+    formula("msp", DECODER, msp, "improbable output, for its length"),
+    formula("nsp", DECODER, nsp, "improbable beam, for its length"),
+    formula("entropy", DECODER, entropy, "unsure of each next token"),
 )

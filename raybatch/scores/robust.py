@@ -4,7 +4,9 @@ import warnings
 
 import numpy as np
 
-from raybatch.passes import FloatArray, Pass
+from raybatch.passes import FloatArray
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
 from raybatch.scores.density import (
     ROWS_A_DIMENSION,
     SMALLEST_EIGENVALUE,
@@ -12,7 +14,7 @@ from raybatch.scores.density import (
     FitOptions,
     above_noise,
 )
-from raybatch.scores.kinds import Fitted
+from raybatch.scores.score import gaussian
 from raybatch.scores.statistics import SAMPLE_ROWS, Statistics
 
 
@@ -89,6 +91,12 @@ def _plain(points: FloatArray) -> Density:
 
 
 SCORES = (
-    Fitted("rde_enc", Pass.ENCODER, needs_sample=True, estimate=rde),
-    Fitted("rde_dec", Pass.DECODER, needs_sample=True, estimate=rde),
+    gaussian("rde_enc", ENCODER, rde, "input far from the core of the fit rows", needs_sample=True),
+    gaussian(
+        "rde_dec",
+        DECODER,
+        rde,
+        "output far from the core of the fit rows' outputs",
+        needs_sample=True,
+    ),
 )

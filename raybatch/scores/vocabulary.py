@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from raybatch.passes import Characters, FloatArray, Pass
-from raybatch.scores.kinds import Formula
+from raybatch.passes import FloatArray
+from raybatch.runners.characters import CHARACTERS, Characters
+from raybatch.scores.score import formula
 
 
 def oov_rate(characters: Characters) -> FloatArray:
@@ -11,4 +12,4 @@ def oov_rate(characters: Characters) -> FloatArray:
     return characters.lost_share.astype(np.float64)
 
 
-SCORES = (Formula("oov_rate", Pass.CHARACTERS, oov_rate),)
+SCORES = (formula("oov_rate", CHARACTERS, oov_rate, "characters that the model cannot read"),)

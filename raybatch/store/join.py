@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch import files
-from raybatch.passes import IntArray, Step
+from raybatch.passes import IntArray, Pass
 from raybatch.store.keys import as_numbers
 from raybatch.store.segments import Segment, write_segment
 from raybatch.store.tables import Partition, Scattered, gather, read_table, scatter
@@ -26,15 +26,16 @@ def list_keys(folder: str, buckets: int, job: tuple[int, Sequence[str]]) -> Scat
 
 def match(
     folder: str,
-    needs: Mapping[Step, np.ndarray],  # [requests], whether each needs the pass
-    group_starts: Mapping[Step, IntArray],
-    job: tuple[int, Sequence[Partition], Mapping[Step, Sequence[Partition]]],
-) -> tuple[IntArray, dict[Step, Scattered]]:
-    """One bucket of keys. Returns each request's rows that lack nothing, and the hits by group."""
+    needs: Mapping[Pass, np.ndarray],  # [requests], whether each needs the pass
+    group_starts: Mapping[Pass, IntArray],
+    request_starts: IntArray,
+    job: tuple[int, Sequence[Partition], Mapping[Pass, Sequence[Partition]]],
+) -> tuple[IntArray, dict[Pass, Scattered], Scattered]:
+    """One bucket of keys: each request's complete rows, the hits by group, the misses by run."""
     bucket, wanted_partitions, stored_partitions = job
-    wanted = gather(wanted_partitions)
-    request = wanted["file"].to_numpy()
-    lacking, scattered = np.zeros(len(wanted), bool), {}
+    wanted = gather(wanted_partitions).rename_columns(["key", "request"])
+    request = wanted["request"].to_numpy()
+    lacks, scattered = {}, {}
     for name, needed in needs.items():
         found = np.zeros(len(wanted), bool)
         if stored_partitions[name]:
@@ -44,8 +45,22 @@ def match(
             hits = stored.take(position.filter(found)).append_column("request", [request[found]])
             groups = _run_of(group_starts[name], hits["segment"])
             scattered[name] = scatter(files.join(folder, f"{name}-{bucket}"), hits, groups)
-        lacking |= needed[request] & ~found
-    return np.bincount(request[~lacking], minlength=len(needed)), scattered
+        lacks[name.name] = needed[request] & ~found
+    lacking = np.any(list(lacks.values()), axis=0)
+    missing = _once_each(wanted.filter(lacking), {n: lack[lacking] for n, lack in lacks.items()})
+    runs = _run_of(request_starts, missing["request"])
+    misses = scatter(files.join(folder, f"missing-{bucket}"), missing, runs)
+    return np.bincount(request[~lacking], minlength=len(needed)), scattered, misses
+
+
+def _once_each(wanted: pa.Table, lacks: Mapping[str, np.ndarray]) -> pa.Table:
+    """Each key with its first `request`, whether it is `shared` with others, and what any lacks."""
+    first = pc.index_in(wanted["key"], wanted["key"]).to_numpy()  # the rows come by request
+    request = wanted["request"].to_numpy()
+    flags = {"shared": request != request[first], **lacks}
+    merged = {name: np.bincount(first, flag, len(first)) > 0 for name, flag in flags.items()}
+    once = pa.table({"key": wanted["key"], "request": request, **merged})
+    return once.filter(first == np.arange(len(first)))
 
 
 def fetch(folder: str, request_starts: IntArray, group: Group) -> Scattered:
@@ -87,9 +102,10 @@ def _hit_rows(group: Group, distinct_by: list[str]) -> pa.Table:
     for number, start, count in zip(*spans, strict=True):
         own, stored = hits.slice(start, count), read_table(segments[number - first].path)
         rows = stored.take(pc.index_in(own["key"], stored["key"]))
-        tables.append(
-            rows.append_column("request", own["request"]) if "request" in distinct_by else rows
-        )
+        if "request" in distinct_by:
+            fresh = pa.repeat(segments[number - first].is_fresh, len(rows))
+            rows = rows.append_column("fresh", fresh).append_column("request", own["request"])
+        tables.append(rows)
     return pa.concat_tables(tables)
 
 

@@ -67,6 +67,13 @@ def read_claims(folder: str) -> dict[str, Claim]:
     return claims
 
 
+def in_use(output: str, holder: Claim) -> JobError:
+    return JobError(
+        f"{output} is in use by another run (process {holder.pid} on {holder.host}). "
+        "Wait for it to end, or choose another output."
+    )
+
+
 class Lease:
     """This run's claim: taken on entry, renewed in the background, released on exit."""
 
@@ -97,10 +104,7 @@ class Lease:
             files.remove(self.path)
             time.sleep(random.uniform(0, 0.3))  # two runs that start together both step back
         assert holder
-        raise JobError(
-            f"{self._output} is in use by another run (process {holder.pid} on {holder.host}). "
-            "Wait for it to end, or choose another output."
-        )
+        raise in_use(self._output, holder)
 
     def __exit__(self, *_: object) -> None:
         self._released.set()

@@ -7,9 +7,12 @@ of the next, and a segment's results are read once at most:
     shards' keys ───┐
                     ├─ by key ─→ match ─ by segment ─→ fetch ─ by shard ─→ deliver
     segments' keys ─┘
+
+Arrow's own join refuses list columns. Joining the keys alone, or DuckDB, is 2 to 4 times as fast,
+but in one process whose memory grows with the store; these tasks are bounded, and spread out.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -18,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from raybatch import files
-from raybatch.passes import IntArray, Step
+from raybatch.passes import IntArray, Pass
 from raybatch.store import join
 from raybatch.store.segments import Segment, list_segments
 from raybatch.store.tables import Partition, Scattered, by_bucket
@@ -36,31 +39,42 @@ class Request:
 
     path: str
     rows: int
-    passes: frozenset[Step]
+    passes: frozenset[Pass]
 
 
 class Lookup:
     """The join between `requests` and the segments in `folders`. Creating it matches the keys."""
 
     def __init__(
-        self, requests: Sequence[Request], folders: Mapping[Step, str], scratch: str, run: Mapper
+        self,
+        requests: Sequence[Request],
+        folders: Mapping[Pass, str],
+        scratch: str,
+        run: Mapper,
+        fresh: Collection[str] = (),
     ) -> None:
         self._requests, self._folders, self._scratch, self._run = requests, folders, scratch, run
         passes = {name for request in requests for name in request.passes}
-        self._segments = {name: list_segments(folders[name]) for name in passes}
+        self._segments = {name: list_segments(folders[name], fresh) for name in passes}
         self._group_starts = {
             name: _cuts([segment.size for segment in segments], BYTES_A_TASK)
             for name, segments in self._segments.items()
         }
-        self._hits: dict[Step, list[Scattered]] = {name: [] for name in passes}
+        self._hits: dict[Pass, list[Scattered]] = {name: [] for name in passes}
         # For each request, the rows that have every result stored.
         self.complete: IntArray = np.zeros(len(requests), np.int64)
-        if any(self._segments.values()):
+        self.request_starts = _cuts([request.rows for request in requests], KEYS_A_TASK)
+        self._misses: list[Scattered] = []
+        if requests:
             self._match()
 
-    def deliver(self) -> list[dict[Step, Partition]]:
+    def missing(self) -> Iterator[tuple[int, list[Partition]]]:
+        """By run of requests, the keys that lack a result: each once, with its first request."""
+        return by_bucket(self._misses)
+
+    def deliver(self) -> list[dict[Pass, Partition]]:
         """Bring each request's stored results together."""
-        delivered: list[dict[Step, Partition]] = [{} for _ in self._requests]
+        delivered: list[dict[Pass, Partition]] = [{} for _ in self._requests]
         for name, segments in self._segments.items():
             if not segments:
                 continue
@@ -89,9 +103,12 @@ class Lookup:
         stored = {n: self._list_keys(f"stored-{n}", s, buckets) for n, s in self._segments.items()}
         needs = {name: np.array([name in r.passes for r in self._requests]) for name in stored}
         jobs = ((b, wanted[b], {name: stored[name].get(b, []) for name in stored}) for b in wanted)
-        match = partial(join.match, self._folder("hits"), needs, self._group_starts)
-        for complete, hits in self._run(match, jobs):
+        match = partial(
+            join.match, self._folder("hits"), needs, self._group_starts, self.request_starts
+        )
+        for complete, hits, misses in self._run(match, jobs):
             self.complete += complete
+            self._misses.append(misses)
             for name, scattered in hits.items():
                 self._hits[name].append(scattered)
 
@@ -104,7 +121,7 @@ class Lookup:
             by_bucket(self._run(partial(join.list_keys, self._folder(label), buckets), jobs))
         )
 
-    def _group(self, name: Step, number: int, hits: list[Partition]) -> join.Group:
+    def _group(self, name: Pass, number: int, hits: list[Partition]) -> join.Group:
         start, stop = self._group_starts[name][number : number + 2].tolist()
         return start, self._segments[name][start:stop], hits
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, cast
 
 from raybatch import files
 from raybatch.errors import JobError, RunError
-from raybatch.passes import Step
-from raybatch.store.lease import Claim, Lease, read_claims
+from raybatch.passes import Pass
+from raybatch.store.lease import Claim, Lease, in_use, read_claims
 
 log = logging.getLogger("raybatch")
 
@@ -18,9 +18,29 @@ FORMAT = 1
 _CLAIMS = ".claims"
 
 
+class Manifest(TypedDict, total=False):
+    """`manifest.json`. A run fills it in as it goes."""
+
+    tool: Literal["raybatch"]
+    format: int
+    state: Literal["running", "failed", "done"]
+    run: str
+    started: str
+    ended: str | None
+    error: str | None
+    job: dict[str, Any]  # resolved, with its defaults written out
+    models: dict[str, dict[str, str | None]]  # each one's revision and fingerprint
+    hashed: dict[str, str]  # the fingerprints of the model folders, by their files' stamps
+    versions: dict[str, str]
+    precision: str
+    passes: dict[str, dict[str, Any]]  # each one's fingerprint fields
+    checked: str  # names the models and settings that were found able to run
+    costs: dict[str, list[float]]  # seconds and rows, by pass and fingerprint
+
+
 @dataclass(frozen=True)
 class Status:
-    manifest: dict[str, Any]
+    manifest: Manifest
     holder: Claim | None  # the run that is at work in the folder
     report: dict[str, Any] | None  # of the last run, if it finished
 
@@ -33,13 +53,13 @@ class Output:
     def path(self, *names: str) -> str:
         return files.join(self.root, *names)
 
-    def results(self, name: Step, fingerprint: str) -> str:
+    def results(self, name: Pass, fingerprint: str) -> str:
         return (self.shares_results_of or self).path("store", f"{name}-{fingerprint}")
 
     def scratch(self, run: str) -> str:
         return self.path("work", run)
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         """Empty for a new folder. Refuses a folder that is not ours to write in."""
         try:
             names = {entry.base_name for entry in files.entries(self.root)}
@@ -56,22 +76,26 @@ class Output:
                 "Choose a new or empty one."
             )
         check_format(manifest, FORMAT, self.root)
-        return manifest
+        return cast(Manifest, manifest)
 
-    def record(self, **changes: Any) -> None:
-        manifest = {"tool": "raybatch", "format": FORMAT} | self.manifest() | changes
+    def record(self, **changes: Unpack[Manifest]) -> None:
+        manifest = {"tool": "raybatch", "format": FORMAT, **self.manifest(), **changes}
         files.publish_json(self.path("manifest.json"), manifest)
 
     def lease(self) -> Lease:
         return Lease(self.path(_CLAIMS), self.root)
 
+    def refuse_if_busy(self) -> None:
+        """Before anything slow starts. It is `lease` that keeps two runs apart."""
+        if self.manifest() and (holder := self._holder()):
+            raise in_use(self.root, holder)
+
     @contextmanager
-    def open(self, **manifest: Any) -> Iterator[Lease]:
+    def open(self, **manifest: Unpack[Manifest]) -> Iterator[Lease]:
         """Hold the folder for one run, and record how the run ends."""
         with self.lease() as lease:
-            self.record(
-                state="running", run=lease.run, started=now(), ended=None, error=None, **manifest
-            )
+            manifest |= {"state": "running", "run": lease.run, "ended": None, "error": None}
+            self.record(**manifest | {"started": now()})
             self._tidy()
             try:
                 yield lease
@@ -87,7 +111,7 @@ class Output:
         manifest = self.manifest()
         if not manifest:
             raise JobError(f"No run has been started in {self.root}.")
-        holder = next((c for c in read_claims(self.path(_CLAIMS)).values() if c.is_live()), None)
+        holder = self._holder()
         done = manifest["state"] == "done"
         if done and not files.exists(self.path("report.json")):
             raise JobError(f"{self.root} has lost its report.json. Run `raybatch report` on it.")
@@ -103,6 +127,9 @@ class Output:
 
     def remember_shards(self, shards: dict[str, list[list[int]]]) -> None:
         files.publish_json(self.path("store", "sources.json"), {"format": FORMAT, "shards": shards})
+
+    def _holder(self) -> Claim | None:
+        return next((c for c in read_claims(self.path(_CLAIMS)).values() if c.is_live()), None)
 
     def _record_failure(self, error: BaseException) -> None:
         cause = str(error) if isinstance(error, Exception) else "The run was interrupted."

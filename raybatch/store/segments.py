@@ -6,6 +6,7 @@ It is named `<hash of its keys>-<rows>.arrow`, so a shard that is run twice leav
 
 import hashlib
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ class Segment:
     path: str
     rows: int
     size: int  # bytes
+    is_fresh: bool  # written by this run
 
 
 def write_segment(folder: str, results: pa.Table) -> str:
@@ -32,9 +34,14 @@ def write_segment(folder: str, results: pa.Table) -> str:
     return path
 
 
-def list_segments(folder: str) -> list[Segment]:
+def list_segments(folder: str, fresh: Collection[str] = ()) -> list[Segment]:
     return [
-        Segment(files.join(folder, entry.base_name), int(name["rows"]), entry.size)
+        Segment(
+            path := files.join(folder, entry.base_name),
+            int(name["rows"]),
+            entry.size,
+            path in fresh,
+        )
         for entry in files.entries(folder)
         if (name := _NAME.fullmatch(entry.base_name))
     ]

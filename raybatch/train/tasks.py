@@ -15,13 +15,13 @@ from transformers import (
     DataCollatorForSeq2Seq,
 )
 
-from raybatch.engine.checks import ModelInfo
-from raybatch.engine.companions import classifier, language
+from raybatch.engine import classifier, language_model
+from raybatch.engine.model_info import ModelInfo
 from raybatch.errors import JobError
 from raybatch.models import checkpoint, families
 from raybatch.models.families import Kind
 from raybatch.models.inputs import Input, Reader, collate
-from raybatch.models.spec import CompanionSpec, EngineSpec, Weights
+from raybatch.models.spec import EngineSpec, Weights
 from raybatch.train.spec import Example, TrainingSpec
 
 Row = TypeVar("Row")
@@ -126,7 +126,9 @@ class Classification(TrainingTask[tuple[Input, int]]):
                 f"{weights.location} reads a row's class off the end of its padding, so it cannot "
                 "be trained in batches here. Use another architecture."
             )
-        self._reader = classifier.reader(CompanionSpec(weights, spec.max_tokens), config)
+        self._reader = classifier.reader(
+            EngineSpec(weights, max_input_tokens=spec.max_tokens), config
+        )
         if not classifier.has_dropout(config):
             logging.getLogger("raybatch").warning(
                 "%s has no dropout, which `meta` needs. Set a rate in its config.json first.",
@@ -167,18 +169,20 @@ class LanguageModelling(TrainingTask[Input]):
 
     def __init__(self, weights: Weights, spec: TrainingSpec) -> None:
         super().__init__(weights, spec)
-        engine_spec = CompanionSpec(weights, spec.max_tokens)
-        _, self._reader = language.LanguageModel.prepare(engine_spec)
+        engine_spec = EngineSpec(weights, max_input_tokens=spec.max_tokens)
+        _, self._reader = language_model.LanguageModel.inspect(engine_spec)
 
     def load(self) -> Any:
-        return checkpoint.read_model(self.weights, torch.float32, language.LanguageModel.auto_class)
+        return checkpoint.read_model(
+            self.weights, torch.float32, language_model.LanguageModel.auto_class
+        )
 
     def tokenise(self, examples: Sequence[Example]) -> list[Tokenised[Input]]:
         rows = _read(self._reader, examples)
         return [Tokenised(row, len(row.ids), len(row.ids) - 1) for row in rows if row.has_text]
 
     def loss(self, model: Any, rows: list[Input]) -> Loss:
-        ids, targets, predicts = language.shifted(rows, model.device)
+        ids, targets, predicts = language_model.shifted(rows, model.device)
         logits = model(input_ids=ids, use_cache=False).logits
         # Padding is ignored by its label, since picking the other logits would copy them.
         labels = torch.full_like(ids, -100).masked_scatter(predicts, targets)

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 import raybatch
-from raybatch.cluster import pool
+from raybatch.cluster import ray_executor
 from raybatch.cluster.session import session
-from raybatch.pipeline.work import Finishing
+from raybatch.pipeline.shard_work import ShardWork
 from raybatch.scores import SCORES
-from tests.jobs import assert_same, scores, without_ray
+from tests.jobs import assert_same, locally, scores
 from tests.servers import two_nodes
 
-ENSEMBLE_SCORES = [name for name, score in SCORES.items() if score.needs == "ensemble"]
+ENSEMBLE_SCORES = [name for name, score in SCORES.items() if score.needs[0].ensemble]
 
 
 @pytest.fixture(scope="module")
@@ -27,18 +27,17 @@ def cluster():
 def job(job, tiny_members, tmp_path):
     """Three members on two GPUs. What one process makes of the job is in `packed`."""
     job |= {"ensemble": {"members": tiny_members}, "scores": ["md_enc", *ENSEMBLE_SCORES]}
-    with without_ray():
-        raybatch.run(job, tmp_path / "packed")
+    raybatch.run(locally(job), tmp_path / "packed")
     return job
 
 
 def sabotage(monkeypatch, marks, faults):
     """In mid-shard the second actor meets each of `faults` in turn, one in each of its lives."""
 
-    class Sabotaged(Finishing):
-        def run(self, desk, runner, leader):
+    class Sabotaged(ShardWork):
+        def run(self, shard, worker):
             turn = len(list(Path(marks).glob("fault*")))
-            if not leader and desk.item.role == "datasets.new" and turn < len(faults):
+            if not worker.is_leader and shard.task.role == "datasets.new" and turn < len(faults):
                 import torch.distributed as dist
 
                 exchange, calls = dist.all_to_all_single, iter(range(3))
@@ -52,9 +51,9 @@ def sabotage(monkeypatch, marks, faults):
                     return exchange(*arguments, **options)
 
                 dist.all_to_all_single = faulty
-            return super().run(desk, runner, leader)
+            return super().run(shard, worker)
 
-    monkeypatch.setattr("raybatch.pipeline.crew.Finishing", Sabotaged)
+    monkeypatch.setattr("raybatch.pipeline.infer.ShardWork", Sabotaged)
 
 
 def test_a_gang_across_two_nodes_gives_the_scores_of_packed_members(cluster, job, tmp_path):
@@ -74,7 +73,7 @@ def test_a_member_that_is_killed_or_raises_changes_no_result(cluster, job, tmp_p
 
 
 def test_a_frozen_member_is_noticed_and_tries_are_bounded(cluster, job, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "TRIES", 2)
+    monkeypatch.setattr(ray_executor, "TRIES", 2)
     monkeypatch.setattr("raybatch.cluster.gang.SETUP_FACTOR", 60)
     sabotage(monkeypatch, tmp_path, ["SIGSTOP", "raise"])
     with pytest.raises(raybatch.RunError, match=r"after 2 tries. Actor 1 .* a broken kernel"):
@@ -89,7 +88,7 @@ def test_a_gang_that_can_never_be_placed_is_refused(cluster, job):
 def test_a_path_that_only_the_driver_sees_is_refused_before_any_actor_starts(
     cluster, job, monkeypatch
 ):
-    monkeypatch.setattr("raybatch.pipeline.run.Pool", None)
+    monkeypatch.setattr("raybatch.cluster.ray_executor.Gang", None)
     with Path(job["fit"]["path"]).open("rb") as file:
         # Each process has its own /proc/self, and no worker has so many files open.
         descriptor = os.dup2(file.fileno(), 900)

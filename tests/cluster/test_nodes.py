@@ -8,9 +8,9 @@ import pytest
 
 import raybatch
 from raybatch import files
-from raybatch.cluster.pool import Pool
+from raybatch.cluster.ray_executor import RayExecutor
 from raybatch.cluster.session import session
-from tests.jobs import assert_same, scores, sentences, without_ray, write
+from tests.jobs import assert_same, locally, scores, sentences, write
 from tests.servers import s3_server, two_nodes
 
 
@@ -25,25 +25,24 @@ def test_a_job_waits_for_nodes_uses_those_that_join_and_survives_a_lost_one(
         "flag": None,
         "fit": None,
     }
-    with without_ray():
-        raybatch.run(job, tmp_path / "undisturbed")
-    joined, tend = [], Pool._tend
+    raybatch.run(locally(job), tmp_path / "undisturbed")
+    joined, step = [], RayExecutor._step
 
     class Autoscaler(logging.Handler):
         def emit(self, record):
             if "the cluster has to scale up" in record.getMessage():
                 joined.append(nodes.add_node(num_cpus=2, num_gpus=2))
 
-    def lose_the_first_node_in_mid_job(self, items):
-        if items <= 5 and len(joined) == 1:
+    def lose_the_first_node_in_mid_job(self, tasks):
+        if tasks <= 5 and len(joined) == 1:
             joined.append(nodes.add_node(num_cpus=2, num_gpus=2))
             nodes.remove_node(joined[0])
-        tend(self, items)
+        step(self, tasks)
 
     log = logging.getLogger("raybatch")
     monkeypatch.setattr(log, "handlers", [Autoscaler()])
     log.setLevel(logging.INFO)
-    monkeypatch.setattr(Pool, "_tend", lose_the_first_node_in_mid_job)
+    monkeypatch.setattr(RayExecutor, "_step", lose_the_first_node_in_mid_job)
     with two_nodes(cpus=0) as nodes:
         report = raybatch.run(job | {"resources": {"wait": True}}, address=nodes.address)
 
@@ -64,8 +63,7 @@ def test_a_job_wholly_on_s3_runs_on_two_gangs_and_its_rerun_reuses_everything(
     s3_cluster, job, tmp_path
 ):
     bucket = s3_cluster.bucket
-    with without_ray():
-        raybatch.run(job)
+    raybatch.run(locally(job))
 
     def upload(path, name):
         files.publish(f"{bucket}/{name}", Path(path).read_bytes())

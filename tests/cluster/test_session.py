@@ -14,7 +14,7 @@ import psutil
 import pytest
 import ray
 
-from raybatch.cluster import join
+from raybatch.cluster import ray_compat
 from raybatch.cluster.session import session
 from raybatch.errors import JobError, RunError
 from tests.servers import closed_port, two_nodes
@@ -197,6 +197,6 @@ class TestJoining:
         assert "Set RAY_AUTH_TOKEN" in done.stderr
 
     def test_a_machine_that_is_no_node_is_pointed_to_submit(self, nodes, monkeypatch):
-        monkeypatch.setattr(join.services, "find_node_ids", set)
+        monkeypatch.setattr(ray_compat.services, "find_node_ids", set)
         with pytest.raises(JobError, match="not a node of the cluster"), session(nodes.address):
             pass

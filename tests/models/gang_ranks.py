@@ -14,8 +14,11 @@ import torch
 from torch import distributed, multiprocessing
 
 from raybatch.decoding.loading import load_model
-from raybatch.engine.engine import Engine, Spread
-from raybatch.passes import Pass
+from raybatch.engine.engine import Engine
+from raybatch.models.spec import Spread
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.ensemble import ENSEMBLE
+from tests.models.reference import rows_of
 
 
 def out_of_memory(target, call):
@@ -49,10 +52,10 @@ def one_rank(rank, folder, size, jobs):
         with contextlib.ExitStack() as stack:
             if rank in faults:
                 stack.callback(out_of_memory(*faults[rank]).stop)
-            outcome = engine.run(texts, {Pass.ENSEMBLE})
+            outcome = engine.run(rows_of(texts), {ENSEMBLE})
         outcomes[name] = outcome, [rows for rows in progress if rows]
     if rank == 0:  # the other passes need no other rank
-        assert engine.run(texts, {Pass.DECODER}).errors == {}
+        assert engine.run(rows_of(texts), {DECODER}).errors == {}
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcomes))
     distributed.destroy_process_group()
 

@@ -8,12 +8,17 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import torch
 import transformers
 
 from raybatch.engine.engine import Engine
 from raybatch.models.spec import EngineSpec, Weights
-from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.ensemble import ENSEMBLE
+from raybatch.runners.profile import PROFILE
+from raybatch.runners.samples import SAMPLES
 
 TEXTS = [
     "hello there",
@@ -27,7 +32,7 @@ TEXTS = [
 FEW = TEXTS[:3]  # where each costs a call of `generate`
 BEAMS = {"num_beams": 3, "max_new_tokens": 12}
 SHORT = BEAMS | {"max_new_tokens": 4}  # where it does not matter how a search ends
-PASSES = (Pass.ENCODER, Pass.PROFILE, Pass.DECODER, Pass.ENSEMBLE, Pass.SAMPLES)
+PASSES = (ENCODER, PROFILE, DECODER, ENSEMBLE, SAMPLES)
 
 
 def spec_of(folder, generation=BEAMS, members=(), **fields):
@@ -35,8 +40,17 @@ def spec_of(folder, generation=BEAMS, members=(), **fields):
     return EngineSpec(Weights(folder), generation=generation, members=members, **fields)
 
 
+def rows_of(texts, pairs=None):
+    columns = {"text": texts, "text_pair": pairs or [None] * len(texts)}
+    return pa.table({name: pa.array(values, pa.string()) for name, values in columns.items()})
+
+
+def check(spec, passes):
+    Engine.check([spec], passes)
+
+
 def run(spec, one_pass, texts=TEXTS, device="cpu", **options):
-    outcome = Engine(spec, device).run(texts, {one_pass}, **options)
+    outcome = Engine(spec, device).run(rows_of(texts), {one_pass}, **options)
     assert outcome.errors == {}
     return outcome.results[one_pass]
 

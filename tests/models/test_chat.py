@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raybatch.models.prompt import Prompt
-from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
 from tests.models import reference
 from tests.models.reference import BEAMS, TEXTS, run, spec_of
 from tests.models.refusals import refused
@@ -45,7 +45,7 @@ def test_ids_are_the_templates_own_with_one_first_token(template, prompt, text):
 
 def test_a_chat_gives_generates_beam(checkpoint):
     folder = checkpoint("llama")
-    beam = run(spec_of(folder, prompt="Q: {text}", chat=True), Pass.DECODER, TEXTS[2:5])
+    beam = run(spec_of(folder, prompt="Q: {text}", chat=True), DECODER, TEXTS[2:5])
     prompts = [as_message(reference.plain(folder)[1], f"Q: {text}") for text in TEXTS[2:5]]
     reference.assert_beam(beam, folder, BEAMS, prompts)
 

@@ -9,8 +9,9 @@ import torch
 from raybatch.engine import cores
 from raybatch.engine.engine import Engine
 from raybatch.models.prompt import Prompt
-from raybatch.passes import Pass
-from tests.models.reference import PASSES, SHORT, TEXTS, assert_same, run, spec_of
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
+from tests.models.reference import PASSES, SHORT, TEXTS, assert_same, rows_of, run, spec_of
 
 
 @pytest.fixture
@@ -31,17 +32,17 @@ def parts(monkeypatch):
 def test_parts_give_the_whole_batchs_results(checkpoint, family, parts):
     spec = spec_of(checkpoint(family), SHORT, dropout_members=2, samples=2, pool_layers="all")
     own_threads = torch.get_num_threads()
-    split = Engine(spec, cores=3).run(TEXTS, set(PASSES))
+    split = Engine(spec, cores=3).run(rows_of(TEXTS), set(PASSES))
     assert sorted(rows for rows, _, _ in parts) == [2, 2, 3]
     assert all(thread is not threading.main_thread() and count == 1 for _, thread, count in parts)
     assert torch.get_num_threads() == own_threads
-    whole = Engine(spec).run(TEXTS, set(PASSES))
+    whole = Engine(spec).run(rows_of(TEXTS), set(PASSES))
     for name in PASSES:
         assert_same(split.results[name], whole.results[name])
 
 
 def test_a_narrow_batch_stays_whole(checkpoint, parts):
-    Engine(spec_of(checkpoint(), SHORT), cores=2).run(TEXTS[:3], {Pass.DECODER})
+    Engine(spec_of(checkpoint(), SHORT), cores=2).run(rows_of(TEXTS[:3]), {DECODER})
     assert [(rows, thread) for rows, thread, _ in parts] == [(3, threading.main_thread())]
 
 
@@ -49,14 +50,14 @@ def test_a_narrow_batch_stays_whole(checkpoint, parts):
 def test_rows_that_fail_in_a_part_keep_their_places(checkpoint, parts, broken):
     spec = spec_of(checkpoint())
     engine = Engine(spec, cores=2)
-    engine.load({Pass.ENCODER})
-    tokens = engine._info.prompt.tokenizer.encode("@", add_special_tokens=False)
-    engine._model.encoder.embed_tokens.weight[tokens[-1]] = torch.nan
+    engine.load({ENCODER})
+    tokens = engine.info.prompt.tokenizer.encode("@", add_special_tokens=False)
+    engine.model.encoder.embed_tokens.weight[tokens[-1]] = torch.nan
     texts = [f"{text} @" if row in broken else text for row, text in enumerate(TEXTS)]
-    outcome = engine.run(texts, {Pass.ENCODER})
+    outcome = engine.run(rows_of(texts), {ENCODER})
     assert len(parts) == 2 and set(outcome.errors) == broken
     if sound := [row for row in range(7) if row not in broken]:
-        assert_same(outcome.results[Pass.ENCODER], run(spec, Pass.ENCODER), sound)
+        assert_same(outcome.results[ENCODER], run(spec, ENCODER), sound)
     else:
         assert outcome.results == {}
 
@@ -64,12 +65,14 @@ def test_rows_that_fail_in_a_part_keep_their_places(checkpoint, parts, broken):
 @pytest.mark.parametrize("permute", [False, True])
 def test_prepared_texts_are_not_tokenised_again(checkpoint, monkeypatch, permute):
     spec = spec_of(checkpoint())
-    expected, engine = run(spec, Pass.ENCODER, permute=permute), Engine(spec)
+    expected, engine = run(spec, ENCODER, permute=permute), Engine(spec)
     with ThreadPoolExecutor(1) as reader:
-        reader.submit(engine.prepare, TEXTS[:5], permute=permute).result()
-        reader.submit(engine.prepare, TEXTS, permute=not permute).result()  # the next shard
+        reader.submit(engine.prepare, rows_of(TEXTS[:5]), permute=permute).result()
+        reader.submit(
+            engine.prepare, rows_of(TEXTS), permute=not permute
+        ).result()  # the next shard
     asked, fill = [], Prompt.fill
     monkeypatch.setattr(Prompt, "fill", lambda *given: asked.extend(given[1]) or fill(*given))
-    outcome = engine.run(TEXTS, {Pass.ENCODER}, permute=permute)
+    outcome = engine.run(rows_of(TEXTS), {ENCODER}, permute=permute)
     assert asked == TEXTS[5:]
-    assert_same(outcome.results[Pass.ENCODER], expected)
+    assert_same(outcome.results[ENCODER], expected)

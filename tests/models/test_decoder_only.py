@@ -3,15 +3,16 @@ from unittest import mock
 import pytest
 
 from raybatch.decoding import batching, causal_attention
-from raybatch.engine.checks import ModelInfo, check
 from raybatch.engine.engine import Engine
-from raybatch.passes import Pass
+from raybatch.engine.model_info import ModelInfo
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
 from tests.models import reference
-from tests.models.reference import BEAMS, TEXTS, assert_same, run, spec_of
+from tests.models.reference import BEAMS, TEXTS, assert_same, check, rows_of, run, spec_of
 from tests.models.refusals import edit, refused
 from tests.tiny import EOS, PAD, TOKENS, save_tiny
 
-SINGLE = {Pass.ENCODER, Pass.DECODER}
+SINGLE = {ENCODER, DECODER}
 
 
 def test_a_prompts_keys_are_held_once_however_many_beams(checkpoint):
@@ -25,16 +26,16 @@ def test_a_prompts_keys_are_held_once_however_many_beams(checkpoint):
 
     generation = {"num_beams": 8, "max_new_tokens": 2}
     with mock.patch.object(causal_attention._Layer, "update", watched):
-        run(spec_of(checkpoint("llama"), generation), Pass.DECODER, ["0" * 49])
+        run(spec_of(checkpoint("llama"), generation), DECODER, ["0" * 49])
     assert set(held) == {(50 + 8 * 2) * 2 * 2 * 6 * 4}  # keys and values, of 2 heads, 6 wide
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
 def test_prompts_that_are_read_in_groups_give_the_same(checkpoint, monkeypatch, family):
     spec = spec_of(checkpoint(family))
-    expected = run(spec, Pass.DECODER)
+    expected = run(spec, DECODER)
     monkeypatch.setitem(batching.ENCODER_TOKENS, "cpu", 40)
-    assert_same(run(spec, Pass.DECODER), expected)
+    assert_same(run(spec, DECODER), expected)
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -47,32 +48,32 @@ def test_penalties_see_the_prompt_but_not_its_padding(checkpoint, beams):
         "bad_words_ids": [[TOKENS.index("?"), liked[1]]],
         "sequence_bias": [[liked[:1], 50.0], [liked[1:], 40.0]],
     }
-    beam = run(spec_of(folder, generation), Pass.DECODER)
+    beam = run(spec_of(folder, generation), DECODER)
     reference.assert_beam(beam, folder, generation)
     assert ["x" in output for output in beam.output] == ["x" not in text for text in TEXTS]
 
 
 def test_min_length_counts_the_prompt_but_not_its_padding(checkpoint):
     eager_to_end = {"min_length": 12, "sequence_bias": [[[EOS], 100.0]]}
-    beam = run(spec_of(checkpoint("gpt2"), eager_to_end), Pass.DECODER, ["0" * 20, "000", "0"])
+    beam = run(spec_of(checkpoint("gpt2"), eager_to_end), DECODER, ["0" * 20, "000", "0"])
     assert beam.length[:, 0].tolist() == [1, 10, 12]  # the end token too
 
 
 def test_a_checkpoint_that_samples_is_searched_all_the_same(checkpoint, copy_of, tmp_path):
     folder = copy_of("llama")
     edit(tmp_path / "generation_config.json", do_sample=True, temperature=0.6, top_k=2)
-    expected = run(spec_of(checkpoint("llama")), Pass.DECODER)
-    assert_same(run(spec_of(folder), Pass.DECODER), expected)
+    expected = run(spec_of(checkpoint("llama")), DECODER)
+    assert_same(run(spec_of(folder), DECODER), expected)
 
 
 def test_a_long_prompt_leaves_room_for_the_output_and_is_cut_alike_for_every_pass(checkpoint):
     folder, generation = checkpoint("gpt2"), {"max_new_tokens": 64, "min_new_tokens": 64}
     engine = Engine(spec_of(folder, generation, prompt="{text}?"))
-    results = engine.run(["0" * 500], SINGLE).results
-    assert (results[Pass.DECODER].n_tokens, results[Pass.DECODER].truncated) == (64, True)
-    reference.assert_beam(results[Pass.DECODER], folder, generation, ["0" * 63 + "?"])
-    alone = run(spec_of(folder, {}, prompt="{text}?"), Pass.ENCODER, ["0" * 500])
-    assert_same(alone, results[Pass.ENCODER])
+    results = engine.run(rows_of(["0" * 500]), SINGLE).results
+    assert (results[DECODER].n_tokens, results[DECODER].truncated) == (64, True)
+    reference.assert_beam(results[DECODER], folder, generation, ["0" * 63 + "?"])
+    alone = run(spec_of(folder, {}, prompt="{text}?"), ENCODER, ["0" * 500])
+    assert_same(alone, results[ENCODER])
 
 
 def test_prompt_and_output_must_fit_the_positions_together(checkpoint):
@@ -96,8 +97,8 @@ def test_positions_whose_frequencies_would_depend_on_the_batch_are_refused(tmp_p
         tmp_path, "phi3", rope_parameters=rotary, original_max_position_embeddings=32
     )
     with refused("at most 32"):
-        check(spec_of(folder, max_input_tokens=33), {Pass.ENCODER})
-    reference.assert_beam(run(spec_of(folder), Pass.DECODER, ["x"]), folder, BEAMS, ["x"])
+        check(spec_of(folder, max_input_tokens=33), {ENCODER})
+    reference.assert_beam(run(spec_of(folder), DECODER, ["x"]), folder, BEAMS, ["x"])
 
 
 @pytest.mark.parametrize("name", ["max_length", "forced_bos_token_id", "decoder_start_token_id"])
@@ -117,6 +118,6 @@ def test_a_variant_that_the_search_would_get_wrong_only_encodes(checkpoint, conf
     folder = checkpoint("gemma3_text", **config)
     with refused(folder, cause):
         check(spec_of(folder), SINGLE)
-    encoded = run(spec_of(folder), Pass.ENCODER)
+    encoded = run(spec_of(folder), ENCODER)
     expected = reference.input_states(folder, TEXTS[4])[-1].mean(0).numpy()
     assert encoded.embedding[4] == pytest.approx(expected, abs=1e-4)

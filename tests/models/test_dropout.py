@@ -7,7 +7,9 @@ from raybatch.decoding.causal_attention import Places
 from raybatch.decoding.loading import load_model
 from raybatch.models.dropout import DropoutMasks, row_keys
 from raybatch.models.spec import Weights
-from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.ensemble import ENSEMBLE
+from raybatch.runners.samples import SAMPLES
 from tests.models import reference
 from tests.models.reference import SHORT, TEXTS, assert_same, run, spec_of
 from tests.tiny import EOS, TOKENS
@@ -37,7 +39,7 @@ def test_masks_drop_at_the_rate_and_are_independent_of_each_other():
     ],
 )
 def test_each_rate_makes_dropout_members_differ(checkpoint, family, rates):
-    beam = run(spec_of(checkpoint(family, **rates), SHORT, dropout_members=2), Pass.ENSEMBLE)
+    beam = run(spec_of(checkpoint(family, **rates), SHORT, dropout_members=2), ENSEMBLE)
     assert (beam.pairwise_divergence > 1e-4).all()
 
 
@@ -45,7 +47,7 @@ def test_the_seed_settles_how_members_differ_and_layerdrop_stays_off(checkpoint)
     usual = checkpoint("bart")
     skipping = checkpoint("bart", encoder_layerdrop=0.9, decoder_layerdrop=0.9)
     first, again, other = (
-        run(spec_of(folder, SHORT, dropout_members=2, seed=seed), Pass.ENSEMBLE)
+        run(spec_of(folder, SHORT, dropout_members=2, seed=seed), ENSEMBLE)
         for folder, seed in ((usual, 0), (skipping, 0), (usual, 1))
     )
     assert (first.pairwise_divergence > 1e-4).all()
@@ -93,7 +95,7 @@ def test_a_dropout_member_is_one_model_with_its_own_cache(checkpoint, family, ra
         "suppress_tokens": banned,
         "forced_eos_token_id": None,
     }
-    beam = run(spec_of(folder, generation, dropout_members=2), Pass.ENSEMBLE)
+    beam = run(spec_of(folder, generation, dropout_members=2), ENSEMBLE)
     start = EOS if family == "bart" else 0
     model = load_model(Weights(folder), torch.float32).requires_grad_(False)
     for row in (0, 1):
@@ -104,9 +106,9 @@ def test_a_dropout_member_is_one_model_with_its_own_cache(checkpoint, family, ra
 
 
 def test_samples_vary_with_dropout_and_are_the_models_output_without(checkpoint):
-    varied = run(spec_of(checkpoint(), SHORT, samples=4), Pass.SAMPLES).outputs
+    varied = run(spec_of(checkpoint(), SHORT, samples=4), SAMPLES).outputs
     assert varied.shape == (len(TEXTS), 4)
     assert np.mean([len(set(row)) for row in varied]) > 2
 
     faint = spec_of(checkpoint(dropout_rate=1e-12), SHORT, samples=2)
-    assert (run(faint, Pass.SAMPLES).outputs == run(faint, Pass.DECODER).output[:, None]).all()
+    assert (run(faint, SAMPLES).outputs == run(faint, DECODER).output[:, None]).all()

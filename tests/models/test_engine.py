@@ -14,11 +14,15 @@ from raybatch.engine.engine import Engine
 from raybatch.models import checkpoint as files
 from raybatch.models.device import native_precision
 from raybatch.models.linear import PackedLinear
-from raybatch.passes import RESULT_TYPES, Pass
-from tests.models.reference import PASSES, SHORT, TEXTS, assert_same, run, spec_of
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.ensemble import ENSEMBLE
+from raybatch.runners.profile import PROFILE
+from raybatch.runners.samples import SAMPLES
+from tests.models.reference import PASSES, SHORT, TEXTS, assert_same, rows_of, run, spec_of
 from tests.tiny import TOKENS
 
-SINGLE = {Pass.ENCODER, Pass.DECODER}
+SINGLE = {ENCODER, DECODER}
 
 
 def spy(owner, name):
@@ -28,13 +32,13 @@ def spy(owner, name):
 def test_the_encoder_runs_once_for_both_passes_and_alone_never_decodes(checkpoint):
     engine = Engine(spec_of(checkpoint()))
     with spy(Decoding, "step") as step:
-        alone = engine.run(TEXTS, {Pass.ENCODER}).results
+        alone = engine.run(rows_of(TEXTS), {ENCODER}).results
         assert step.call_count == 0
     with spy(Network, "encode") as encode:
-        both = engine.run(TEXTS, SINGLE).results
+        both = engine.run(rows_of(TEXTS), SINGLE).results
         assert encode.call_count == 1
-    assert set(alone) == {Pass.ENCODER}
-    assert_same(both[Pass.ENCODER], alone[Pass.ENCODER])
+    assert set(alone) == {ENCODER}
+    assert_same(both[ENCODER], alone[ENCODER])
 
 
 def test_each_checkpoint_is_loaded_once_and_only_when_needed(checkpoint):
@@ -42,9 +46,9 @@ def test_each_checkpoint_is_loaded_once_and_only_when_needed(checkpoint):
     with spy(files, "read_model") as read:
         engine = Engine(spec_of(members[1], SHORT, members=members, samples=2))
         assert read.call_count == 0
-        engine.load({Pass.DECODER})
+        engine.load({DECODER})
         assert read.call_count == 1
-        engine.run(TEXTS[:1], set(PASSES))
+        engine.run(rows_of(TEXTS[:1]), set(PASSES))
         assert [call.args[0].location for call in read.call_args_list] == members[::-1]
 
 
@@ -52,27 +56,27 @@ def test_progress_counts_each_row_once_and_beats_at_every_step(checkpoint):
     progress = []
     spec = spec_of(checkpoint(), SHORT, dropout_members=2, samples=2)
     with spy(Decoding, "step") as step:
-        Engine(spec, on_progress=progress.append).run(TEXTS, SINGLE | {Pass.SAMPLES})
+        Engine(spec, on_progress=progress.append).run(rows_of(TEXTS), SINGLE | {SAMPLES})
     assert sum(progress) == len(TEXTS)
     assert progress.count(0) == step.call_count
 
 
 def test_results_survive_the_store_and_no_texts_give_none(checkpoint):
     engine = Engine(spec_of(checkpoint(), SHORT, dropout_members=2, samples=2))
-    for name, result in engine.run(TEXTS, set(PASSES)).results.items():
-        assert_same(RESULT_TYPES[name].from_table(result.to_table()), result, tolerance=0)
-    nothing = engine.run([], set(PASSES))
+    for name, result in engine.run(rows_of(TEXTS), set(PASSES)).results.items():
+        assert_same(name.result.from_table(result.to_table()), result, tolerance=0)
+    nothing = engine.run(rows_of([]), set(PASSES))
     assert (nothing.results, nothing.errors) == ({}, {})
 
 
 def test_a_long_row_is_cut_to_the_models_window_and_marked(checkpoint):
-    beam = run(spec_of(checkpoint("bart")), Pass.DECODER, ["0" * 126, "0" * 127, "0"])
+    beam = run(spec_of(checkpoint("bart")), DECODER, ["0" * 126, "0" * 127, "0"])
     assert beam.n_tokens.tolist() == [128, 128, 3]
     assert beam.truncated.tolist() == [False, True, False]
 
 
 def test_permuted_rows_keep_their_length_and_change_their_states(checkpoint):
-    plain, permuted = (run(spec_of(checkpoint()), Pass.ENCODER, permute=p) for p in (False, True))
+    plain, permuted = (run(spec_of(checkpoint()), ENCODER, permute=p) for p in (False, True))
     moved = np.abs(plain.embedding - permuted.embedding).max(1) > 1e-4
     assert moved.tolist() == [len(text) > 1 for text in TEXTS]
     assert (plain.n_tokens == permuted.n_tokens).all()
@@ -80,12 +84,12 @@ def test_permuted_rows_keep_their_length_and_change_their_states(checkpoint):
 
 def test_small_budgets_change_no_result(checkpoint, monkeypatch):
     spec = spec_of(checkpoint(), dropout_members=2, pool_layers="all")
-    passes = set(PASSES) - {Pass.SAMPLES}
-    expected = Engine(spec).run(TEXTS, passes).results
+    passes = set(PASSES) - {SAMPLES}
+    expected = Engine(spec).run(rows_of(TEXTS), passes).results
     monkeypatch.setitem(batching.ENCODER_TOKENS, "cpu", 24)
     monkeypatch.setattr(batching, "_CPU_CACHE_BYTES", 250_000)
     progress = []
-    actual = Engine(spec, on_progress=progress.append).run(TEXTS, passes).results
+    actual = Engine(spec, on_progress=progress.append).run(rows_of(TEXTS), passes).results
     assert [rows for rows in progress if rows] == [3, 4]
     for name in passes:
         assert_same(actual[name], expected[name])
@@ -106,9 +110,9 @@ def memory_for(tokens, attempts):
 
 def test_out_of_memory_halves_the_batch_and_fails_only_a_row_too_large_alone(checkpoint):
     engine, attempts = Engine(spec_of(checkpoint())), []
-    expected = engine.run(TEXTS, SINGLE).results
+    expected = engine.run(rows_of(TEXTS), SINGLE).results
     with memory_for(40, attempts):
-        outcome = engine.run(TEXTS, SINGLE)
+        outcome = engine.run(rows_of(TEXTS), SINGLE)
     assert attempts[:3] == [7, 3, 1]
     assert list(outcome.errors) == [1]
     assert "out of memory" in outcome.errors[1]
@@ -119,12 +123,12 @@ def test_out_of_memory_halves_the_batch_and_fails_only_a_row_too_large_alone(che
 def test_any_other_exception_propagates(checkpoint):
     broken = mock.patch.object(Decoding, "step", side_effect=RuntimeError("device lost"))
     with broken, pytest.raises(RuntimeError, match="device lost"):
-        Engine(spec_of(checkpoint())).run(TEXTS, SINGLE)
+        Engine(spec_of(checkpoint())).run(rows_of(TEXTS), SINGLE)
 
 
 def test_a_row_with_non_finite_values_fails_alone(copy_of, tmp_path):
     spec = spec_of(copy_of("bart", tie_word_embeddings=False), SHORT, dropout_members=2, samples=2)
-    expected = Engine(spec).run(TEXTS, PASSES).results
+    expected = Engine(spec).run(rows_of(TEXTS), PASSES).results
     weights = load_file(tmp_path / "model.safetensors")
     weights["model.encoder.embed_tokens.weight"][TOKENS.index("?")] = torch.nan
     save_file(weights, tmp_path / "new")
@@ -132,33 +136,33 @@ def test_a_row_with_non_finite_values_fails_alone(copy_of, tmp_path):
 
     engine = Engine(spec)
     for passes in (PASSES, *([name] for name in PASSES)):
-        outcome = engine.run(TEXTS, passes)
+        outcome = engine.run(rows_of(TEXTS), passes)
         assert list(outcome.errors) == [4], passes
         assert "non-finite" in outcome.errors[4]
         for name in passes:
             assert_same(outcome.results[name], expected[name], [0, 1, 2, 3, 5, 6])
-    assert engine.run(["?"], PASSES).results == {}
+    assert engine.run(rows_of(["?"]), PASSES).results == {}
 
 
 def test_a_token_beyond_the_models_vocabulary_fails_its_row(checkpoint):
     engine = Engine(spec_of(checkpoint()))
     engine.load(SINGLE)
-    engine._info.prompt.tokenizer.add_tokens(["novel"])
-    assert list(engine.run(["old", "novel"], SINGLE).errors) == [1]
+    engine.info.prompt.tokenizer.add_tokens(["novel"])
+    assert list(engine.run(rows_of(["old", "novel"]), SINGLE).errors) == [1]
 
 
 def test_a_text_that_gives_no_token_fails_its_row(checkpoint):
-    outcome = Engine(spec_of(checkpoint("gpt2"))).run(["", "x"], SINGLE)
+    outcome = Engine(spec_of(checkpoint("gpt2"))).run(rows_of(["", "x"]), SINGLE)
     assert outcome.errors == {0: "the tokenizer gave no token for this text"}
-    assert outcome.results[Pass.DECODER].n_tokens.tolist() == [1]
+    assert outcome.results[DECODER].n_tokens.tolist() == [1]
 
 
 def test_each_pass_is_timed_as_if_it_ran_alone(checkpoint, monkeypatch):
     engine = Engine(spec_of(checkpoint()))
     with spy(Network, "encode") as encode, spy(Decoding, "step") as step:
         monkeypatch.setattr("time.perf_counter", lambda: 100 * encode.call_count + step.call_count)
-        seconds = engine.run(TEXTS, SINGLE | {Pass.PROFILE}).seconds
-    assert seconds == {Pass.ENCODER: 100, Pass.PROFILE: 100, Pass.DECODER: 100 + step.call_count}
+        seconds = engine.run(rows_of(TEXTS), SINGLE | {PROFILE}).seconds
+    assert seconds == {ENCODER: 100, PROFILE: 100, DECODER: 100 + step.call_count}
 
 
 @pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
@@ -167,11 +171,11 @@ def test_bfloat16_is_finite_and_close_to_float32(checkpoint, family):
         spec_of(checkpoint(family), SHORT, dropout_members=2, samples=2, precision=precision)
         for precision in ("bfloat16", "float32")
     ]
-    half, full = Engine(specs[0]).run(TEXTS, PASSES), run(specs[1], Pass.ENCODER)
+    half, full = Engine(specs[0]).run(rows_of(TEXTS), PASSES), run(specs[1], ENCODER)
     assert half.errors == {}
-    assert np.isfinite(half.results[Pass.ENSEMBLE].pairwise_divergence).all()
-    assert half.results[Pass.DECODER].embedding.dtype == np.float32
-    difference = half.results[Pass.ENCODER].embedding - full.embedding
+    assert np.isfinite(half.results[ENSEMBLE].pairwise_divergence).all()
+    assert half.results[DECODER].embedding.dtype == np.float32
+    difference = half.results[ENCODER].embedding - full.embedding
     assert 0 < np.abs(difference).max() < 0.1
 
 

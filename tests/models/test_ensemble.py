@@ -7,7 +7,8 @@ import pytest
 import torch
 from transformers import LogitsProcessor
 
-from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.ensemble import ENSEMBLE
 from tests.models import reference
 from tests.models.reference import BEAMS, SHORT, TEXTS, run, spec_of
 from tests.tiny import BOS
@@ -81,7 +82,7 @@ def test_members_search_their_mean_and_every_field_is_teacher_forced(
     checkpoint, family, generation
 ):
     members = [checkpoint(family, seed) for seed in range(3)]
-    beam = run(spec_of(members[0], generation, members), Pass.ENSEMBLE, TEXTS[:2])
+    beam = run(spec_of(members[0], generation, members), ENSEMBLE, TEXTS[:2])
     for row, text in enumerate(TEXTS[:2]):
         mean = [MeanOfMembers(members, text)]
         hypotheses = reference.generate(members[0], text, generation, logits_processor=mean)
@@ -95,7 +96,7 @@ def test_members_search_their_mean_and_every_field_is_teacher_forced(
 
 def test_identical_members_do_not_disagree_and_equal_the_model(checkpoint):
     spec = spec_of(checkpoint(), members=[checkpoint()] * 3)
-    beam, alone = run(spec, Pass.ENSEMBLE), run(spec, Pass.DECODER)
+    beam, alone = run(spec, ENSEMBLE), run(spec, DECODER)
     assert list(beam.output) == list(alone.output)
     np.testing.assert_allclose(beam.pairwise_divergence, 0, atol=2e-6)
     np.testing.assert_allclose(beam.total_uncertainty, beam.data_uncertainty, atol=2e-6)
@@ -111,8 +112,8 @@ def test_identical_members_do_not_disagree_and_equal_the_model(checkpoint):
 def test_members_may_differ_in_all_but_their_vocabulary(checkpoint, family, other):
     members = [checkpoint(family), checkpoint(**other)]
     forward = spec_of(members[0], SHORT, members=members)
-    beam = run(forward, Pass.ENSEMBLE)
-    backward = run(dataclasses.replace(forward, members=forward.members[::-1]), Pass.ENSEMBLE)
+    beam = run(forward, ENSEMBLE)
+    backward = run(dataclasses.replace(forward, members=forward.members[::-1]), ENSEMBLE)
     np.testing.assert_allclose(
         beam.member_log_probability, backward.member_log_probability[..., ::-1], atol=1e-4
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from raybatch.passes import Pass
+from raybatch.runners.ensemble import ENSEMBLE
 from tests.models.reference import BEAMS, SHORT, TEXTS, assert_same, run, spec_of
 
 SIZE = 3
@@ -18,7 +18,7 @@ FAULTS = {
     "in the decoder": {1: (STEP, 3)},
     "on two ranks": {1: (STEP, 3), 2: (STEP, 3)},
     "between exchanges": {2: ("raybatch.decoding.reduction.Reducer.of_members", 2)},
-    "after the last exchange": {1: ("raybatch.engine.batch._outputs", 1)},
+    "after the last exchange": {1: ("raybatch.engine.batch.EngineBatch.outputs", 1)},
 }
 UNDISTURBED = ("uneven members", "decoder-only", "fewer beams than ranks", "bfloat16")
 
@@ -65,8 +65,8 @@ def ranks(jobs, tmp_path_factory):
 @pytest.mark.parametrize("name", [*UNDISTURBED, *FAULTS])
 def test_every_rank_gets_what_packed_members_give(jobs, ranks, name):
     spec, texts, _ = jobs[name]
-    first, *others = (rank[name][0].results[Pass.ENSEMBLE] for rank in ranks)
-    assert_same(first, run(spec, Pass.ENSEMBLE, texts))
+    first, *others = (rank[name][0].results[ENSEMBLE] for rank in ranks)
+    assert_same(first, run(spec, ENSEMBLE, texts))
     for other in others:
         assert_same(other, first, tolerance=0)
 

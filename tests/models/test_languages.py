@@ -10,10 +10,11 @@ import transformers
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M_CODES
 from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART_CODES
 
-from raybatch.engine.checks import ModelInfo, check
-from raybatch.passes import Pass
+from raybatch.engine.model_info import ModelInfo
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
 from tests.models import reference
-from tests.models.reference import BEAMS, TEXTS, run, spec_of
+from tests.models.reference import BEAMS, TEXTS, check, run, spec_of
 from tests.models.refusals import refused
 from tests.tiny import save_tiny
 
@@ -80,7 +81,7 @@ def test_the_languages_are_those_asked_for(translator, name, source, target, tok
     ids = id_of(tokens.split())
     generation = GENERATION | {key: id_of(code) for key, code in setting.items()}
 
-    beam = run(spec, Pass.DECODER, ["x"])
+    beam = run(spec, DECODER, ["x"])
     reference.assert_beam(beam, folder, generation, [ids])  # which counts no forced token
     assert target not in beam.output[0]
     prompt = ModelInfo(spec).prompt
@@ -103,16 +104,16 @@ def test_the_languages_are_those_asked_for(translator, name, source, target, tok
 )
 def test_an_unknown_code_is_refused_with_the_nearest(translator, name, key, code, nearest):
     with refused(f"`{code}`", key, f"`{nearest}`"):
-        check(spec_of(translator(name), **{key: code}), {Pass.ENCODER})
+        check(spec_of(translator(name), **{key: code}), {ENCODER})
 
 
 @pytest.mark.parametrize("key", ["source_language", "target_language"])
 def test_a_model_without_codes_takes_no_language(checkpoint, key):
     with refused(checkpoint(), "no codes", key):
-        check(spec_of(checkpoint(), **{key: "de"}), {Pass.ENCODER})
+        check(spec_of(checkpoint(), **{key: "de"}), {ENCODER})
 
 
 def test_two_target_languages_are_refused(translator):
     spec = spec_of(translator("m2m_100"), {"forced_bos_token_id": 5}, target_language="de")
     with refused("target_language", "forced_bos_token_id"):
-        check(spec, {Pass.DECODER})
+        check(spec, {DECODER})

@@ -8,8 +8,18 @@ from hypothesis import strategies as st
 from raybatch.decoding import active_rows, batching, reduction, search
 from raybatch.engine import batch
 from raybatch.engine.engine import Engine
-from raybatch.passes import Pass
-from tests.models.reference import BEAMS, SHORT, TEXTS, assert_beam, assert_same, run, spec_of
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.ensemble import ENSEMBLE
+from tests.models.reference import (
+    BEAMS,
+    SHORT,
+    TEXTS,
+    assert_beam,
+    assert_same,
+    rows_of,
+    run,
+    spec_of,
+)
 
 
 @pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
@@ -17,14 +27,14 @@ from tests.models.reference import BEAMS, SHORT, TEXTS, assert_beam, assert_same
 def test_acting_a_step_late_gives_generates_results(checkpoint, monkeypatch, family, changes):
     monkeypatch.setattr(active_rows, "QUEUED", {"cpu"})
     folder, generation = checkpoint(family), BEAMS | changes
-    assert_beam(run(spec_of(folder, generation), Pass.DECODER), folder, generation)
+    assert_beam(run(spec_of(folder, generation), DECODER), folder, generation)
 
 
 def test_acting_a_step_late_changes_no_ensembles_results(checkpoint, monkeypatch):
     spec = spec_of(checkpoint(), dropout_members=2)
-    expected = run(spec, Pass.ENSEMBLE)
+    expected = run(spec, ENSEMBLE)
     monkeypatch.setattr(active_rows, "QUEUED", {"cpu"})
-    assert_same(run(spec, Pass.ENSEMBLE), expected)
+    assert_same(run(spec, ENSEMBLE), expected)
 
 
 @settings(derandomize=True, deadline=None)
@@ -50,7 +60,7 @@ class Searched(Exception):
 
 
 @pytest.mark.parametrize("family", ["t5", "bart", "gpt2", "llama"])
-@pytest.mark.parametrize("one_pass", [Pass.DECODER, Pass.ENSEMBLE])
+@pytest.mark.parametrize("one_pass", [DECODER, ENSEMBLE])
 def test_only_the_active_rows_read_the_device(checkpoint, monkeypatch, family, one_pass):
     """A tensor on torch's meta device has no values, so any look at one raises."""
 
@@ -73,4 +83,4 @@ def test_only_the_active_rows_read_the_device(checkpoint, monkeypatch, family, o
     folder = checkpoint(family, attention_dropout=0.1) if family == "llama" else checkpoint(family)
     engine = Engine(spec_of(folder, SHORT | bans, dropout_members=2), "meta")
     with pytest.raises(Searched, match="meta"):
-        engine.run(TEXTS[:3], {one_pass})
+        engine.run(rows_of(TEXTS[:3]), {one_pass})

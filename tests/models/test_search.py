@@ -12,9 +12,12 @@ from transformers import GenerationConfig
 
 from raybatch.decoding.reduction import top_k
 from raybatch.engine.engine import Engine
-from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.ensemble import ENSEMBLE
+from raybatch.runners.samples import SAMPLES
 from tests.models import reference
-from tests.models.reference import BEAMS, FEW, TEXTS, assert_same, run, spec_of
+from tests.models.reference import BEAMS, FEW, TEXTS, assert_same, rows_of, run, spec_of
 from tests.tiny import BOS, EOS, TOKENS
 
 PAIR = TEXTS[1:3]  # the longest, and one of a single token
@@ -23,14 +26,14 @@ COMMON = [TOKENS.index(token) for token in ("b", "\x1a", " z", "\x1b", "q", "`",
 
 
 def assert_beam_matches_generate(folder, generation, own=None):
-    beam = run(spec_of(folder, generation), Pass.DECODER, PAIR)
+    beam = run(spec_of(folder, generation), DECODER, PAIR)
     reference.assert_beam(beam, folder, generation, PAIR, own)
     return beam
 
 
 @functools.cache
 def unsteered(folder):
-    return run(spec_of(folder), Pass.DECODER, PAIR)
+    return run(spec_of(folder), DECODER, PAIR)
 
 
 AFTER_A_START_TOKEN = [
@@ -100,7 +103,7 @@ def test_barts_final_bias_counts(copy_of, tmp_path):
 def test_a_place_that_the_search_cannot_fill_is_empty(checkpoint):
     banned = [token for token in range(len(TOKENS)) if token not in (EOS, COMMON[0])]
     generation = {"num_beams": 4, "max_new_tokens": 1, "suppress_tokens": banned}
-    beam = run(spec_of(checkpoint(), generation), Pass.DECODER)
+    beam = run(spec_of(checkpoint(), generation), DECODER)
     assert (beam.length == [1, 1, 0, 0]).all()
     assert np.isneginf(beam.log_probability[:, 2:]).all()
     assert (beam.entropy[:, 2:] == 0).all()
@@ -110,7 +113,7 @@ def test_a_place_that_the_search_cannot_fill_is_empty(checkpoint):
 def test_embeddings_are_the_pooled_teacher_forced_states(checkpoint, family, pool_tokens):
     folder = checkpoint(family)
     spec = spec_of(folder, pool_tokens=pool_tokens, pool_layers="all")
-    results = Engine(spec).run(FEW, {Pass.ENCODER, Pass.DECODER}).results
+    results = Engine(spec).run(rows_of(FEW), {ENCODER, DECODER}).results
 
     def pool(layers):
         states = layers.mean(0)
@@ -119,20 +122,20 @@ def test_embeddings_are_the_pooled_teacher_forced_states(checkpoint, family, poo
     for row, text in enumerate(FEW):
         forced = reference.teacher_force(folder, text, reference.generate(folder, text, BEAMS)[0])
         read = reference.input_states(folder, text)
-        for name, layers in ((Pass.ENCODER, read), (Pass.DECODER, forced.states)):
+        for name, layers in ((ENCODER, read), (DECODER, forced.states)):
             np.testing.assert_allclose(results[name].embedding[row], pool(layers), atol=1e-4)
             assert results[name].n_tokens[row] == read.shape[1]
 
 
 @pytest.mark.parametrize(
     ("family", "one_pass"),
-    [("t5", Pass.SAMPLES), ("m2m_100", Pass.ENSEMBLE), ("gpt2", Pass.ENSEMBLE)],
+    [("t5", SAMPLES), ("m2m_100", ENSEMBLE), ("gpt2", ENSEMBLE)],
 )
 def test_with_dropout_a_row_does_not_depend_on_its_batch(checkpoint, family, one_pass):
     engine = Engine(spec_of(checkpoint(family), dropout_members=2, samples=2))
-    together = engine.run(TEXTS, {one_pass}).results[one_pass]
+    together = engine.run(rows_of(TEXTS), {one_pass}).results[one_pass]
     rows = [4, 2, 2, 3]
-    apart = engine.run([TEXTS[row] for row in rows], {one_pass}).results[one_pass]
+    apart = engine.run(rows_of([TEXTS[row] for row in rows]), {one_pass}).results[one_pass]
     assert_same(apart, together, rows)
 
 

@@ -20,14 +20,15 @@ from transformers import (
 )
 
 import raybatch
-from raybatch.engine import companions
+from raybatch.engine.classifier import Classifier
 from raybatch.errors import JobError
-from raybatch.models.spec import CompanionSpec, Weights
-from raybatch.passes import Pass
+from raybatch.models.spec import EngineSpec, Weights
+from raybatch.runners.class_dropout import CLASS_DROPOUT
 from raybatch.scores.meta import PARTS
 from tests import jobs
+from tests.models.reference import rows_of
 from tests.tiny import BOS
-from tests.tiny_companions import (
+from tests.tiny_pretrained import (
     save_classifier,
     save_classifier_run,
     save_language_model,
@@ -80,15 +81,14 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def job(tmp_path, models, in_process):
+def job(tmp_path, models):
     return meta_job(tmp_path, models)
 
 
 @pytest.fixture(scope="module")
 def output(tmp_path_factory, models):
     job = meta_job(tmp_path_factory.mktemp("run"), models)
-    with jobs.without_ray():
-        raybatch.run(job)
+    raybatch.run(job)
     return job["output"]
 
 
@@ -128,9 +128,9 @@ def test_the_checkpoints_features_equal_those_computed_row_by_row(output, models
 
 def test_mc_bald_is_of_the_first_seeds_last_epoch(output, models):
     weights = Weights(f"{models['classifier']}/seed0/epoch{EPOCHS}")
-    classifier, passes = companions.load(Pass.CLASSES, CompanionSpec(weights)), [Pass.CLASS_DROPOUT]
-    alone = [classifier.run([row["text"]], [row["text_pair"]], passes) for row in NEW]
-    samples = [np.exp(o.results[Pass.CLASS_DROPOUT].log_probability[0]) for o in alone]
+    classifier, passes = Classifier(EngineSpec(weights)), [CLASS_DROPOUT]
+    alone = [classifier.run(rows_of([row["text"]], [row["text_pair"]]), passes) for row in NEW]
+    samples = [np.exp(o.results[CLASS_DROPOUT].log_probability[0]) for o in alone]
 
     assert_column(output, "meta_mc_bald", [bald(p) for p in samples])
 

@@ -8,9 +8,7 @@ import pytest
 import raybatch
 from raybatch.scores import SCORES
 from tests.jobs import assert_same, numbers, scores, sentences, write
-from tests.tiny_companions import save_sentence_encoder
-
-pytestmark = pytest.mark.usefixtures("in_process")
+from tests.tiny_pretrained import save_sentence_encoder
 
 PARTS = ["ood_distance", "ood_style", "ood_ending", "ood_order", "ood_vocabulary", "ood_topic"]
 
@@ -21,10 +19,10 @@ def job(job):
     return job
 
 
-def test_the_default_never_decodes_and_flags_what_is_foreign(job, tmp_path, in_process):
+def test_the_default_never_decodes_and_flags_what_is_foreign(job, tmp_path, model_calls):
     job["datasets"]["codes"] = write(tmp_path / "codes.parquet", numbers(20, 0))
     figures = raybatch.run(job)["datasets"]
-    assert set().union(*(passes for passes, _ in in_process)) == {"profile"}
+    assert set().union(*(passes for passes, _ in model_calls)) == {"profile"}
     assert scores(job["output"]).column_names[:8] == ["id", "ood", *PARTS]
     assert figures["codes"]["flagged"] == 20
     assert figures["new"]["flagged"] < 12

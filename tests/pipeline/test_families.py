@@ -10,8 +10,6 @@ from tests.jobs import scores, sentences
 from tests.models import reference
 from tests.tiny import CHAT, save_tiny
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 @pytest.mark.parametrize(
     ("family", "chat", "present", "absent"),
@@ -52,11 +50,11 @@ def test_all_gives_the_scores_of_the_models_kind(job, tmp_path, family, chat, pr
             )
 
 
-def test_a_decoding_score_of_an_encoder_is_refused_before_weights_load(job, tmp_path, in_process):
+def test_a_decoding_score_of_an_encoder_is_refused_before_weights_load(job, tmp_path, model_calls):
     job["model"]["name"] = save_tiny(tmp_path / "encoder", "bert")
     with pytest.raises(JobError, match=r"encoder is an encoder .*md_enc"):
         raybatch.run(job)
-    assert in_process == []
+    assert model_calls == []
 
 
 def test_a_changed_chat_template_leaves_no_stale_score(job, tmp_path):

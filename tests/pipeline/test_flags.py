@@ -11,8 +11,6 @@ import raybatch
 from raybatch.report.drift import flagged_p_value
 from tests.jobs import numbers, scores, sentences, write
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 def test_held_out_rows_flag_in_domain_rows_at_the_rate(job, tmp_path):
     write(tmp_path / "fit.parquet", sentences(2500, 1))
@@ -22,10 +20,10 @@ def test_held_out_rows_flag_in_domain_rows_at_the_rate(job, tmp_path):
     assert 0.06 < report["datasets"]["new"]["flagged_share"] < 0.14
 
 
-def test_no_text_is_both_fitted_on_and_held_out(job, tmp_path, in_process):
+def test_no_text_is_both_fitted_on_and_held_out(job, tmp_path, model_calls):
     write(tmp_path / "fit.parquet", sentences(100, 1) * 3 + ["my lid"] * 700)
     report = raybatch.run(job | {"calibration": None, "datasets": {}, "shard_rows": 5000})
-    fitted, held_out = (set(texts) for _, texts in in_process if texts)
+    fitted, held_out = (set(texts) for _, texts in model_calls if texts)
     assert not fitted & held_out
     assert (report["fit"]["rows"], report["calibration"]["rows"]) == (802, 198)
 
@@ -36,10 +34,10 @@ def test_calibration_rows_that_are_also_fit_rows_are_left_out(job, tmp_path):
 
 
 @pytest.mark.parametrize("asked", [{"flag": {"rate": 0.01}}, {"alert": {"flagged_share": 0.1}}])
-def test_too_few_calibration_rows_are_refused_before_the_model_runs(job, in_process, asked):
+def test_too_few_calibration_rows_are_refused_before_the_model_runs(job, model_calls, asked):
     with pytest.raises(raybatch.JobError, match=r"at least 99 calibration rows .* there are 39"):
         raybatch.run(job | {"flag": None} | asked)
-    assert in_process == []
+    assert model_calls == []
 
 
 def test_too_few_calibration_rows_only_warn_a_job_that_asks_for_no_flags(job, caplog, monkeypatch):

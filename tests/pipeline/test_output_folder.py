@@ -13,13 +13,11 @@ from raybatch import files
 from raybatch.store.output import Output
 from tests.jobs import assert_same, contents, scores, sentences, write
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1"
 
 
 def test_a_disk_that_fills_at_any_write_costs_only_the_shard_in_flight(
-    job, tmp_path, in_process, monkeypatch
+    job, tmp_path, model_calls, monkeypatch
 ):
     job |= {"scores": ["md_enc"], "shard_rows": 30}
     raybatch.run(job, tmp_path / "yesterday")
@@ -40,7 +38,7 @@ def test_a_disk_that_fills_at_any_write_costs_only_the_shard_in_flight(
     for writes in range(100):
         shutil.rmtree(job["output"], ignore_errors=True)
         shutil.copytree(tmp_path / "yesterday", job["output"])
-        in_process.clear()
+        model_calls.clear()
         fill_the_disk_after(writes)
         try:
             raybatch.run(job)
@@ -52,7 +50,7 @@ def test_a_disk_that_fills_at_any_write_costs_only_the_shard_in_flight(
         monkeypatch.setattr(files, "publish", publish)
         raybatch.run(job)
         assert_same(scores(job["output"]), scores(tmp_path / "undisturbed"))
-        assert sum(len(texts) for _, texts in in_process) <= 50 + 30
+        assert sum(len(texts) for _, texts in model_calls) <= 50 + 30
     assert 15 < writes < 99
 
 
@@ -99,11 +97,11 @@ def test_no_pickle_is_written(job):
     assert suffixes == {".json", ".parquet", ".arrow", ".safetensors", ".html"}
 
 
-def test_a_stored_folder_of_format_1_is_reused_whole(tmp_path, in_process):
+def test_a_stored_folder_of_format_1_is_reused_whole(tmp_path, model_calls):
     folder = shutil.copytree(FORMAT_1, tmp_path / "format1")
     stored = scores(folder / "out")
     report = raybatch.run(folder / "job.yaml")
-    assert in_process == []
+    assert model_calls == []
     assert report["datasets"]["new"]["reused"] == 6
     assert len(report["drift"]["new"]["earlier"]) == 1
     assert_same(scores(folder / "out"), stored)

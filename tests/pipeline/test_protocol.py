@@ -6,8 +6,6 @@ import pytest
 import raybatch
 from tests.jobs import assert_same, numbers, scores, write
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 @pytest.fixture
 def job(job, tmp_path):
@@ -38,7 +36,7 @@ def test_topping_up_needs_an_in_domain_dataset(job):
         raybatch.run(job)
 
 
-def test_repeats_give_the_mean_and_deviation_of_separate_runs(job, tmp_path, in_process):
+def test_repeats_give_the_mean_and_deviation_of_separate_runs(job, tmp_path, model_calls):
     job["datasets"]["mixed"] = {"permute": "new"}
     job["datasets"]["new"]["sample"] = 30
     alone = [raybatch.run(job | {"seed": s}, tmp_path / f"seed{s}")["detection"] for s in (5, 6, 7)]
@@ -51,6 +49,6 @@ def test_repeats_give_the_mean_and_deviation_of_separate_runs(job, tmp_path, in_
     assert row["repeats"]["std"] > 0
     assert_same(scores(job["output"], "mixed"), scores(tmp_path / "seed5", "mixed"))
 
-    in_process.clear()
+    model_calls.clear()
     raybatch.run(job)
-    assert in_process == []
+    assert model_calls == []

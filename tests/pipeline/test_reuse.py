@@ -22,7 +22,6 @@ from tests.jobs import (
     sentences,
     small_device,
     small_job,
-    without_ray,
     write,
 )
 
@@ -46,7 +45,9 @@ def assert_equals_a_fresh_run(job):
             assert_same(scores(job["output"], dataset), scores(fresh, dataset))
 
 
-def test_scattered_edits_in_a_shuffled_renamed_file_cost_only_those_rows(job, tmp_path, in_process):
+def test_scattered_edits_in_a_shuffled_renamed_file_cost_only_those_rows(
+    job, tmp_path, model_calls
+):
     texts = sentences(300, 5)
     write(tmp_path / "new.parquet", texts)
     raybatch.run(job)
@@ -55,17 +56,15 @@ def test_scattered_edits_in_a_shuffled_renamed_file_cost_only_those_rows(job, tm
     del texts[7]
     random.Random(0).shuffle(texts)
     job["datasets"]["new"]["path"] = write(tmp_path / "renamed.parquet", texts)
-    in_process.clear()
+    model_calls.clear()
 
     figures = raybatch.run(job)["datasets"]["new"]
     assert [figures[key] for key in ("rows", "computed", "reused")] == [299, 3, 296]
-    assert computed_texts(in_process) == sorted(edits)
+    assert computed_texts(model_calls) == sorted(edits)
     assert_equals_a_fresh_run(job)
 
 
-def test_an_unchanged_file_is_not_read_even_when_its_position_moves(
-    job, tmp_path, in_process, monkeypatch
-):
+def test_an_unchanged_file_is_not_read_even_when_its_position_moves(job, tmp_path, monkeypatch):
     write(tmp_path / "logs" / "b.parquet", sentences(20, 5))
     job["datasets"]["new"]["path"] = str(tmp_path / "logs")
     raybatch.run(job)
@@ -80,7 +79,7 @@ def test_an_unchanged_file_is_not_read_even_when_its_position_moves(
     assert_equals_a_fresh_run(job)
 
 
-def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(job, tmp_path, in_process):
+def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(job, tmp_path):
     path = tmp_path / "new.txt"
     path.write_text("my lid\n")
     job["datasets"]["new"]["path"] = str(path)
@@ -105,13 +104,14 @@ def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(job, tmp_path, in_p
         "precision=auto",
     ],
 )
-def test_a_change_that_needs_no_model_loads_no_weights(job, in_process, change):
+def test_a_change_that_needs_no_model_loads_no_weights(job, model_calls, change):
     raybatch.run(job)
-    in_process.clear()
+    model_calls.clear()
     figures = raybatch.run(job, overrides=[change])["datasets"]["new"]
-    assert in_process == []
+    assert model_calls == []
     assert (figures["computed"], figures["reused"]) == (0, 40)
-    assert_equals_a_fresh_run(load_job(job, [change]).model_dump(exclude_unset=True))
+    changed = load_job(job, [change]).model_dump(exclude_unset=True)
+    assert_equals_a_fresh_run(changed | {"precision": "float32"})  # which `auto` keeps
 
 
 @pytest.mark.parametrize(
@@ -124,17 +124,19 @@ def test_a_change_that_needs_no_model_loads_no_weights(job, in_process, change):
         ("generation.min_new_tokens=4", {"decoder"}, "generation changed"),
     ],
 )
-def test_a_changed_setting_is_never_answered_with_old_results(job, in_process, change, passes, why):
+def test_a_changed_setting_is_never_answered_with_old_results(
+    job, model_calls, change, passes, why
+):
     raybatch.run(job)
-    in_process.clear()
+    model_calls.clear()
     planned = preview(load_job(job, [change]))
     assert {p.name for p in planned.passes if why in p.why} == passes
     assert raybatch.run(job, overrides=[change])["datasets"]["new"]["computed"] == 40
-    assert set().union(*(ran for ran, texts in in_process if texts)) == passes
+    assert set().union(*(ran for ran, texts in model_calls if texts)) == passes
 
 
 def test_new_weights_in_the_same_folder_are_noticed_and_a_moved_folder_is_not(
-    job, tiny_members, tmp_path, in_process
+    job, tiny_members, tmp_path
 ):
     raybatch.run(job)
     job["model"]["name"] = str(shutil.copytree(tiny_members[0], tmp_path / "model"))
@@ -144,7 +146,7 @@ def test_new_weights_in_the_same_folder_are_noticed_and_a_moved_folder_is_not(
     assert_equals_a_fresh_run(job)
 
 
-def test_plan_counts_what_the_run_then_computes_and_writes_nothing(job, tmp_path, in_process):
+def test_plan_counts_what_the_run_then_computes_and_writes_nothing(job, tmp_path):
     raybatch.run(job)
     write(tmp_path / "new.parquet", [*sentences(30, 3), None, *sentences(4, 9)])
     before = contents(job["output"])
@@ -155,7 +157,7 @@ def test_plan_counts_what_the_run_then_computes_and_writes_nothing(job, tmp_path
     assert (figures["computed"], figures["reused"]) == (4, 30)
 
 
-def test_reclaiming_leaves_the_store_of_a_fresh_run(job, tmp_path, in_process):
+def test_reclaiming_leaves_the_store_of_a_fresh_run(job, tmp_path, model_calls):
     def stored_rows(output):
         return sum(len(read_table(str(path))) for path in Path(output, "store").glob("*/*.arrow"))
 
@@ -165,12 +167,12 @@ def test_reclaiming_leaves_the_store_of_a_fresh_run(job, tmp_path, in_process):
     raybatch.run(job, reclaim=True)
     assert stored_rows(job["output"]) == 120 + 2 * (39 + 10)
     assert len(list(Path(job["output"], "store").glob("*/*"))) == 2  # a segment for each pass
-    in_process.clear()
+    model_calls.clear()
     raybatch.run(job | {"shard_rows": 9})
-    assert in_process == []
+    assert model_calls == []
 
 
-def test_a_run_that_fails_reclaims_nothing(job, tmp_path, in_process):
+def test_a_run_that_fails_reclaims_nothing(job, tmp_path):
     raybatch.run(job)
     write(tmp_path / "new.parquet", [None] * 40)
     with pytest.raises(raybatch.RunError):
@@ -179,7 +181,7 @@ def test_a_run_that_fails_reclaims_nothing(job, tmp_path, in_process):
     assert raybatch.run(job)["datasets"]["new"]["computed"] == 0
 
 
-def test_a_fit_file_with_the_same_rows_rewrites_no_score_file(job, tmp_path, in_process):
+def test_a_fit_file_with_the_same_rows_rewrites_no_score_file(job, tmp_path):
     raybatch.run(job)
     before = contents(Path(job["output"], "scores"))
     job["fit"]["path"] = write(tmp_path / "copy.parquet", sentences(120, 1)[::-1])
@@ -187,7 +189,7 @@ def test_a_fit_file_with_the_same_rows_rewrites_no_score_file(job, tmp_path, in_
     assert contents(Path(job["output"], "scores")) == before
 
 
-def test_fit_rows_that_the_model_failed_on_are_tried_again(job, tmp_path, in_process):
+def test_fit_rows_that_the_model_failed_on_are_tried_again(job, tmp_path):
     write(tmp_path / "fit.parquet", [*sentences(120, 1), "x" * 100])
     with small_device():
         assert raybatch.run(job)["fit"]["failed"] == 1
@@ -195,21 +197,19 @@ def test_fit_rows_that_the_model_failed_on_are_tried_again(job, tmp_path, in_pro
     assert_equals_a_fresh_run(job)
 
 
-def test_weights_that_change_during_a_run_store_nothing(
-    job, tiny_members, tmp_path, in_process, monkeypatch
-):
+def test_weights_that_change_during_a_run_store_nothing(job, tiny_members, tmp_path, monkeypatch):
     job["model"]["name"] = str(shutil.copytree(tiny_members[0], tmp_path / "model"))
 
-    def retrain(paths):
+    def retrain(self, paths):
         shutil.copy(Path(tiny_members[1], "model.safetensors"), tmp_path / "model")
 
     with monkeypatch.context() as patch, pytest.raises(raybatch.RunError, match="began with"):
-        patch.setattr("raybatch.pipeline.run.check_visible", retrain)
+        patch.setattr("raybatch.cluster.local_executor.LocalExecutor.check_visible", retrain)
         raybatch.run(job)
     assert not list(Path(job["output"], "store").glob("*/*"))
 
 
-def test_embeddings_follow_the_pooling_when_no_score_reads_them(job, in_process):
+def test_embeddings_follow_the_pooling_when_no_score_reads_them(job):
     job |= {"scores": ["pe_t_mi"], "ensemble": {"dropout": 2}, "embeddings": True}
     raybatch.run(job)
     job["pooling"] = {"tokens": "max"}
@@ -244,7 +244,7 @@ SETTING_EDITS = st.sampled_from(
     )
 )
 def test_after_any_edits_a_rerun_equals_a_fresh_run(tiny_members, steps):
-    with tempfile.TemporaryDirectory() as name, without_ray():
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = small_job(folder, tiny_members[0]) | {"shard_rows": 50}
         write(folder / "logs" / "z.parquet", POOL[:2])

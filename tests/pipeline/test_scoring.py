@@ -15,8 +15,6 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import raybatch
 from tests.jobs import assert_same, numbers, scores, sentences, small_device, write
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 SINGLE = ["md_enc", "md_dec", "rde_enc", "rde_dec", "usp", "msp", "nsp", "entropy"]
 
 
@@ -86,15 +84,15 @@ def test_the_report_gives_metrics_for_every_pair_and_score(job, tmp_path):
         assert row["aupr"] == pytest.approx(average_precision_score(truth, values))
 
 
-def test_encoder_scores_never_decode(job, in_process):
+def test_encoder_scores_never_decode(job, model_calls):
     raybatch.run(job | {"scores": ["md_enc"]})
-    assert set().union(*(passes for passes, _ in in_process)) == {"encoder"}
+    assert set().union(*(passes for passes, _ in model_calls)) == {"encoder"}
     assert "output" not in scores(job["output"]).column_names
 
 
-def test_all_eight_scores_share_one_visit_to_each_row(job, in_process):
+def test_all_eight_scores_share_one_visit_to_each_row(job, model_calls):
     raybatch.run(job | {"scores": SINGLE, "rde": {"components": 5}})
-    assert sum(len(texts) for _, texts in in_process) == 120 + 39 + 40
+    assert sum(len(texts) for _, texts in model_calls) == 120 + 39 + 40
 
 
 def test_with_an_ensemble_the_output_is_its_own_and_msp_the_models(job, tiny_members, tmp_path):

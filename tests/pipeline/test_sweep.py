@@ -8,11 +8,9 @@ from pathlib import Path
 import pytest
 
 import raybatch
-from raybatch.engine import companions
+from raybatch.engine.classifier import Classifier
 from tests.jobs import assert_same, scores
-from tests.tiny_companions import save_classifier, save_classifier_run
-
-pytestmark = pytest.mark.usefixtures("in_process")
+from tests.tiny_pretrained import save_classifier, save_classifier_run
 
 
 @pytest.fixture
@@ -25,16 +23,17 @@ def job(job, tmp_path):
 @pytest.fixture
 def loads(monkeypatch):
     """The checkpoints loaded, in order. Loading one while another is in memory fails."""
-    names, alive, load = [], weakref.WeakSet(), companions.load
+    names, alive, load = [], weakref.WeakSet(), Classifier.load
 
-    def watched(name, spec, *arguments):
-        gc.collect()
-        assert not alive
-        names.append("/".join(Path(spec.weights.location).parts[-2:]))
-        alive.add(loaded := load(name, spec, *arguments))
-        return loaded
+    def watched(self, passes):
+        if self.model is None:
+            gc.collect()
+            assert not alive
+            names.append("/".join(Path(self.spec.model.location).parts[-2:]))
+            alive.add(self)
+        load(self, passes)
 
-    monkeypatch.setattr(companions, "load", watched)
+    monkeypatch.setattr(Classifier, "load", watched)
     return names
 
 

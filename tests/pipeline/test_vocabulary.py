@@ -5,11 +5,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from transformers import PreTrainedTokenizerBase
 
 import raybatch
-from raybatch.engine.engine import Engine
 from raybatch.oov import Vocabulary
-from raybatch.passes import Pass
 from tests.jobs import scores, write
 
 TEXTS = ["el niño", "plain text", "ñí ñ", "aZo año"]
@@ -27,15 +26,15 @@ def with_vocabulary(job, **characters):
     return job | {"model": job["model"] | {"vocabulary": str(path)}}
 
 
-def test_oov_rate_goes_by_the_tokenizer_and_needs_no_fit_or_decoding(job, in_process):
+def test_oov_rate_goes_by_the_tokenizer_and_needs_no_fit_or_decoding(job, model_calls):
     raybatch.run(job | {"scores": ["oov_rate"]})
     table = scores(job["output"]).to_pydict()
     assert table["oov_rate"] == pytest.approx([1 / 6, 0, 1, 1 / 6])
     assert table["lost"] == ["ñ", "", "íñ", "ñ"]
-    assert not any(texts for _, texts in in_process)
+    assert not any(texts for _, texts in model_calls)
 
 
-def test_oov_rate_goes_by_the_vocabulary_if_there_is_one(job, in_process):
+def test_oov_rate_goes_by_the_vocabulary_if_there_is_one(job):
     raybatch.run(with_vocabulary(job, known="Z", oov="ñx") | {"scores": ["oov_rate"]})
     table = scores(job["output"]).to_pydict()
     assert table["oov_rate"] == pytest.approx([1 / 6, 1 / 9, 2 / 3, 1 / 6])
@@ -43,28 +42,25 @@ def test_oov_rate_goes_by_the_vocabulary_if_there_is_one(job, in_process):
     assert table["unpatched"] == ["", "", "", "ñ"]
 
 
-def test_the_model_reads_patched_texts_and_its_outputs_are_restored(job, tmp_path, in_process):
+def test_the_model_reads_patched_texts_and_its_outputs_are_restored(job, tmp_path):
     job["scores"] = ["msp"]
     write(tmp_path / "new.parquet", ["el niZo"])
     raybatch.run(job)
     (plain,) = scores(job["output"]).to_pylist()
-    run = Engine.run
 
-    def echoing(self, texts, passes, **options):
-        """A random model copies nothing, so its output is replaced with its input."""
-        outcome = run(self, texts, passes, **options)
-        outcome.results[Pass.DECODER].output[:] = [f"{text} Zed" for text in texts]
-        return outcome
+    def echo(tokenizer, sequences, **options):
+        """A random model copies nothing, so its output is replaced with the patched input."""
+        return ["el niZo Zed"] * len(sequences)
 
     write(tmp_path / "new.parquet", ["el niño"])
-    with patch.object(Engine, "run", echoing):
+    with patch.object(PreTrainedTokenizerBase, "batch_decode", echo):
         raybatch.run(with_vocabulary(job, known="Z", oov="ñ"))
     (patched,) = scores(job["output"]).to_pylist()
     assert patched["msp"] == pytest.approx(plain["msp"], abs=1e-4)
     assert (patched["output"], patched["lost"], patched["unpatched"]) == ("el niño Zed", "ñ", "")
 
 
-def test_a_changed_vocabulary_finds_no_old_results(job, in_process):
+def test_a_changed_vocabulary_finds_no_old_results(job):
     job["scores"] = ["msp"]
     computed = [
         raybatch.run(with_vocabulary(job, known=known, oov="ñ"))["datasets"]["new"]["computed"]
@@ -73,7 +69,7 @@ def test_a_changed_vocabulary_finds_no_old_results(job, in_process):
     assert computed == [4, 0, 4]
 
 
-def test_a_saved_detector_patches_without_the_vocabularys_file(job, in_process):
+def test_a_saved_detector_patches_without_the_vocabularys_file(job):
     job = with_vocabulary(job, known="Z", oov="ñ") | {"scores": ["msp", "oov_rate"]}
     raybatch.run(job)
     Path(job["model"]["vocabulary"]).unlink()
@@ -83,9 +79,9 @@ def test_a_saved_detector_patches_without_the_vocabularys_file(job, in_process):
     assert (found["output"], found["lost"]) == (stored["output"], stored["lost"])
 
 
-def test_a_newer_vocabulary_is_refused_before_any_model_loads(job, in_process):
+def test_a_newer_vocabulary_is_refused_before_any_model_loads(job, model_calls):
     job = with_vocabulary(job, known="", oov="") | {"scores": ["msp"]}
     Path(job["model"]["vocabulary"]).write_text(json.dumps({"format": 2}))
     with pytest.raises(raybatch.JobError, match=r"vocabulary\.json has format 2"):
         raybatch.run(job)
-    assert not in_process
+    assert not model_calls

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch.config import Job
-from raybatch.pipeline.reporting import publish_report
+from raybatch.pipeline.report import publish_report
 from raybatch.report import drift, examples, quality
 from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings

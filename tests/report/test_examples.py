@@ -17,9 +17,7 @@ from raybatch.report import examples
 from raybatch.report.context import ReportContext
 from raybatch.report.terminal import print_report
 from tests.jobs import contents, numbers, scores, sentences, write
-from tests.tiny_companions import save_classifier
-
-pytestmark = pytest.mark.usefixtures("in_process")
+from tests.tiny_pretrained import save_classifier
 
 
 @pytest.fixture
@@ -82,7 +80,7 @@ def test_a_run_that_dies_between_the_two_files_loses_no_example(job, tmp_path, m
     assert stored(job) == identities(job)
 
 
-def test_no_examples_leaves_no_text_output_or_id_even_of_earlier_runs(job, tmp_path, in_process):
+def test_no_examples_leaves_no_text_output_or_id_even_of_earlier_runs(job, tmp_path, model_calls):
     rows = [{"id": f"PRIVATE-{n}", "text": f"PRIVATE {n}"} for n in range(3)]
     rows.append({"id": "PRIVATE-list", "text": ["PRIVATE"]})  # its error quotes it
     (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -94,9 +92,9 @@ def test_no_examples_leaves_no_text_output_or_id_even_of_earlier_runs(job, tmp_p
 
     raybatch.run(job)
     assert holders() == {"examples", "report.json", "report.html"}
-    in_process.clear()
+    model_calls.clear()
     report = raybatch.run(job | {"report": {"examples": 0}})
-    assert (holders(), report["examples"], in_process) == (set(), {}, [])
+    assert (holders(), report["examples"], model_calls) == (set(), {}, [])
     assert report["datasets"]["new"]["errors"] == {"the text is not a string": 1}
     assert not Path(job["output"], "examples").exists()
 

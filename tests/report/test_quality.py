@@ -115,7 +115,7 @@ def test_the_order_of_tied_rows_does_not_shape_the_curve(rows, draw):
     assert curve() == pytest.approx(before)
 
 
-def test_a_job_with_references_reports_quality_or_says_what_it_lacks(job, tmp_path, in_process):
+def test_a_job_with_references_reports_quality_or_says_what_it_lacks(job, tmp_path, model_calls):
     raybatch.run(job)
     table, path = scores(job["output"]), tmp_path / "answers.jsonl"
     # The 20 rows that msp trusts most have their own output as a reference; 10 others have none.
@@ -127,10 +127,10 @@ def test_a_job_with_references_reports_quality_or_says_what_it_lacks(job, tmp_pa
     rows = zip(sentences(40, 3), answers, strict=True)
     path.write_text("".join(json.dumps({"text": t, "gold": a}) + "\n" for t, a in rows))
     job |= {"datasets": {"new": {"path": str(path), "reference": "gold"}}, "metric": "exact_match"}
-    in_process.clear()
+    model_calls.clear()
 
     found = raybatch.run(job)["quality"]["new"]
-    assert in_process == []
+    assert model_calls == []
     assert (found["rows"], found["without_reference"]) == (30, 10)
     assert found["value"] == pytest.approx(100 * 20 / 30)
     assert found["curves"]["msp"][-1] == 100

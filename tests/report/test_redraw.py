@@ -11,7 +11,7 @@ import pytest
 
 import raybatch
 from raybatch import files
-from raybatch.pipeline.reporting import redraw
+from raybatch.pipeline.report import redraw
 from raybatch.store.output import Output
 from tests.jobs import finish, numbers, sentences, write
 from tests.servers import s3_server
@@ -25,7 +25,7 @@ def old(tmp_path):
     return Path(shutil.copytree(FORMAT_1, tmp_path / "old"))
 
 
-def test_deleted_reports_come_back_the_same_with_no_corpus_model_or_ray(job, tmp_path, in_process):
+def test_deleted_reports_come_back_the_same_with_no_corpus_model_or_ray(job, tmp_path):
     model = shutil.copytree(job["model"]["name"], tmp_path / "model")
     job["model"]["name"] = str(model)
     job["datasets"]["new"]["domain"] = "in"
@@ -47,7 +47,7 @@ def test_deleted_reports_come_back_the_same_with_no_corpus_model_or_ray(job, tmp
     assert imported & {"ray", "torch", "transformers", "jinja2"} == {"jinja2"}
 
 
-def test_the_page_of_a_job_with_a_detector_gives_the_settings_that_ran(job, tmp_path, in_process):
+def test_the_page_of_a_job_with_a_detector_gives_the_settings_that_ran(job, tmp_path):
     raybatch.run(job | {"scores": ["md_enc"], "seed": 5})
     nightly = {"detector": f"{job['output']}/detector", "datasets": job["datasets"]}
     raybatch.run(nightly | {"flag": {"rate": 0.2}}, tmp_path / "night")

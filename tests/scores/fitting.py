@@ -4,7 +4,11 @@ from functools import reduce
 
 import numpy as np
 
-from raybatch.scores import SCORES, Statistics
+from raybatch.scores import SCORES
+from raybatch.scores.density import Density, FitOptions
+from raybatch.scores.rows import Rows
+from raybatch.scores.score import Fit
+from raybatch.scores.statistics import Statistics
 
 
 def gaussian(rows, width, seed=0):
@@ -40,4 +44,11 @@ def statistics(rows, keys=None, *, shards=1, sample=True, seed=0):
 def fit(name, rows, keys=None, *, shards=1, components=100, precision="float32"):
     score = SCORES[name]
     merged = statistics(rows, keys, shards=shards, sample=score.needs_sample)
-    return score.fit(merged, components=components, seed=0, precision=precision)
+    fitted = score.fit(merged, FitOptions(components, 0, precision))
+    return Density(**fitted.arrays, notes=fitted.notes)
+
+
+def columns(name, result):
+    """What a score that needs no fit makes of its pass's result."""
+    score = SCORES[name]
+    return score.compute(Fit(), Rows(np.arange(len(result.n_tokens)), {score.needs[0]: result}))

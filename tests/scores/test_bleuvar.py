@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sacrebleu import sentence_bleu
 
-from raybatch.passes import Samples
-from raybatch.scores import SCORES
+from raybatch.runners.samples import Samples
+from tests.scores.fitting import columns
 
 
 def bleuvar(*rows):
     outputs = np.array(rows, dtype=object)
     samples = Samples(np.ones(len(rows), dtype=int), np.zeros(len(rows), dtype=bool), outputs)
-    return SCORES["bleuvar"].compute(samples).tolist()
+    return columns("bleuvar", samples)["bleuvar"].tolist()
 
 
 @pytest.mark.parametrize("output", ["", " ", "Ja", "Wo ist mein Paket heute?"])

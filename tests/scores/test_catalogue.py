@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.testing import assert_array_equal
 
-from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.samples import SAMPLES
 from raybatch.scores import SCORES, column_names, ranking
 
 ROOT = Path(__file__).parents[2]
@@ -14,11 +16,11 @@ ROOT = Path(__file__).parents[2]
 
 def test_each_score_needs_only_the_pass_that_it_reads():
     def needing(wanted):
-        return [name for name, score in SCORES.items() if score.needs is wanted]
+        return [name for name, score in SCORES.items() if score.needs == (wanted,)]
 
-    assert needing(Pass.ENCODER) == ["md_enc", "rde_enc"]
-    assert needing(Pass.DECODER) == ["md_dec", "rde_dec", "usp", "msp", "nsp", "entropy"]
-    assert needing(Pass.SAMPLES) == ["bleuvar"]
+    assert needing(ENCODER) == ["md_enc", "rde_enc"]
+    assert needing(DECODER) == ["md_dec", "rde_dec", "usp", "msp", "nsp", "entropy"]
+    assert needing(SAMPLES) == ["bleuvar"]
 
 
 def test_usp_is_ranked_by_log_p_where_it_has_rounded_to_1():
@@ -35,7 +37,7 @@ def test_other_scores_are_ranked_by_their_own_column():
 
 def test_scoring_with_a_saved_density_imports_no_heavy_library():
     program = (
-        "import sys, numpy as np; from raybatch.scores import Density\n"
+        "import sys, numpy as np; from raybatch.scores.density import Density\n"
         "print(Density(np.zeros(2), np.eye(2)).distance(np.array([[3, 4]]))[0])\n"
         "print({'sklearn', 'scipy', 'sacrebleu', 'torch', 'ray', 'pydantic'} & set(sys.modules))"
     )

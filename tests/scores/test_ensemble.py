@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import entropy
 
-from raybatch.passes import EnsembleBeam, Pass
+from raybatch.runners.ensemble import ENSEMBLE, EnsembleBeam
 from raybatch.scores import SCORES
+from tests.scores.fitting import columns
 
 CASE = json.loads(Path(__file__).with_name("ensemble.json").read_text())
 
@@ -40,8 +41,8 @@ def scores(hypotheses, empty_places=0):
 
 
 def scores_of(beam):
-    wanted = (score for score in SCORES.values() if score.needs is Pass.ENSEMBLE)
-    return {score.name: score.compute(beam).item() for score in wanted}
+    wanted = (score for score in SCORES.values() if score.needs == (ENSEMBLE,))
+    return {score.name: columns(score.name, beam)[score.name].item() for score in wanted}
 
 
 @pytest.mark.parametrize("empty_places", [0, 2])

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load, save
 from sklearn.covariance import OAS, EmpiricalCovariance
 
-from raybatch.scores import Density
+from raybatch.scores.density import Density
 from tests.scores.fitting import fit, gaussian, layer_norm, to_bfloat16
 
 

@@ -10,10 +10,16 @@ from scipy.stats import entropy
 from sklearn.covariance import EmpiricalCovariance
 
 from raybatch.errors import JobError
-from raybatch.passes import Classes, ClassSamples, Encoded, Epochs, Pass, Predicted
+from raybatch.runners.class_dropout import CLASS_DROPOUT, ClassSamples
+from raybatch.runners.classes import CLASSES, Classes
+from raybatch.runners.encoder import Encoded
+from raybatch.runners.epochs import EPOCHS, Epochs
+from raybatch.runners.language import LANGUAGE, Predicted
+from raybatch.runners.sentence import SENTENCE
 from raybatch.scores.density import FitOptions
-from raybatch.scores.kinds import Rows
 from raybatch.scores.meta import META, SCORES
+from raybatch.scores.rows import Rows
+from tests.scores.fitting import columns
 
 BY_NAME = {score.name: score for score in SCORES}
 DENSITY = BY_NAME["meta_density"]
@@ -34,13 +40,13 @@ def random_rows(count, seed, labels=None, seeds=2, epochs=3, nats=4.0):
     every, vectors = log_p(seeds, epochs), draw.normal(size=(count, 8))
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
     results = {
-        Pass.EPOCHS: results_of(Epochs, log_probability=every),
-        Pass.CLASSES: results_of(Classes, log_probability=every[:, 0, -1]),
-        Pass.CLASS_DROPOUT: results_of(ClassSamples, log_probability=log_p(5)),
-        Pass.LANGUAGE: results_of(
+        EPOCHS: results_of(Epochs, log_probability=every),
+        CLASSES: results_of(Classes, log_probability=every[:, 0, -1]),
+        CLASS_DROPOUT: results_of(ClassSamples, log_probability=log_p(5)),
+        LANGUAGE: results_of(
             Predicted, log_probability=-draw.normal(9 * nats, 2, count), length=np.full(count, 9)
         ),
-        Pass.SENTENCE: results_of(Encoded, embedding=vectors),
+        SENTENCE: results_of(Encoded, embedding=vectors),
     }
     keys = draw.integers(2**64, size=count, dtype=np.uint64)
     return Rows(keys, results, None if labels is None else np.array(labels, object))
@@ -69,16 +75,18 @@ def test_the_training_dynamics_of_a_worked_example():
     p = np.array([[[[0.9, 0.1], [0.6, 0.4]], [[0.7, 0.3], [0.2, 0.8]]]])
     epochs = results_of(Epochs, log_probability=np.log(p))
 
-    assert BY_NAME["meta_confidence"].compute(epochs) == pytest.approx([1 - (0.2 + 0.6) / 2])
-    assert BY_NAME["meta_variability"].compute(epochs) == pytest.approx([0.2])
+    assert columns("meta_confidence", epochs)["meta_confidence"] == pytest.approx(
+        [1 - (0.2 + 0.6) / 2]
+    )
+    assert columns("meta_variability", epochs)["meta_variability"] == pytest.approx([0.2])
     bald = entropy([0.4, 0.6]) - (entropy([0.6, 0.4]) + entropy([0.2, 0.8])) / 2
-    assert BY_NAME["meta_bald"].compute(epochs) == pytest.approx([bald])
+    assert columns("meta_bald", epochs)["meta_bald"] == pytest.approx([bald])
 
 
 def test_confident_rows_are_not_tied():
     log_p = log_softmax([[25.0, 0], [30.0, 0]], axis=-1).astype(np.float32)
 
-    msp = BY_NAME["class_msp"].compute(results_of(Classes, log_probability=log_p))
+    msp = columns("class_msp", results_of(Classes, log_probability=log_p))["class_msp"]
 
     np.testing.assert_allclose(msp, [math.exp(-25), math.exp(-30)], rtol=1e-2)
 
@@ -88,12 +96,12 @@ def test_confident_rows_are_not_tied():
 def test_density_is_the_distance_to_the_fifth_nearest_other_fit_row(count, seed):
     fit_rows, new = random_rows(count, seed), random_rows(4, seed + 100)
     fitted = DENSITY.fit(fit_rows, OPTIONS)
-    known = list(zip(fit_rows.keys, fit_rows.results[Pass.SENTENCE].embedding, strict=True))
+    known = list(zip(fit_rows.keys, fit_rows.results[SENTENCE].embedding, strict=True))
 
     for rows in (fit_rows, new):
         expected = [
             sorted(cosine(own, other) for k, other in known if k != key)[min(5, count - 1) - 1]
-            for key, own in zip(rows.keys, rows.results[Pass.SENTENCE].embedding, strict=True)
+            for key, own in zip(rows.keys, rows.results[SENTENCE].embedding, strict=True)
         ]
         actual = DENSITY.compute(fitted, rows)["meta_density"]
         np.testing.assert_allclose(actual, expected, atol=1e-5)
@@ -114,7 +122,7 @@ def test_meta_is_the_distance_to_the_nearest_class_at_any_scale(nats):
 @pytest.mark.parametrize("labels", [None, [None] * 150])
 def test_fit_rows_without_labels_are_grouped_by_the_predicted_class(labels):
     fit_rows, rows = random_rows(150, 0, labels), random_rows(20, 1)
-    last = np.exp(fit_rows.results[Pass.EPOCHS].log_probability[:, :, -1])
+    last = np.exp(fit_rows.results[EPOCHS].log_probability[:, :, -1])
 
     scores, notes = meta(fit_rows, rows)
 

@@ -13,10 +13,13 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 from raybatch import JobError
-from raybatch.passes import Encoded, Pass, Profile
-from raybatch.scores import Rows, bigrams, ood
+from raybatch.runners.encoder import Encoded
+from raybatch.runners.profile import PROFILE, Profile
+from raybatch.runners.sentence import SENTENCE
+from raybatch.scores import bigrams, ood
 from raybatch.scores.density import FitOptions
 from raybatch.scores.ood_signals import Reference
+from raybatch.scores.rows import Rows
 
 OPTIONS = FitOptions(components=5, seed=0, precision="float32")
 WIDTH = 12
@@ -34,16 +37,16 @@ def made_up(count, seed, lengths=(4, 60), step=1, end_shift=0, sentences=False):
     mean = 1 + random.normal(size=(count, WIDTH)) * np.arange(1, 13) / np.sqrt(n)[:, None] / 8
     end = 3 + random.normal(size=(count, WIDTH)) + end_shift * np.eye(WIDTH)[0]
     inputs = n, np.zeros(count, bool)
-    results = {Pass.PROFILE: Profile(*inputs, sequences(ids), *np.float32([mean, end]))}
+    results = {PROFILE: Profile(*inputs, sequences(ids), *np.float32([mean, end]))}
     if sentences:
-        results[Pass.SENTENCE] = Encoded(*inputs, normalize(random.normal(size=(count, 5))))
+        results[SENTENCE] = Encoded(*inputs, normalize(random.normal(size=(count, 5))))
     return Rows(random.integers(2**63, size=count).astype(np.uint64), results)
 
 
 def test_the_signals_equal_scikit_learns_distances_and_neighbours():
     fit, new = made_up(300, 0, sentences=True), made_up(20, 1, sentences=True)
     found = Reference.from_arrays(Reference.of(fit, OPTIONS).to_arrays()).measure(new)
-    known, asked = (rows.results[Pass.PROFILE] for rows in (fit, new))
+    known, asked = (rows.results[PROFILE] for rows in (fit, new))
 
     def log_distance(field, prepare=lambda vectors: vectors):
         ours, theirs = (prepare(np.float64(getattr(side, field))) for side in (known, asked))
@@ -60,7 +63,7 @@ def test_the_signals_equal_scikit_learns_distances_and_neighbours():
     root = np.linalg.cholesky(np.linalg.inv(shrunk_covariance(gaussian.covariance_, 0.6)))
     whitened = ((side.mean - gaussian.location_) @ root for side in (known, asked))
     assert_allclose(found["ood_topic"], remoteness(*whitened), atol=1e-5)
-    embeddings = (rows.results[Pass.SENTENCE].embedding for rows in (fit, new))
+    embeddings = (rows.results[SENTENCE].embedding for rows in (fit, new))
     assert_allclose(found["ood_meaning"], remoteness(*embeddings), atol=1e-5)
 
 

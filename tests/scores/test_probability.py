@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raybatch.passes import Beam
-from raybatch.scores import SCORES
+from raybatch.runners.decoder import Beam
+from tests.scores import fitting
 
 EMPTY = (0, -math.inf, 0)
 
@@ -25,7 +25,7 @@ def scores(*hypotheses):
     )
     columns = {}
     for name in ("usp", "msp", "nsp", "entropy"):
-        columns |= SCORES[name].columns(beam)
+        columns |= fitting.columns(name, beam)
     assert all(values.dtype == np.float64 for values in columns.values())
     return {name: values.item() for name, values in columns.items()}
 

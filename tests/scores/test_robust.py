@@ -6,6 +6,7 @@ from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
 
 from raybatch.scores import SCORES
+from raybatch.scores.density import FitOptions
 from raybatch.scores.statistics import SAMPLE_ROWS
 from tests.scores.fitting import fit, gaussian, layer_norm, statistics, to_bfloat16
 
@@ -95,4 +96,6 @@ def test_row_order_and_float32_noise_do_not_move_the_scores():
 
 def test_statistics_without_a_sample_are_refused():
     with pytest.raises(ValueError, match="sample=True"):
-        SCORES["rde_enc"].fit(statistics(gaussian(50, 4), sample=False), components=2, seed=0)
+        SCORES["rde_enc"].fit(
+            statistics(gaussian(50, 4), sample=False), FitOptions(2, 0, "float32")
+        )

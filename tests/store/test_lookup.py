@@ -5,13 +5,14 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raybatch.passes import Pass
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
 from raybatch.store import lookup
 from raybatch.store.keys import row_keys
 from raybatch.store.segments import list_segments, write_segment
 from raybatch.store.tables import gather, read_table, write_table
 
-PASSES = [Pass.ENCODER, Pass.DECODER]
+PASSES = [ENCODER, DECODER]
 TEXT = st.sampled_from([str(number) for number in range(25)])
 SEGMENTS = st.lists(st.lists(TEXT, min_size=1, unique=True), max_size=4)
 SHARDS = st.tuples(st.lists(st.none() | TEXT), st.frozensets(st.sampled_from(PASSES), min_size=1))

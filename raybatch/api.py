@@ -1,0 +1,139 @@
+"""`Detector`: fitting on rows that a program holds, saving, and scoring in this process."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from raybatch import corpus, files
+from raybatch.checkpoints import locate_model
+from raybatch.cluster.worker import Worker
+from raybatch.config import Corpus
+from raybatch.config.schema import OTHER_MODELS
+from raybatch.detector import storage
+from raybatch.detector.fitted import FittedDetector
+from raybatch.pipeline.shard_work import Computed, LoadedShard, ShardTask, compute
+from raybatch.pipeline.sources import keyed, layout_of
+from raybatch.progress import progress
+
+Location = str | os.PathLike[str]
+
+
+class Detector:
+    """Scores texts in this process, with no Ray, as the run that saved it would."""
+
+    def __init__(self, fitted: FittedDetector, device: str | None = None) -> None:
+        from raybatch.models.device import default_device, thread_count  # imports torch
+
+        self._fitted, config = fitted, fitted.config
+        self._on_rows: Callable[[int], None] = lambda rows: None
+        self._worker = Worker(
+            config, device or default_device(), lambda n: self._on_rows(n), cores=thread_count()
+        )
+        self._worker.load([name for name in config.passes if name.model == "model"])
+
+    @classmethod
+    def fit(cls, train: Any, **job: Any) -> "Detector":
+        """Fit and calibrate on in-domain rows: texts, a table with a `text` column, or a path.
+
+        The keywords are job keys, such as `model` and `flag`. `fit` holds any options of `train`,
+        such as `{"text": "body"}`, and `calibration` may be rows too. With an `output` folder, a
+        later fit computes only the rows that are new.
+        """
+        from raybatch import run
+
+        job["fit"] = {**(job.get("fit") or {}), **_corpus(train)}
+        if job.get("calibration") is not None:
+            job["calibration"] = _corpus(job["calibration"])
+        job["resources"] = {"executor": "local", **(job.get("resources") or {})}
+        with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
+            output = os.fspath(job.pop("output", None) or scratch)
+            run(job, output)
+            return cls.load(
+                files.join(output, "detector"),
+                device="cpu" if job["resources"].get("device") == "cpu" else None,
+                trust_remote_code=job.get("trust_remote_code", False),
+            )
+
+    @classmethod
+    def load(
+        cls,
+        path: Location,
+        *,
+        model: Location | None = None,
+        classifier: Location | None = None,
+        language_model: Location | None = None,
+        sentence_encoder: Location | None = None,
+        device: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> "Detector":
+        """Open what `save` wrote, or the `detector` folder of an output, and load its models.
+
+        Each model's argument says where the same weights are now, if they have moved. `device` is
+        a torch device; by default a GPU where there is one.
+        """
+        settings: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        places = model, classifier, language_model, sentence_encoder
+        for key, place in zip(("model", *OTHER_MODELS), places, strict=True):
+            if place:
+                settings[key] = {"name": locate_model(os.fspath(place), ".")}
+        saved = storage.SavedDetector.open(files.absolute(os.fspath(path), "."))
+        return cls(saved.restore(settings, {}), device)
+
+    def save(self, path: Location) -> None:
+        """Write the folder that `load` and `--detector` read. It replaces a detector there."""
+        storage.save(self._fitted, files.absolute(os.fspath(path), "."))
+
+    def score(
+        self, texts: Any, *, pairs: Iterable[str | None] | None = None, text: str = "text"
+    ) -> pa.Table:
+        """One row for each text, or for each row of a table, with the columns of a run's scores.
+
+        `id` is the table's own, or else the row's position. `text` names a table's column of
+        texts. `pairs` holds each text's second one, as a corpus's `text_pair` does.
+        """
+        config = self._fitted.config
+        if pairs is not None:
+            texts = {text: _listed(texts), "text_pair": _listed(pairs)}
+            if len(set(counts := list(map(len, texts.values())))) > 1:
+                raise ValueError(f"There are {counts[0]} texts and {counts[1]} pairs.")
+        given = Corpus(table=texts, text=text, text_pair=None if pairs is None else "text_pair")
+        layout = layout_of(given, config.settings)
+        found = [corpus.table_file(texts, layout, "the table")]
+        schema = corpus.inspect(found, layout)
+        rows = keyed(pa.Table.from_batches(corpus.read(found, layout, schema), schema), None)
+        task = ShardTask("datasets", "", len(rows), False, config.stored(config.passes))
+        shard = LoadedShard(task, rows, {name: [] for name in task.passes}, Computed())
+        self._compute(shard)
+        table = self._fitted.table(shard.scorable(config), shard.errors())
+        return table.add_column(0, "id", rows["id"])
+
+    def _compute(self, shard: LoadedShard) -> None:
+        config, passes, done = self._fitted.config, shard.task.passes, 0
+        visits = len(config.by_model([p for p in passes if not p.ensemble])) + (
+            config.ensemble_size > 1
+        )
+        total = len(shard.rows["key"].drop_null().unique())
+
+        def count(rows: int) -> None:
+            nonlocal done
+            if rows:
+                done += rows
+                advance(done // visits)
+
+        with progress("Scoring", total) as advance:
+            self._on_rows = count
+            compute(shard, self._worker, None)
+
+
+def _corpus(rows: Any) -> dict[str, Any]:
+    if isinstance(rows, str | os.PathLike):
+        return {"path": os.fspath(rows)}
+    is_section = isinstance(rows, Mapping) and rows.keys() <= Corpus.model_fields.keys()
+    return dict(rows) if is_section and rows.keys() & {"path", "table"} else {"table": rows}
+
+
+def _listed(texts: Any) -> Any:
+    return texts if hasattr(texts, "__len__") else list(texts)

@@ -1,0 +1,103 @@
+"""One process's models at work. An actor has a worker, and so do a local run and a `Detector`."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from raybatch.checkpoints import Checkpoint
+from raybatch.config.resolved import ResolvedConfig
+from raybatch.models.spec import Precision, Spread
+from raybatch.passes import Pass, PassRunner
+from raybatch.runners import runner_class
+
+
+class Work(Protocol):
+    """What a gang does with each task. Every worker does it all, and the leader's result counts."""
+
+    def read(self, task: Any, worker: "Worker") -> Any:
+        """All that can be done while the task before is still running."""
+
+    def run(self, loaded: Any, worker: "Worker") -> Any: ...
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """Where a worker runs."""
+
+    host: str
+    node: str
+    pid: int
+    gpu: str | None  # the one that it was assigned
+    device: str  # the one that torch uses
+    precision: Precision  # what `auto` means on it
+
+
+class Worker:
+    """Holds one runner at most for each of the job's model keys."""
+
+    def __init__(
+        self,
+        config: ResolvedConfig,
+        device: str,
+        on_progress: Callable[[int], None],
+        *,
+        cores: int = 1,
+        spread: Spread | None = None,
+    ) -> None:
+        self.config, self.device, self._spread = config, device, spread or Spread()
+        self._options = {"spread": spread, "cores": cores, "on_progress": on_progress}
+        self._held: dict[str, tuple[Checkpoint, PassRunner, set[Pass]]] = {}  # with what it loaded
+        self._reader = ThreadPoolExecutor(1)
+        self._prefetched: tuple[Any, Future[Any]] | None = None
+
+    @property
+    def is_leader(self) -> bool:
+        return self._spread.rank == 0
+
+    def share_of(self, passes: Collection[Pass]) -> frozenset[Pass]:
+        """The other workers of a gang take part only in the ensemble's passes."""
+        return frozenset(name for name in passes if self.is_leader or name.ensemble)
+
+    def runner(self, passes: Collection[Pass]) -> PassRunner:
+        """The runner of these passes, which are of one checkpoint, with its weights loaded."""
+        first, config = next(iter(passes)), self.config
+        key, checkpoint = first.model, config.models.checkpoint(first)
+        if key not in self._held or self._held[key][0] != checkpoint:
+            self._held.pop(key, None)  # first, as its memory is needed for the next one
+            weights = any(p.weights for p in (*config.passes, *passes) if p.model == key)
+            spec = config.spec(first, weights=weights)
+            self._held[key] = (
+                checkpoint,
+                runner_class(key)(spec, self.device, **self._options),
+                set(),
+            )
+        _, runner, loaded = self._held[key]
+        if new := set(passes) - loaded:
+            runner.load(new)
+            members = config.models.members if any(name.ensemble for name in new) else ()
+            for used in {checkpoint, *(members[n] for n in self._spread.own(len(members)))}:
+                used.confirm()
+            loaded |= new
+        return runner
+
+    def load(self, passes: Collection[Pass]) -> None:
+        for group in self.config.by_model(self.share_of(passes)):
+            self.runner(group)
+
+    def prepare(self, rows: pa.Table, name: Pass, *, permute: bool) -> None:
+        """Tokenise the rows of a later pass, if its runner is here. Any thread may call this."""
+        held = self._held.get(name.model)
+        if held and held[0] == self.config.models.checkpoint(name):
+            held[1].prepare(rows, permute=permute)
+
+    def process(self, work: Work, task: Any, upcoming: Any | None) -> Any:
+        """Do `task`, and meanwhile read and tokenise `upcoming`."""
+        prefetched, self._prefetched = self._prefetched, None
+        is_read = prefetched and prefetched[0] == task
+        loaded = prefetched[1].result() if prefetched and is_read else work.read(task, self)
+        if upcoming is not None:
+            self._prefetched = upcoming, self._reader.submit(work.read, upcoming, self)
+        return work.run(loaded, self)

@@ -1,0 +1,197 @@
+"""A scoring config bound to exact weights: its scores, their passes, and what shapes those."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raybatch import files
+from raybatch.checkpoints import Checkpoint
+from raybatch.config.models import ResolvedModels
+from raybatch.config.schema import Flag, ScoringConfig
+from raybatch.errors import JobError
+from raybatch.models.spec import EngineSpec, Weights
+from raybatch.passes import Pass
+from raybatch.runners.characters import CHARACTERS
+from raybatch.runners.epochs import EPOCHS, epoch_passes, stack_epochs
+from raybatch.scores import SCORES, column_names
+from raybatch.scores.score import Score
+
+_INPUT_OPTIONS = {"chat", "source_language", "target_language"}
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    settings: ScoringConfig
+    models: ResolvedModels
+
+    def having(self, **changes: Any) -> "ResolvedConfig":
+        return replace(self, settings=self.settings.model_copy(update=changes))
+
+    def needs(self, name: str) -> frozenset[Pass]:
+        score = SCORES[name]
+        at_hand = (p for p, _ in score.parts.values() if p.model in self.models.named)
+        return frozenset({*score.needs, *at_hand})
+
+    def parts(self, name: str) -> list[str]:
+        """The columns of the signals that a score is made of."""
+        return [part for part, (p, _) in SCORES[name].parts.items() if p in self.needs(name)]
+
+    @property
+    def signals(self) -> list[str]:
+        """The scores, then their parts."""
+        names = self.settings.scores
+        return list(dict.fromkeys([*names, *(p for name in names for p in self.parts(name))]))
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for signal in self.signals for column in column_names(signal)]
+
+    @property
+    def passes(self) -> frozenset[Pass]:
+        patching = {CHARACTERS} if self.models.vocabulary else set()
+        return frozenset(patching.union(*map(self.needs, self.settings.scores)))
+
+    @property
+    def fitted(self) -> list[Score]:
+        return [SCORES[name] for name in self.settings.scores if SCORES[name].fit]
+
+    @property
+    def versions(self) -> dict[str, int]:
+        return {name: SCORES[name].version for name in self.signals if name in SCORES}
+
+    @property
+    def flag_score(self) -> str:
+        return (self.settings.flag or Flag()).score or self.settings.scores[0]
+
+    @property
+    def flag_rate(self) -> float:
+        return (self.settings.flag or Flag()).rate
+
+    @property
+    def ensemble_size(self) -> int:
+        """How many members decode together: 1 if no score needs the ensemble."""
+        ensemble = self.settings.ensemble
+        return ensemble.size if ensemble and any(name.ensemble for name in self.passes) else 1
+
+    def stored(self, passes: Collection[Pass]) -> frozenset[Pass]:
+        """The passes as they are computed and stored: `epochs` is one for each checkpoint."""
+        grid = self._epoch_passes() if EPOCHS in passes else []
+        return frozenset({*passes, *(name for seed in grid for name in seed)} - {EPOCHS})
+
+    def results(self, stored: Mapping[Pass, Any]) -> dict[Pass, Any]:
+        """The stored passes' results as scores read them."""
+        found = {name: result for name, result in stored.items() if name.checkpoint is None}
+        if EPOCHS in self.passes and self.stored({EPOCHS}) <= stored.keys():
+            found[EPOCHS] = stack_epochs(self._epoch_passes(), stored)
+        return found
+
+    def by_model(self, passes: Collection[Pass]) -> list[frozenset[Pass]]:
+        """Stored passes, together where they share a checkpoint. Those of `model` come last."""
+        groups: dict[tuple[str, Checkpoint], set[Pass]] = {}
+        for name in sorted(passes, key=lambda name: (name.model == "model", name.name)):
+            groups.setdefault((name.model, self.models.checkpoint(name)), set()).add(name)
+        return [frozenset(group) for group in groups.values()]
+
+    def spec(self, name: Pass, *, weights: bool = True) -> EngineSpec:
+        """For the runner of a pass. Without `weights`, none is copied from object storage."""
+        settings = self.settings
+
+        def fetch(checkpoint: Checkpoint) -> Weights:
+            found = checkpoint.fetch(weights=weights)
+            return replace(found, trust_remote_code=settings.trust_remote_code)
+
+        spec = EngineSpec(
+            fetch(self.models.checkpoint(name)),
+            max_input_tokens=getattr(settings, name.model).max_input_tokens,
+            precision="float32" if settings.precision == "auto" else settings.precision,
+            seed=settings.seed,
+        )
+        if name.model != "model" or not settings.model:
+            return spec
+        return replace(
+            spec,
+            **settings.model.model_dump(include={"prompt", *_INPUT_OPTIONS}),
+            vocabulary=self.models.vocabulary,
+            pool_tokens=settings.pooling.tokens,
+            pool_layers=settings.pooling.layers,
+            generation=settings.generation.for_transformers(),
+            members=tuple(map(fetch, self.models.members)),
+            dropout_members=settings.ensemble.dropout if settings.ensemble else 0,
+            samples=settings.bleuvar.samples,
+        )
+
+    def fingerprint(self, name: Pass) -> str:
+        """A pass's results are stored under this."""
+        return files.digest(self._fields(name))
+
+    def fingerprint_fields(self, passes: Collection[Pass]) -> dict[str, dict[str, Any]]:
+        return {name.name: self._fields(name) for name in sorted(self.stored(passes), key=str)}
+
+    def changes(self, name: Pass, earlier: Mapping[str, Mapping[str, Any]]) -> list[str]:
+        """The fields of a pass that differ from `earlier`, which `fingerprint_fields` once gave."""
+        pairs = [(now, earlier.get(n, {})) for n, now in self.fingerprint_fields({name}).items()]
+        changed = (k for now, then in pairs for k in now | dict(then) if now.get(k) != then.get(k))
+        return list(dict.fromkeys(changed))
+
+    def lack(self, name: str) -> str | None:
+        """What the settings lack for a score, in words."""
+        needs, classifier = self.needs(name), self.settings.classifier
+        if keys := sorted({p.model for p in needs} - self.models.named.keys()):
+            return f"more models: set `{'` and `'.join(keys)}`"
+        if any(p.ensemble for p in needs) and not self.settings.ensemble:
+            return "an ensemble: set `ensemble.members` or `ensemble.dropout`"
+        if (
+            EPOCHS in needs
+            and classifier
+            and self.models.named["classifier"].name == classifier.name
+        ):
+            return (
+                "a checkpoint for each seed and epoch: set `classifier` to a folder that "
+                "`raybatch train --kind classifier` wrote"
+            )
+        return None
+
+    def check_scores(self) -> None:
+        for name in self.settings.scores:
+            if lack := self.lack(name):
+                raise JobError(f"The score {name} needs {lack}.")
+        if self.flag_score not in self.settings.scores:
+            raise JobError(f"flag.score is {self.flag_score}: add it to `scores`.")
+
+    def _epoch_passes(self) -> list[list[Pass]]:
+        return epoch_passes(len(self.models.training), len(self.models.training[0]))
+
+    def _fields(self, name: Pass) -> dict[str, Any]:
+        """All that shapes a row's result, and nothing else.
+
+        An option that is not in use is left out, so that adding one keeps users' stored results.
+        """
+        settings, section = self.settings, getattr(self.settings, name.model)
+        found = {
+            "version": name.version,
+            name.model: self.models.checkpoint(name).fingerprint,
+            "max_input_tokens": section.max_input_tokens,
+            "precision": settings.precision,
+        }
+        if settings.trust_remote_code:
+            found["trust_remote_code"] = True
+        if name.model == "model":
+            found |= section.model_dump(include=_INPUT_OPTIONS, exclude_defaults=True)
+            if vocabulary := self.models.vocabulary:
+                found["vocabulary"] = files.digest(vocabulary.known, vocabulary.oov)
+            found["prompt"] = section.prompt
+        for key in name.settings:
+            found |= self._setting(key)
+        return found
+
+    def _setting(self, key: str) -> dict[str, Any]:
+        settings = self.settings
+        if key == "generation":
+            return {key: settings.generation.for_transformers()}
+        if key == "bleuvar":
+            return {key: settings.bleuvar.samples}
+        if key == "ensemble" and settings.ensemble and settings.ensemble.dropout:
+            return {key: settings.ensemble.dropout, "seed": settings.seed}
+        if key == "ensemble":
+            return {key: [member.fingerprint for member in self.models.members]}
+        return settings.model_dump(include={key})

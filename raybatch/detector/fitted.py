@@ -1,0 +1,97 @@
+"""From pass results to the output's columns. Batch jobs and `Detector` share this one way."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch.config.resolved import ResolvedConfig
+from raybatch.passes import FloatArray, to_arrow
+from raybatch.runners import PASSES
+from raybatch.runners.characters import CHARACTERS
+from raybatch.runners.decoder import DECODER
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.ensemble import ENSEMBLE
+from raybatch.scores import SCORES, conformal, ranking
+from raybatch.scores.rows import Rows
+from raybatch.scores.score import Fit
+
+# The pass that each optional column comes from, in order of preference.
+_OUTPUT = (ENSEMBLE, DECODER)
+_EMBEDDINGS = {"embedding_enc": ENCODER, "embedding_dec": DECODER}
+
+
+@dataclass(frozen=True)
+class FittedDetector:
+    config: ResolvedConfig
+    identity: str  # names the config, the fit rows and the calibration rows
+    fits: Mapping[str, Fit] = field(default_factory=dict)
+    calibration: Mapping[str, FloatArray] = field(default_factory=dict)  # sorted, by signal
+    rows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # counts, by role
+    calibration_keys: Mapping[str, np.ndarray] = field(default_factory=dict)  # in that order
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{name}: {note}" for name, found in self.fits.items() for note in found.notes]
+
+    @property
+    def calibration_rows(self) -> int:
+        return len(self.calibration.get(self.config.flag_score, ()))
+
+    @property
+    def can_flag(self) -> bool:
+        return self.calibration_rows >= conformal.rows_needed(self.config.flag_rate)
+
+    def schema(self, embeddings: bool = False) -> pa.Schema:
+        passes = self.config.passes | {ENCODER}
+        fields = dict.fromkeys([*self.config.columns, "p_value"], pa.float64())
+        fields |= {"flagged": pa.bool_(), "n_tokens": pa.int32(), "truncated": pa.bool_()}
+        fields["error"] = pa.string()
+        if passes.intersection(_OUTPUT):
+            fields["output"] = pa.string()
+        if CHARACTERS in passes:
+            fields["lost"] = pa.string()
+        if self.config.models.vocabulary:
+            fields["unpatched"] = pa.string()
+        if embeddings:
+            fields |= {c: pa.list_(pa.float32()) for c, p in _EMBEDDINGS.items() if p in passes}
+        return pa.schema(fields)
+
+    def table(self, rows: Rows, errors: pa.Array, embeddings: bool = False) -> pa.Table:
+        """A row for each of `errors`. `rows` are those whose error is null."""
+        scored = errors.is_null().to_numpy(zero_copy_only=False)
+        position = pa.array(np.cumsum(scored) - 1, mask=~scored)
+        values = self._values(rows) if scored.any() else {}
+        schema = self.schema(embeddings)
+        columns = {
+            f.name: to_arrow(values[f.name]).cast(f.type).take(position)
+            if f.name in values
+            else pa.nulls(len(errors), f.type)
+            for f in schema
+        }
+        return pa.table(columns | {"error": errors}, schema)
+
+    def _values(self, rows: Rows) -> dict[str, np.ndarray]:
+        results = rows.results
+        values: dict[str, np.ndarray] = {}
+        for name in self.config.settings.scores:
+            values |= SCORES[name].compute(self.fits.get(name, Fit()), rows)
+        if self.can_flag:
+            name = self.config.flag_score
+            ranked, calibration = ranking(name, pa.table(values)), self.calibration[name]
+            if (keys := self.calibration_keys.get(name)) is not None:
+                ranked = conformal.as_calibrated(ranked, rows.keys, calibration, keys)
+            p_value = conformal.p_values(conformal.with_ties(calibration), ranked)
+            values |= {"p_value": p_value, "flagged": p_value <= self.config.flag_rate}
+        values["n_tokens"] = next(results[name] for name in PASSES if name in results).n_tokens
+        values["truncated"] = np.any([result.truncated for result in results.values()], axis=0)
+        for source in reversed(_OUTPUT):
+            if source in results:
+                values["output"] = results[source].output
+        if characters := results.get(CHARACTERS):
+            values |= {"lost": characters.lost, "unpatched": characters.unpatched}
+        for column, source in _EMBEDDINGS.items():
+            if source in results:
+                values[column] = results[source].embedding
+        return values

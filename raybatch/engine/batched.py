@@ -1,0 +1,159 @@
+"""What every torch runner does: rows into batches, passes over each, and back into input order."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from raybatch.decoding.batching import Budget, run_batches
+from raybatch.decoding.lock_step import LockStep
+from raybatch.engine.cores import Cores
+from raybatch.engine.prefetch import Prefetcher, Text
+from raybatch.models.device import attention_kernels
+from raybatch.models.spec import EngineSpec, Spread
+from raybatch.passes import Outcome, Pass
+
+Runner = TypeVar("Runner")
+Part = tuple[Sequence[int], Outcome]  # of the rows at these positions
+
+
+class Batch(Generic[Runner]):
+    """What a pass computes on: tokenised rows, the longest first, and their model's runner."""
+
+    def __init__(self, runner: Runner, rows: list[Any]) -> None:
+        self.runner, self.rows = runner, rows
+        self.unsound = np.zeros(len(rows), dtype=bool)  # the rows for which a pass went wrong
+        self.spared = 0.0  # seconds, by work that one pass took over from another
+
+    def clock(self) -> float:
+        """Seconds, as they would have gone by if no pass shared work with another."""
+        return time.perf_counter() + self.spared
+
+
+class BatchedRunner(ABC):
+    """`on_progress` gets the number of rows whenever some finish, and 0 at every decoding step.
+
+    With `spread`, every rank must run an ensemble's pass on the same rows, and gets the same
+    outcome. With `cores`, a CPU may run that many parts of a batch at a time.
+    """
+
+    batch_class: type[Batch[Any]] = Batch
+    out_of_memory = "out of memory, even alone; lower max_input_tokens"
+    unsound = "the model gave non-finite values"
+    vocabulary_size: int
+
+    def __init__(
+        self,
+        spec: EngineSpec,
+        device: str = "cpu",
+        *,
+        spread: Spread | None = None,
+        cores: int = 1,
+        on_progress: Callable[[int], None] = lambda rows: None,
+    ) -> None:
+        self.spec, self.device, self.spread = spec, torch.device(device), spread
+        self.on_progress = on_progress
+        self._read_model_info()
+        self._prefetcher = Prefetcher(self._tokenise)
+        self._cores = Cores(cores if self._is_safe_in_threads() else 1)
+
+    @abstractmethod
+    def load(self, passes: Collection[Pass]) -> None: ...
+
+    @abstractmethod
+    def _read_model_info(self) -> None:
+        """The configuration and the tokenizer, and from them `vocabulary_size`."""
+
+    @abstractmethod
+    def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Any]:
+        """For each text its `ids`, and whether it is `truncated`, `is_pair` and `has_text`."""
+
+    @abstractmethod
+    def _budget(self, passes: Collection[Pass]) -> Budget: ...
+
+    def _is_safe_in_threads(self) -> bool:
+        return False
+
+    def _vectors(self, rows: list[Any], passes: Collection[Pass]) -> int:
+        """How many vectors each row brings to a matrix product."""
+        return len(rows[-1].ids)
+
+    def lock_step(self) -> LockStep | None:
+        return None
+
+    def prepare(self, rows: pa.Table, *, permute: bool = False) -> None:
+        self._prefetcher.prepare(rows, self.spec.seed if permute else None)
+
+    def run(self, rows: pa.Table, passes: Collection[Pass], *, permute: bool = False) -> Outcome:
+        self.load(passes)
+        start = time.perf_counter()
+        inputs = self._prefetcher.get(rows, self.spec.seed if permute else None)
+        parts: list[Part] = [
+            ([], Outcome({}, {}, dict.fromkeys(passes, time.perf_counter() - start)))
+        ]
+        for part in self._run_batches(inputs, passes):
+            parts.append(part)
+            self.on_progress(len(part[0]))
+        return _merge(parts)
+
+    def _run_batches(self, inputs: list[Any], passes: Collection[Pass]) -> Iterator[Part]:
+        def work(positions: list[int]) -> Outcome:
+            rows = [inputs[position] for position in positions]
+            with attention_kernels(self.device):
+                parts = self._cores.run(
+                    lambda part: self._run_batch(part, passes), rows, self._vectors(rows, passes)
+                )
+            whole = _merge(parts)
+            return replace(whole, seconds={n: s / len(parts) for n, s in whole.seconds.items()})
+
+        lengths: dict[bool, dict[int, int]] = {True: {}, False: {}}
+        for position, row in enumerate(inputs):
+            if (fault := self._fault(row)) and any(name.weights for name in passes):
+                yield [position], Outcome({}, {0: fault})
+            else:  # pairs go apart: BART wants as many end tokens in each row
+                lengths[row.is_pair][position] = len(row.ids)
+        gang = self.lock_step() if any(name.ensemble for name in passes) else None
+        for group in filter(None, lengths.values()):
+            for positions, outcome in run_batches(group, self._budget(passes), work, gang):
+                yield positions, outcome or Outcome({}, {0: self.out_of_memory})
+
+    def _fault(self, row: Any) -> str | None:
+        if not row.has_text:
+            return "the tokenizer gave no token for this text"
+        if max(row.ids) >= self.vocabulary_size:
+            return "the tokenizer gave a token that the model does not have"
+        return None
+
+    @torch.inference_mode()
+    def _run_batch(self, rows: list[Any], passes: Collection[Pass]) -> Outcome:
+        batch, tables, seconds = self.batch_class(self, rows), {}, {}
+        n_tokens = np.array([len(row.ids) for row in rows], dtype=np.int32)
+        truncated = np.array([row.truncated for row in rows])
+        for name in sorted(passes, key=str):  # in one order on every rank
+            start = batch.clock()
+            result = name.result(n_tokens, truncated, **name.compute(batch))
+            tables[name], seconds[name] = result.to_table(), batch.clock() - start
+            batch.unsound |= ~result.is_finite()
+        errors = dict.fromkeys(np.flatnonzero(batch.unsound).tolist(), self.unsound)
+        return Outcome({n: t.filter(~batch.unsound) for n, t in tables.items()}, errors, seconds)
+
+
+def _merge(parts: Sequence[Part]) -> Outcome:
+    """The outcome of all the parts' rows, by position."""
+    errors = {places[n]: why for places, part in parts for n, why in part.errors.items()}
+    order = np.argsort([place for places, _ in parts for place in places if place not in errors])
+    found = [part.tables for _, part in parts if part.tables]
+    tables = {
+        name: pa.concat_tables(tables[name] for tables in found).take(order)
+        for name in (found[0] if len(order) else ())
+    }
+    seconds: Counter[Pass] = Counter()
+    for _, part in parts:
+        seconds.update(part.seconds)
+    return Outcome(tables, dict(sorted(errors.items())), seconds)

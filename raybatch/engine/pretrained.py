@@ -1,0 +1,56 @@
+"""A runner whose model is called as transformers loads it, head and all."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar
+
+import torch
+from transformers import PreTrainedConfig
+
+from raybatch.decoding import batching
+from raybatch.engine.batched import BatchedRunner
+from raybatch.engine.prefetch import Text
+from raybatch.models import checkpoint, families, linear
+from raybatch.models.inputs import Input, Reader
+from raybatch.models.spec import EngineSpec
+from raybatch.passes import Pass
+
+_KNOWN = {*families.ENCODERS, *families.DECODER_ONLY, *families.SEQ2SEQ}
+_MOST_ROWS = 256  # fewer than DeBERTa has relative positions, so dropout can tell the two apart
+
+
+class PretrainedRunner(BatchedRunner):
+    auto_class: ClassVar[Any]  # the transformers class that loads it
+    model: Any = None
+
+    @classmethod
+    @abstractmethod
+    def inspect(cls, spec: EngineSpec) -> tuple[PreTrainedConfig, Reader]:
+        """All but the weights. Raises JobError for a checkpoint of another kind."""
+
+    @classmethod
+    def check(cls, specs: Sequence[EngineSpec], passes: Collection[Pass]) -> None:
+        for spec in specs:
+            cls.inspect(spec)
+
+    def load(self, passes: Collection[Pass]) -> None:
+        if self.model is None:
+            dtype = getattr(torch, self.spec.precision)
+            model: Any = checkpoint.read_model(self.spec.model, dtype, self.auto_class)
+            self.model = model.to(self.device).eval().requires_grad_(False)
+            self.model.config.use_cache = False
+            if self._is_known and linear.can_pack(self.device, dtype):
+                linear.pack_linear_layers(self.model)
+
+    def _read_model_info(self) -> None:
+        config, self._reader = self.inspect(self.spec)
+        self.vocabulary_size = config.get_text_config().vocab_size
+        # Another architecture may read its layers' weights itself, or let padding reach a result.
+        self._is_known = config.model_type in _KNOWN
+
+    def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Input]:
+        return self._reader.read([t for t, _ in texts], [p for _, p in texts], permute_seed)
+
+    def _budget(self, passes: Collection[Pass]) -> batching.Budget:
+        rows = _MOST_ROWS if self._is_known else 1
+        return batching.Budget(rows, batching.ENCODER_TOKENS[self.device.type])

@@ -1,0 +1,111 @@
+"""A sentence encoder's unit vector for each text, pooled as sentence-transformers would.
+
+That library is not used: it imports scikit-learn (2 s), tokenises all of a long text (6 s for 5 MB,
+against 0.1 s), and does not say which texts it cut.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, PreTrainedConfig
+from transformers.utils import cached_file
+
+from raybatch.engine.pretrained import PretrainedRunner
+from raybatch.errors import JobError
+from raybatch.models import checkpoint, families
+from raybatch.models.inputs import Frame, Input, Reader, collate
+from raybatch.models.spec import EngineSpec, Weights
+
+
+def _weighted(states: Tensor, weights: Tensor) -> Tensor:
+    return (states * weights).sum(1) / weights.sum(1)
+
+
+# From states [rows, positions, width] and a mask [rows, positions, 1] that is 0 for padding.
+_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda states, mask: states[:, 0],
+    "max": lambda states, mask: states.where(mask > 0, -torch.inf).amax(1),
+    "mean": _weighted,
+    "mean_sqrt_len": lambda states, mask: _weighted(states, mask) * mask.sum(1).sqrt(),
+    "weightedmean": lambda states, mask: _weighted(states, mask * mask.cumsum(1)),
+    "lasttoken": lambda states, mask: states.take_along_dim(mask.sum(1, keepdim=True) - 1, 1)[:, 0],
+}
+
+
+class SentenceEncoder(PretrainedRunner):
+    auto_class = AutoModel
+
+    def _read_model_info(self) -> None:
+        super()._read_model_info()
+        self._poolings = _read_poolings(self.spec.model)
+
+    @classmethod
+    def inspect(cls, spec: EngineSpec) -> tuple[PreTrainedConfig, Reader]:
+        config = checkpoint.read_config(spec.model)
+        if config.is_encoder_decoder or config.model_type == "t5":
+            raise JobError(
+                f"{spec.model.location} is a sequence-to-sequence model, not a sentence encoder. "
+                "Name one such as sentence-transformers/all-MiniLM-L6-v2."
+            )
+        _read_poolings(spec.model)
+        settings = _read_json(spec.model, "sentence_bert_config.json") or {}
+        tokenizer = checkpoint.read_tokenizer(spec.model)
+        tokenizer.model_max_length = settings.get("max_seq_length") or tokenizer.model_max_length
+        window = families.window(config, tokenizer, spec.max_input_tokens)
+        lower_case = settings.get("do_lower_case", False)
+        return config, Reader(tokenizer, window, Frame.of(tokenizer, 1), lower_case=lower_case)
+
+    def embed(self, rows: list[Input]) -> np.ndarray:
+        batch = collate(rows, self.model.config.pad_token_id or 0, self.device)
+        states = self.model(**batch).last_hidden_state.float()
+        mask = batch["attention_mask"][..., None]
+        pooled = torch.cat([_POOLINGS[mode](states, mask) for mode in self._poolings], dim=-1)
+        return nn.functional.normalize(pooled).cpu().numpy()
+
+
+def _read_poolings(weights: Weights) -> list[str]:
+    modes = ["mean"]
+    for module in _read_json(weights, "modules.json") or ():
+        kind = module["type"].rpartition(".")[2]
+        if kind == "Pooling":
+            name = f"{module['path']}/config.json"
+            modes = _modes(_read_json(weights, name) or {})
+            if not modes or not set(modes) <= _POOLINGS.keys():
+                raise JobError(
+                    f"{weights.location} has no {name} that names a known pooling. Copy the whole "
+                    "model, or delete its modules.json to pool by the mean."
+                )
+        elif kind not in ("Transformer", "Normalize"):
+            raise JobError(
+                f"{weights.location} has a {kind} module, which is not supported. Use a sentence "
+                "encoder that only pools its states."
+            )
+    return modes
+
+
+def _modes(settings: dict[str, Any]) -> list[str]:
+    """Newer files name their modes. Older ones have switches, such as `pooling_mode_cls_token`."""
+    named = settings.get("pooling_mode") or [
+        key.removeprefix("pooling_mode_")
+        for key, on in settings.items()
+        if key.startswith("pooling_mode_") and on
+    ]
+    names = [named] if isinstance(named, str) else named
+    return [name.removesuffix("_tokens").removesuffix("_token") for name in names]
+
+
+def _read_json(weights: Weights, name: str) -> Any:
+    """None if the checkpoint has no such file."""
+    with checkpoint.reading(name, weights):
+        path = cached_file(
+            weights.location,
+            name,
+            revision=weights.revision,
+            _raise_exceptions_for_missing_entries=False,
+        )
+        return path and json.loads(Path(path).read_bytes())

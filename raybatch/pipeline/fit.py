@@ -1,0 +1,75 @@
+"""The reducer: it merges the fit shards' summaries, fits each score on them, and calibrates."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raybatch import files
+from raybatch.config.resolved import ResolvedConfig
+from raybatch.detector.fitted import FittedDetector
+from raybatch.errors import JobError
+from raybatch.pipeline.infer import Scheduler
+from raybatch.pipeline.shard import WorkPlan
+from raybatch.pipeline.shard_work import LoadedShard, ShardTask
+from raybatch.scores import ranking
+from raybatch.scores.density import FitOptions
+from raybatch.scores.score import Fit
+
+
+def fit_detector(config: ResolvedConfig, work: WorkPlan, scheduler: Scheduler) -> FittedDetector:
+    fits, fitted_rows = _fit(config, work.of("fit"), scheduler)
+    detector = FittedDetector(config, work.identity, fits)
+    detector = _calibrated(detector, work.of("calibration"), scheduler)
+    rows = {}
+    for role, scored in (("fit", fitted_rows), ("calibration", detector.calibration_rows)):
+        total = sum(task.rows for task in work.of(role))
+        rows[role] = {"rows": total, "failed": total - scored}
+    if sum(counts["failed"] for counts in rows.values()) > work.unreadable_fit_rows():
+        # The model failed on some rows. Under another name, the next run tries them again.
+        detector = replace(detector, identity=files.digest(work.identity, rows))
+    return replace(detector, rows=rows)
+
+
+def _fit(
+    config: ResolvedConfig, tasks: list[ShardTask], scheduler: Scheduler
+) -> tuple[dict[str, Fit], int]:
+    settings, merged, count = config.settings, dict[str, Any](), 0
+    for _, (rows, summaries) in scheduler.finish("Fitting", tasks, partial(_summarise, config)):
+        count += rows
+        for score in config.fitted if rows else ():
+            new, old = summaries[score.name], merged.get(score.name)
+            merged[score.name] = new if old is None else score.merge(old, new, settings.seed)
+    if config.fitted and not count:
+        total = sum(task.rows for task in tasks)
+        raise JobError(f"None of the {total:,} fit rows has a text that can be scored.")
+    assert settings.precision != "auto"
+    options = FitOptions(settings.rde.components, settings.seed, settings.precision)
+    return {score.name: score.fit_on(merged[score.name], options) for score in config.fitted}, count
+
+
+def _summarise(config: ResolvedConfig, shard: LoadedShard) -> tuple[int, dict[str, Any]]:
+    rows = shard.scorable(config)
+    scores = config.fitted if len(rows.keys) else ()
+    return len(rows.keys), {s.name: s.summarise(rows, config.settings.seed) for s in scores}
+
+
+def _calibrated(
+    detector: FittedDetector, tasks: list[ShardTask], scheduler: Scheduler
+) -> FittedDetector:
+    config, rank = detector.config, partial(_rankings, detector)
+    shards = [found for _, found in scheduler.finish("Calibrating", tasks, rank)]
+    values = {name: np.concatenate([[], *(s[name] for s in shards)]) for name in config.signals}
+    keys = np.concatenate([np.empty(0, np.uint64), *(shard["key"] for shard in shards)])
+    return replace(
+        detector,
+        calibration={name: np.sort(found) for name, found in values.items()},
+        calibration_keys={name: keys[np.argsort(values[name])] for name in config.settings.scores},
+    )
+
+
+def _rankings(detector: FittedDetector, shard: LoadedShard) -> dict[str, np.ndarray]:
+    rows, errors = shard.scorable(detector.config), shard.errors()
+    table = detector.table(rows, errors).filter(errors.is_null())
+    return {name: ranking(name, table) for name in detector.config.signals} | {"key": rows.keys}

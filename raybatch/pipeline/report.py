@@ -1,0 +1,143 @@
+"""A run's reports: finding what they say, publishing them, and drawing them again later."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from raybatch import files
+from raybatch.config import Job
+from raybatch.detector.storage import SavedDetector
+from raybatch.errors import JobError, RunError
+from raybatch.report import Report
+from raybatch.report.context import ReportContext
+from raybatch.report.findings import Scored, gather_findings
+from raybatch.report.wording import listed
+from raybatch.store.lookup import Mapper
+from raybatch.store.output import Output, check_format
+from raybatch.store.parts import read_part
+
+if TYPE_CHECKING:
+    from raybatch.detector.fitted import FittedDetector
+
+FORMAT = 1
+# A report less these fields is what only its run can know. That holds no user's text.
+_RUN = ("store", "run.json")
+_FROM_SCORES = {"verdict", "drift", "alerts", "quality", "lost_characters", "examples", "roc"}
+
+
+def findings(
+    job: Job, detector: "FittedDetector", scored: dict[str, Scored], output: Output, run: Mapper
+) -> dict[str, Any]:
+    config, scores = detector.config, detector.config.settings.scores
+    parts = {score: config.parts(score) for score in scores if config.parts(score)}
+    context = ReportContext(
+        scores,
+        parts,
+        detector.calibration,
+        config.flag_score,
+        config.flag_rate,
+        config.settings.seed,
+    )
+    found = gather_findings(job, context, scored, output, run)
+    return found | {"notes": _notes(job, detector) + found["notes"]}
+
+
+def publish_report(report: Report, output: Output) -> None:
+    from raybatch.report.page import render  # matplotlib would delay a run's start
+
+    own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
+    files.publish_json(output.path(*_RUN), own)
+    files.publish_json(output.path("report.json"), report)
+    manifest = output.manifest()
+    if manifest["job"][
+        "detector"
+    ]:  # such a job's own settings are mostly defaults that went unused
+        manifest["job"] |= _detector(output).index["recipe"]
+    files.publish(output.path("report.html"), render(report, manifest).encode())
+
+
+def redraw(output: Output) -> dict[str, Any]:
+    """The last run's reports again, from its stored scores: no corpus, no models and no Ray."""
+    if not output.manifest():
+        raise JobError(f"No run has been started in {output.root}.")
+    try:
+        with output.lease():
+            job, last = _finished_job(output), _last_run(output)
+            detector, flag = _detector(output), last["flag"]
+            context = ReportContext(
+                last["scores"],
+                last["parts"],
+                detector.calibration(),
+                flag["score"],
+                flag["rate"],
+                detector.index["recipe"]["seed"],
+            )
+            scored = {name: _scored(output, name, last["datasets"][name]) for name in job.datasets}
+            found = gather_findings(job, context, scored, output, map, last["run"])
+            found["notes"] = list(dict.fromkeys(last["notes"] + found["notes"]))
+            pairs = zip(last["detection"], found["detection"], strict=True)
+            found["detection"] = [before | now for before, now in pairs]  # keeps their `repeats`
+            publish_report(last | found, output)
+    except OSError as error:
+        raise RunError(f"Cannot draw the reports of {output.root}: {error}") from error
+    return last | found
+
+
+def _notes(job: Job, detector: "FittedDetector") -> list[str]:
+    notes = list(detector.notes)
+    for role, counts in detector.rows.items():
+        if counts["failed"]:
+            notes.append(
+                f"{counts['failed']:,} of {counts['rows']:,} {role} rows could not be scored."
+            )
+    referenced = [name for name, dataset in job.datasets.items() if dataset.reference]
+    if referenced and "output" not in detector.schema().names:
+        notes.append(
+            f"The references of {listed(referenced)} are unused, because no score decodes. For "
+            "output quality, add one that does, such as msp, to `scores`."
+        )
+    return notes
+
+
+def _finished_job(output: Output) -> Job:
+    manifest = output.manifest()
+    if manifest["state"] != "done":
+        ending = f"failed ({manifest['error']})" if manifest["error"] else "was interrupted"
+        raise JobError(
+            f"The last run in {output.root} {ending}, so its scores may be incomplete. "
+            "Run the job again: it resumes, and writes the reports."
+        )
+    return Job.model_validate(manifest["job"])
+
+
+def _detector(output: Output) -> SavedDetector:
+    if saved := SavedDetector.find(output.path("detector")):
+        return saved
+    raise JobError(f"{output.root} has lost its detector. Run the job again.")
+
+
+def _last_run(output: Output) -> dict[str, Any]:
+    path = output.path(*_RUN)
+    try:
+        last = dict(files.read_json(path))
+    except (FileNotFoundError, ValueError) as error:
+        raise JobError(f"Cannot read {path} ({error}). Run the job again.") from error
+    check_format(last, FORMAT, path)
+    return last
+
+
+def _scored(output: Output, name: str, figures: Report) -> Scored:
+    names = [entry.base_name for entry in files.entries(output.path("scores", name))]
+    parts = [output.path("scores", name, part) for part in names if part.endswith(".parquet")]
+    rows = sum(len(read_part(part, ["flagged"])) for part in parts)
+    if rows != figures["rows"] or not parts:
+        raise JobError(
+            f"{output.path('scores', name)} holds {rows:,} rows, and the run wrote "
+            f"{figures['rows']:,}. Run the job again to restore them from stored results."
+        )
+    scored_anew = figures["rows"] - figures["failed"] - figures["reused"]
+    computed = Counter(
+        rows=figures["computed"],
+        failed=figures["computed"] - scored_anew,
+        flagged=figures["flagged_of_computed"] or 0,
+    )
+    return Scored(rows, parts, computed)

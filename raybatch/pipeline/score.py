@@ -1,0 +1,90 @@
+"""Scoring the datasets' shards, and bringing `scores/` in line with the corpora."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybatch import files
+from raybatch.corpus.layout import KEEP
+from raybatch.detector.fitted import FittedDetector
+from raybatch.pipeline.infer import Scheduler
+from raybatch.pipeline.plan import Plan
+from raybatch.pipeline.shard import WorkPlan
+from raybatch.pipeline.shard_work import LoadedShard
+from raybatch.report import examples, quality
+from raybatch.report.findings import Scored
+from raybatch.store.examples import keep_examples_of, write_examples
+from raybatch.store.output import Output
+from raybatch.store.parts import Parts, provisional, write_part
+
+
+def score_datasets(
+    plan: Plan, detector: FittedDetector, work: WorkPlan, scheduler: Scheduler, output: Output
+) -> dict[str, Scored]:
+    names = {dataset: work.part_names(dataset) for dataset in work.parts}
+    # Outdated files go first, so that no reader ever meets a row twice.
+    for entry in files.entries(output.path("scores")):
+        if entry.base_name not in names:
+            files.remove(output.path("scores", entry.base_name))
+    for dataset, parts in work.parts.items():
+        parts.keep_only(names[dataset])
+
+    computed: dict[str, Counter[str]] = {dataset: Counter() for dataset in names}
+    written = {}
+    job, whole_fit = plan.job, detector.identity == work.identity
+    writer = _Writer(detector, output, whole_fit, job.embeddings, job.report.examples, job.metric)
+    ended = scheduler.finish("Scoring", work.of("datasets"), writer.write, release=job.repeats == 1)
+    for task, (path, counts) in ended:
+        written[task.part] = path
+        computed[task.role.partition(".")[2]].update(counts)
+
+    scored = {}
+    for dataset, parts in work.parts.items():
+        planned = (files.join(parts.folder, name) for name in names[dataset])
+        paths = [written.get(path, path) for path in planned]
+        # A try that was given up on may have left its own version of a file.
+        Parts(parts.folder).keep_only([files.inner_path(p).rpartition("/")[2] for p in paths])
+        rows = sum(shard.rows for shard in work.shards(*plan.datasets[dataset]))
+        scored[dataset] = Scored(rows, paths, computed[dataset])
+    current = chain.from_iterable(found.parts for found in scored.values())
+    keep_examples_of(output, current if plan.job.report.examples else ())
+    return scored
+
+
+@dataclass(frozen=True)
+class _Writer:
+    detector: FittedDetector
+    output: Output
+    whole_fit: bool
+    embeddings: bool
+    examples: int
+    metric: str
+
+    def write(self, shard: LoadedShard) -> tuple[str, dict[str, int]]:
+        """The score file's path, and counts of the rows that this run computed."""
+        rows = shard.scorable(self.detector.config)
+        table = self.detector.table(rows, shard.errors(), self.embeddings)
+        new = table.select(["error", "flagged"]).filter(pa.array(shard.is_computed()))
+        failed = len(new) - new["error"].null_count
+        assert shard.task.part
+        path = shard.task.part if self.whole_fit and not failed else provisional(shard.task.part)
+        if count := self.examples:
+            unusual = examples.of_shard(shard.rows, table, self.detector.config.flag_score, count)
+            write_examples(self.output, path, unusual)
+        write_part(path, self._with_row_columns(table, shard.rows))
+        flagged = pc.sum(new["flagged"]).as_py() or 0
+        return path, {"rows": len(new), "failed": failed, "flagged": flagged}
+
+    def _with_row_columns(self, table: pa.Table, rows: pa.Table) -> pa.Table:
+        table = table.add_column(0, "id", rows["id"])
+        if "reference" in rows.column_names and "output" in table.column_names:
+            texts = table["output"].to_pylist(), rows["reference"].to_pylist()
+            for name, column in quality.measure_rows(self.metric, *texts).items():
+                table = table.append_column(name, column)
+        for name in rows.column_names:
+            if name.startswith(KEEP):
+                table = table.append_column(name.removeprefix(KEEP), rows[name])
+        return table

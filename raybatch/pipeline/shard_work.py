@@ -1,0 +1,151 @@
+"""What a worker does with one shard: read it, compute what is not stored, and finish it."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybatch.cluster.worker import Worker
+from raybatch.config.resolved import ResolvedConfig
+from raybatch.passes import Pass
+from raybatch.scores.rows import Rows
+from raybatch.store.keys import KEY, as_numbers
+from raybatch.store.segments import write_segment
+from raybatch.store.tables import Partition, gather, read_table
+
+
+@dataclass(frozen=True, slots=True)
+class ShardTask:
+    role: str  # "fit", "calibration" or "datasets.<name>"
+    path: str
+    rows: int
+    permute: bool
+    passes: frozenset[Pass]
+    to_compute: int = 0  # rows that the task itself takes through a model
+    stored: Mapping[Pass, Partition] = field(default_factory=dict)
+    part: str | None = None  # where a dataset's scores go
+
+
+@dataclass
+class Computed:
+    """What the models have done in this run, for one shard or for all."""
+
+    segments: set[str] = field(default_factory=set)
+    failures: dict[bytes, str] = field(default_factory=dict)  # by row key
+    seconds: Counter[Pass] = field(default_factory=Counter)  # of one worker
+    rows: Counter[Pass] = field(default_factory=Counter)
+
+    def add(self, other: "Computed") -> None:
+        self.segments |= other.segments
+        self.failures |= other.failures
+        self.seconds.update(other.seconds)
+        self.rows.update(other.rows)
+
+
+@dataclass
+class LoadedShard:
+    """A shard in a worker's memory, with the results that it has so far."""
+
+    task: ShardTask
+    rows: pa.Table  # key, text, and any other columns that the job names
+    results: dict[Pass, list[pa.Table]]  # by `key`; those of this run are `fresh`
+    computed: Computed
+
+    def lacking(self, passes: frozenset[Pass]) -> dict[frozenset[Pass], pa.Table]:
+        """The distinct rows with neither a result nor an error, by the passes that they lack."""
+        keys, failed = self.rows["key"], pa.array(self.computed.failures.keys(), KEY)
+        first = pc.index_in(keys, keys).to_numpy() == np.arange(len(keys))
+        open_ = first & keys.is_valid().to_numpy() & ~pc.is_in(keys, failed).to_numpy()
+        names = sorted(passes, key=str)
+        lacks = np.array([open_ & ~_among(keys, self.results[name]) for name in names]).T
+        return {
+            frozenset(np.array(names)[pattern]): self.rows.filter((lacks == pattern).all(axis=1))
+            for pattern in np.unique(lacks, axis=0)
+            if pattern.any()
+        }
+
+    def errors(self) -> pa.Array:
+        failures = self.computed.failures
+        failed = pc.index_in(self.rows["key"], pa.array(failures.keys(), KEY))
+        reasons = pa.array(failures.values(), pa.string()).take(failed)
+        return pc.coalesce(self.rows["error"], reasons).combine_chunks()
+
+    def scorable(self, config: ResolvedConfig) -> Rows:
+        """The rows that have no error, with their results."""
+        sound, results = self.rows.filter(self.errors().is_null()), {}
+        for name, tables in self.results.items() if len(sound) else ():
+            known = pa.concat_tables(tables)
+            ordered = known.take(pc.index_in(sound["key"], known["key"]))
+            results[name] = name.result.from_table(ordered)
+        labels = sound["label"].to_numpy() if "label" in sound.column_names else None
+        return Rows(as_numbers(sound["key"]), config.results(results), labels)
+
+    def is_computed(self) -> np.ndarray:
+        """[rows], whether each went through a model in this run."""
+        found = (table for tables in self.results.values() for table in tables)
+        fresh = [table.select(["key"]).filter(table["fresh"]) for table in found]
+        failed = pa.table({"key": pa.array(self.computed.failures.keys(), KEY)})
+        return _among(self.rows["key"], [failed, *fresh])
+
+
+def compute(shard: LoadedShard, worker: Worker, folders: Mapping[Pass, str] | None) -> None:
+    """Run the passes that the shard's rows lack, and store the results in `folders`.
+
+    Every worker of a gang reads the same files, and so decodes the same rows in lock step. The
+    leader alone goes on to the other passes, in which rows that lack the same share an encoding.
+    """
+    passes = worker.share_of(shard.task.passes)
+    together = frozenset(name for name in passes if name.ensemble)
+    for group in filter(None, [together, *worker.config.by_model(passes - together)]):
+        for lacked, rows in shard.lacking(group).items():
+            outcome = worker.runner(lacked).run(rows, lacked, permute=shard.task.permute)
+            keys = rows["key"].take(np.delete(np.arange(len(rows)), list(outcome.errors)))
+            done = Computed(
+                seconds=Counter(outcome.seconds), rows=Counter(dict.fromkeys(lacked, len(rows)))
+            )
+            done.failures = {rows["key"][n].as_py(): why for n, why in outcome.errors.items()}
+            for name, table in outcome.tables.items():
+                keyed = table.add_column(0, "key", keys)
+                shard.results[name].append(keyed.append_column("fresh", pa.repeat(True, len(keys))))
+                if folders and worker.is_leader:
+                    done.segments.add(write_segment(folders[name], keyed))
+            shard.computed.add(done)
+
+
+@dataclass(frozen=True)
+class ShardWork:
+    """Computes and stores what a shard lacks, and hands it to `finish`."""
+
+    folders: Mapping[Pass, str]  # of the stored results
+    failures: Mapping[bytes, str]  # of this run so far
+    finish: Callable[[LoadedShard], Any] | None = None
+
+    def read(self, task: ShardTask, worker: Worker | None = None) -> LoadedShard:
+        rows = read_table(task.path)
+        results = {n: [gather([task.stored[n]])] if n in task.stored else [] for n in task.passes}
+        keys = rows["key"].to_pylist() if self.failures else ()
+        failures = {key: self.failures[key] for key in keys if key in self.failures}
+        shard = LoadedShard(task, rows, results, Computed(failures=failures))
+        if worker and (passes := worker.share_of(task.passes)):
+            last = worker.config.by_model(passes)[-1]
+            if lacking := list(shard.lacking(last).values()):
+                worker.prepare(pa.concat_tables(lacking), next(iter(last)), permute=task.permute)
+        return shard
+
+    def run(self, shard: LoadedShard, worker: Worker) -> tuple[Any, Computed]:
+        compute(shard, worker, self.folders)
+        return self.finish(shard) if self.finish and worker.is_leader else None, shard.computed
+
+    def from_store(self, task: ShardTask) -> tuple[Any, Computed]:
+        """For a shard that needs no model."""
+        assert self.finish
+        return self.finish(self.read(task)), Computed()
+
+
+def _among(keys: pa.ChunkedArray, tables: list[pa.Table]) -> np.ndarray:
+    known = pa.chunked_array([chunk for table in tables for chunk in table["key"].chunks], KEY)
+    return pc.is_in(keys, known).to_numpy()

@@ -1,0 +1,22 @@
+"""The encoder's states for the input, pooled."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from raybatch.passes import Fields, FloatArray, Pass, PassResult
+
+if TYPE_CHECKING:
+    from raybatch.engine.batch import EngineBatch
+
+
+@dataclass(frozen=True)
+class Encoded(PassResult):
+    embedding: FloatArray  # [rows, width], float32
+
+
+def encode(batch: "EngineBatch") -> Fields:
+    encoding = batch.encode()
+    return {"embedding": batch.pool(encoding.features, encoding.is_token)}
+
+
+ENCODER = Pass("encoder", Encoded, encode, settings=("pooling",))
