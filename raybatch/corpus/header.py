@@ -2,6 +2,7 @@
 
 The header is the first line that names the text column. Lines above it are passed over only if
 they look like a title, since the word `text` may as well be a value under some other header.
+`csv.Sniffer` finds no delimiter under a title, or in a file of one column.
 """
 
 import csv

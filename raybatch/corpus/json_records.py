@@ -1,4 +1,8 @@
-"""The rows of a JSON or JSON Lines file, as Python objects."""
+"""The rows of a JSON or JSON Lines file, as Python objects.
+
+Python's parser is used. Arrow's refuses a whole file for one broken line or a key of mixed types.
+`ijson` refuses NaN and raw tabs, and reads half of a surrogate pair as `?`.
+"""
 
 import itertools
 import json
@@ -80,7 +84,7 @@ def _rows(file: CorpusFile, layout: Layout, items: Iterator[tuple[Any, int]]) ->
 
 
 def _array(file: CorpusFile, text: TextIO) -> Iterator[tuple[Any, int]]:
-    """The items of an array that may be larger than memory."""
+    """The items of an array that may be larger than memory. `json.load` takes 4 times its size."""
     window = _Window(file, text)
     window.take()
     number = 0

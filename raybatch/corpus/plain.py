@@ -1,4 +1,7 @@
-"""Plain text: a row a line."""
+"""Plain text: a row a line.
+
+Arrow's CSV reader is not used: it needs a delimiter that no line holds.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping

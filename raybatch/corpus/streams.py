@@ -76,7 +76,7 @@ def open_bytes(file: CorpusFile) -> Iterator[IO[bytes]]:
     with io.BufferedReader(files.open_file(file.path), buffer_size) as raw:
         if compression is None:
             yield raw
-        elif compression == "xz":
+        elif compression == "xz":  # Arrow has no codec for this, nor for zip
             with lzma.open(raw) as unpacked:
                 yield unpacked
         elif compression == "zip":
