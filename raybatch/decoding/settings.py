@@ -156,7 +156,11 @@ def _check_overrides(overrides: Mapping[str, Any], config: PreTrainedConfig) -> 
 
 
 def _rules(vocabulary: int) -> dict[str, tuple[Callable[[Any], bool], str]]:
-    """For each supported setting, a test of its value and what the test asks for."""
+    """For each supported setting, a test of its value and what the test asks for.
+
+    Not pydantic's: the engine runs without it, and as fields of the job these would also refuse
+    jobs that never decode.
+    """
 
     def whole(least: int) -> tuple[Callable[[Any], bool], str]:
         return lambda v: type(v) is int and v >= least, f"a whole number from {least}"
