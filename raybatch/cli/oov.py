@@ -12,8 +12,8 @@ from raybatch.errors import JobError, RunError
 from raybatch.text import printable
 
 if TYPE_CHECKING:
-    from raybatch.oov.asking import Target
-    from raybatch.oov.corpora import Tally
+    from raybatch.oov.corpora import RowCounts
+    from raybatch.oov.target import Target
 
 log = logging.getLogger("raybatch")
 
@@ -99,11 +99,11 @@ def probe(chars: str, output: str, text: tuple[str, ...], overwrite: bool, **opt
     """
     from raybatch.oov import probe
     from raybatch.oov.characters import characters_of
-    from raybatch.oov.repeating import Questions
+    from raybatch.oov.probe_prompts import ProbePrompts
 
     target = _target(options)
-    questions = Questions(**{name: value for name, value in options.items() if value is not None})
-    found = probe.probe(target, characters_of(chars, text), questions, output, overwrite=overwrite)
+    prompts = ProbePrompts(**{name: value for name, value in options.items() if value is not None})
+    found = probe.probe(target, characters_of(chars, text), prompts, output, overwrite=overwrite)
     counts = f"{len(found.known):,} known, {len(found.oov):,} lost"
     click.echo(printable(f"{output}: {counts}, {len(found.unanswered):,} unanswered"))
     if found.oov:
@@ -132,13 +132,13 @@ def patch(corpus: str, vocabulary: str, output: str, context: str, **layout: Any
     from raybatch.oov.writing import check_output
 
     check_output(output, corpus, vocabulary)
-    tally = patch_corpus(corpus, Layout(**layout), Vocabulary.load(vocabulary), output, context)
-    _tell(tally, output, f"patched, {tally.unpatched_rows:,} with characters left unpatched")
-    if tally.unpatched:
+    counts = patch_corpus(corpus, Layout(**layout), Vocabulary.load(vocabulary), output, context)
+    _report(counts, output, f"patched, {counts.unpatched_rows:,} with characters left unpatched")
+    if counts.unpatched:
         log.warning(
             "No substitute was free for %s; see the column `unpatched`. "
             "Probe more characters, or split long texts.",
-            _some("".join(character for character, _ in tally.unpatched.most_common())),
+            _some("".join(character for character, _ in counts.unpatched.most_common())),
         )
 
 
@@ -154,8 +154,8 @@ def restore(replies: str, patched: str, output: str, by_position: bool, **layout
     from raybatch.oov.writing import check_output
 
     check_output(output, replies, patched)
-    tally = restore_corpus(replies, Layout(**layout), patched, output, by_position=by_position)
-    _tell(tally, output, "changed")
+    counts = restore_corpus(replies, Layout(**layout), patched, output, by_position=by_position)
+    _report(counts, output, "changed")
 
 
 @oov.command("eval")
@@ -179,18 +179,19 @@ def evaluate(corpus: str, vocabulary: str, output: str | None, **options: Any) -
     from rich.console import Console
 
     from raybatch.cli import INTERRUPTED
-    from raybatch.oov import Vocabulary, gains, writing
-    from raybatch.oov.comprehension import Exam
+    from raybatch.oov import Vocabulary, evaluation, writing
+    from raybatch.oov.comprehension import EvalConfig
 
     target = _target(options)
+    config = EvalConfig(**options)
     if output:
         writing.check_output(output, corpus, vocabulary)
     try:
-        summary = gains.evaluate(corpus, target, Vocabulary.load(vocabulary), Exam(**options))
+        summary = evaluation.evaluate(corpus, target, Vocabulary.load(vocabulary), config)
     except KeyboardInterrupt:
         click.echo("Interrupted. An evaluation does not resume: it starts again.", err=True)
         sys.exit(INTERRUPTED)
-    for table in gains.tables(summary):
+    for table in evaluation.tables(summary):
         Console().print(table, "")
     if output:
         writing.write_json(output, summary)
@@ -204,7 +205,7 @@ def _target(options: dict[str, Any]) -> "Target":
     """Takes the options that say which model to ask out of `options`."""
     from dataclasses import fields
 
-    from raybatch.oov.asking import Target
+    from raybatch.oov.target import Target
 
     given = {field.name: options.pop(field.name) for field in fields(Target)}
     if given["settings"] and given["endpoint"] is None:
@@ -223,13 +224,13 @@ def _setting(text: str) -> tuple[str, Any]:
         ) from error
 
 
-def _tell(tally: "Tally", output: str, changed: str) -> None:
-    failed = tally.errors.total()
-    counts = f"{tally.rows:,} rows, {tally.changed:,} {changed}, {failed:,} failed"
-    click.echo(printable(f"{output}: {counts}"))
-    for cause, count in tally.errors.most_common(3):
+def _report(counts: "RowCounts", output: str, changed: str) -> None:
+    failed = counts.errors.total()
+    summary = f"{counts.rows:,} rows, {counts.changed:,} {changed}, {failed:,} failed"
+    click.echo(printable(f"{output}: {summary}"))
+    for cause, count in counts.errors.most_common(3):
         log.warning("%s of the rows failed because %s.", f"{count:,}", cause)
-    if failed == tally.rows > 0:
+    if failed == counts.rows > 0:
         raise RunError("Every row failed. Check --text and --id; restore also has --by-position.")
 
 

@@ -13,7 +13,7 @@ from raybatch import files
 from raybatch.corpus import Layout
 from raybatch.errors import JobError
 from raybatch.oov.rows import read_rows
-from raybatch.oov.vocabulary import Vocabulary, spell
+from raybatch.oov.vocabulary import Vocabulary, distinct
 
 log = logging.getLogger("raybatch")
 
@@ -61,7 +61,7 @@ def warn_of_unprobed(found: set[str], vocabulary: Vocabulary, corpus: str, *colu
 
 
 def _worth_probing(found: set[str]) -> str:
-    return spell(c for c in found if not c.isspace() and category(c) not in _NO_CHARACTER)
+    return distinct(c for c in found if not c.isspace() and category(c) not in _NO_CHARACTER)
 
 
 def _named(part: str) -> list[str] | None:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from raybatch.corpus import Layout
 from raybatch.corpus.layout import KEEP
 from raybatch.errors import JobError, RunError
-from raybatch.oov.asking import Replier
 from raybatch.oov.characters import warn_of_unprobed
 from raybatch.oov.lost import LostCharacters
 from raybatch.oov.patching import patch
 from raybatch.oov.rows import read_rows
-from raybatch.oov.vocabulary import Vocabulary, spell
+from raybatch.oov.target import TextGenerator
+from raybatch.oov.vocabulary import Vocabulary, distinct
 from raybatch.progress import progress
 
 log = logging.getLogger("raybatch")
@@ -37,7 +37,7 @@ _PLACE = re.compile(r"\{(context|question)\}")
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalConfig:
     """Which questions are asked, and how. The first three are the corpus's columns."""
 
     text: str = "text"
@@ -75,7 +75,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answered:
+class QuestionResult:
     """The replies of every run; None where there was none."""
 
     question: Question
@@ -90,28 +90,30 @@ def is_correct(reply: str, answers: list[str]) -> bool:
     return any(answer in start for answer in answers)
 
 
-def read_questions(corpus: str, vocabulary: Vocabulary, exam: Exam) -> tuple[list[Question], int]:
+def read_questions(
+    corpus: str, vocabulary: Vocabulary, config: EvalConfig
+) -> tuple[list[Question], int]:
     """The usable rows, and the count of the others."""
-    template = exam.template()
-    layout = Layout(text=exam.text, reference=exam.answers, keep=(exam.context,))
+    template = config.template()
+    layout = Layout(text=config.text, reference=config.answers, keep=(config.context,))
     measure = LostCharacters.by_vocabulary(vocabulary).measure
     questions, skipped, characters = [], Counter[str](), set[str]()
-    for row in read_rows(corpus, layout, exam.rows):
-        passage = row[KEEP + exam.context]
+    for row in read_rows(corpus, layout, config.rows):
+        passage = row[KEEP + config.context]
         answers = [answer.strip() for answer in row["reference"] or () if answer and answer.strip()]
         if row["error"] or not answers or not isinstance(passage, str):
             skipped[row["error"] or f"there is no {'passage' if answers else 'answer'}"] += 1
             continue
         characters.update(passage, row["text"])
         prompt = _fill(template, context=passage, question=row["text"])
-        lost = spell(vocabulary.lost.intersection("".join(answers)))
+        lost = distinct(vocabulary.lost.intersection("".join(answers)))
         questions.append(Question(str(row["id"]), prompt, answers, lost, measure([prompt])[1][0]))
     causes = "".join(f"; {count:,} because {why}" for why, count in skipped.most_common(3))
     if not questions:
         raise JobError(f"{corpus} has no row with a question, a passage and an answer{causes}.")
     if skipped:
         log.warning("%s: leaving out %s of the rows%s.", corpus, f"{skipped.total():,}", causes)
-    warn_of_unprobed(characters, vocabulary, corpus, exam.text, exam.context)
+    warn_of_unprobed(characters, vocabulary, corpus, config.text, config.context)
     return questions, skipped.total()
 
 
@@ -127,8 +129,8 @@ def sample_others(questions: list[Question], count: int, seed: int) -> list[Ques
 
 
 def answer(
-    questions: list[Question], vocabulary: Vocabulary, replier: Replier, exam: Exam
-) -> tuple[list[Answered], str | None]:
+    questions: list[Question], vocabulary: Vocabulary, generator: TextGenerator, config: EvalConfig
+) -> tuple[list[QuestionResult], str | None]:
     """The replies, and why the model stopped giving them, if it did.
 
     A prompt that patching leaves as it is gets one set of replies, so chance shows no gain.
@@ -138,9 +140,12 @@ def answer(
         prompt: [] for patched in patches for prompt in (patched.original, patched.text)
     }
     prompts, stopped = list(replies), None
-    with progress("Answering", len(prompts) * exam.runs, "replies") as advance:
-        asked = replier.ask(
-            prompts, max_tokens=exam.max_tokens, temperature=exam.temperature, samples=exam.runs
+    with progress("Answering", len(prompts) * config.runs, "replies") as advance:
+        asked = generator.ask(
+            prompts,
+            max_tokens=config.max_tokens,
+            temperature=config.temperature,
+            samples=config.runs,
         )
         try:
             for done, (index, reply) in enumerate(asked, 1):
@@ -149,9 +154,9 @@ def answer(
         except RunError as error:  # the replies so far may have been paid for
             stopped = str(error)
     for own in replies.values():
-        own += [None] * (exam.runs - len(own))
-    answered = [
-        Answered(
+        own += [None] * (config.runs - len(own))
+    results = [
+        QuestionResult(
             question,
             replies[patched.original],
             [reply and patched.restore(reply) for reply in replies[patched.text]],
@@ -159,7 +164,7 @@ def answer(
         )
         for question, patched in zip(questions, patches, strict=True)
     ]
-    return answered, stopped
+    return results, stopped
 
 
 def _fill(template: str, **parts: str) -> str:

@@ -22,7 +22,7 @@ _AS_WRITTEN = "Give --patched the file as `raybatch oov patch` wrote it."
 
 
 @dataclass
-class Tally:
+class RowCounts:
     rows: int = 0
     changed: int = 0
     errors: Counter[str] = field(default_factory=Counter)  # rows, by cause
@@ -32,27 +32,27 @@ class Tally:
 
 def patch_corpus(
     corpus: str, layout: Layout, vocabulary: Vocabulary, output: str, context: str = ""
-) -> Tally:
+) -> RowCounts:
     """Write each text patched, beside its original, which is all that restoring needs."""
-    tally, characters = Tally(), set[str]()
+    counts, characters = RowCounts(), set[str]()
 
     def patch_row(row: Row) -> Row:
         if row["error"]:
             return {"error": row["error"]}
         characters.update(row["text"])
         patched = patch(row["text"], vocabulary, context=context)
-        tally.unpatched_rows += bool(patched.unpatched)
-        tally.unpatched.update(patched.unpatched)
+        counts.unpatched_rows += bool(patched.unpatched)
+        counts.unpatched.update(patched.unpatched)
         return {"text": patched.text, "original": row["text"], "unpatched": patched.unpatched}
 
-    _rewrite(corpus, layout, output, ["text", "original", "unpatched", "error"], patch_row, tally)
+    _rewrite(corpus, layout, output, ["text", "original", "unpatched", "error"], patch_row, counts)
     warn_of_unprobed(characters, vocabulary, corpus, layout.text)
-    return tally
+    return counts
 
 
 def restore_corpus(
     replies: str, layout: Layout, patched: str, output: str, *, by_position: bool = False
-) -> Tally:
+) -> RowCounts:
     """Write each reply restored by the patched row with its id, or with its position.
 
     Where several patched rows have one id they are taken in turn, and the last serves any further
@@ -66,10 +66,10 @@ def restore_corpus(
             f"--by-position needs one reply for each patched row, but {replies} has {count:,} and "
             f"{patched} has {len(sources):,}. Add the missing rows, or pair them by id."
         )
-    tally = Tally()
+    counts = RowCounts()
 
     def restore_row(row: Row) -> Row:
-        waiting = sources.get(tally.rows if by_position else str(row["id"]))
+        waiting = sources.get(counts.rows if by_position else str(row["id"]))
         if not waiting:
             return {"error": "no patched row has its id"}
         source = waiting.popleft() if len(waiting) > 1 else waiting[0]
@@ -78,8 +78,8 @@ def restore_corpus(
         # A copy, so that its table of bigrams is freed with the row.
         return {"text": replace(source).restore(row["text"])}
 
-    _rewrite(replies, layout, output, ["text", "error"], restore_row, tally)
-    return tally
+    _rewrite(replies, layout, output, ["text", "error"], restore_row, counts)
+    return counts
 
 
 def _read_patched(path: str) -> Iterator[Row]:
@@ -107,7 +107,7 @@ def _rewrite(
     output: str,
     names: list[str],
     rewrite: Callable[[Row], Row],
-    tally: Tally,
+    counts: RowCounts,
 ) -> None:
     """Write each row's id, the columns `names` that `rewrite` gives it, and its kept columns."""
     batches = read_batches(corpus, layout)
@@ -125,11 +125,11 @@ def _rewrite(
         results = []
         for row in batch.select(["id", "text", "error"]).to_pylist():
             results.append(result := rewrite(row))
-            tally.rows += 1
+            counts.rows += 1
             if "error" in result:
-                tally.errors[result["error"]] += 1
+                counts.errors[result["error"]] += 1
             else:
-                tally.changed += result["text"] != row["text"]
+                counts.changed += result["text"] != row["text"]
         own = [[result.get(name) for result in results] for name in names]
         return pa.record_batch(
             [batch["id"], *own, *(batch[c] for c in kept.values())], schema=schema

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import openai
 
 from raybatch.errors import JobError, RunError
-from raybatch.oov.asking import Target
+from raybatch.oov.target import Target
 
 log = logging.getLogger("raybatch")
 
@@ -29,7 +29,8 @@ class _NoReply(Exception):
 
 class Endpoint:
     def __init__(self, url: str, target: Target) -> None:
-        self._url, self._target, self.width = _checked(url), target, target.concurrency
+        self._url, self._target = _checked(url), target
+        self.concurrency = target.concurrency
         self._route = "chat/completions" if target.chat else "completions"
         self._key = _read_key(target.key_variable)
         self._client = openai.OpenAI(
@@ -58,7 +59,7 @@ class Endpoint:
 
         # One request a sample, since many servers ignore `n`. This pool's threads are daemons, so
         # Ctrl-C does not wait for the requests under way.
-        with ThreadPool(self.width) as pool:
+        with ThreadPool(self.concurrency) as pool:
             for index, reply in pool.imap_unordered(attempt, [*range(len(prompts))] * samples):
                 if isinstance(reply, str):
                     self._failures_in_a_row = 0

@@ -30,13 +30,11 @@ _BATCH_TOKENS = {"cpu": 8192, "cuda": 32768}
 
 
 class LocalModel:
-    width = 64
+    concurrency = 64
 
     def __init__(self, weights: Weights, *, chat: bool = False, seed: int = 0) -> None:
-        config, self._tokenizer = (
-            checkpoint.read_config(weights),
-            checkpoint.read_tokenizer(weights),
-        )
+        config = checkpoint.read_config(weights)
+        self._tokenizer = checkpoint.read_tokenizer(weights)
         if chat and not self._tokenizer.chat_template:
             raise JobError(f"{weights.location} has no chat template. Leave out --chat.")
         self._chat, self._seed, self._is_seq2seq = chat, seed, config.is_encoder_decoder
@@ -50,22 +48,23 @@ class LocalModel:
         """Replies with their prompts' indices; None for a prompt too long for window or memory."""
         room = self._window - (0 if self._is_seq2seq else max_tokens)
         # Prompts that differ only in lost characters have the same tokens, and are answered once.
-        askers: dict[tuple[int, ...], list[int]] = {}
+        indices_of: dict[tuple[int, ...], list[int]] = {}
         for index, prompt in enumerate(self._prompt.fill(prompts)):
             if prompt.truncated or not 0 < len(prompt.ids) <= room:
                 yield from [(index, None)] * samples
             else:
-                askers.setdefault(tuple(prompt.ids), []).append(index)
-        inputs = list(askers)
+                indices_of.setdefault(tuple(prompt.ids), []).append(index)
+        inputs = list(indices_of)
 
         def work(rows: list[int]) -> Sequence[Sequence[str | None]]:
             batch = [inputs[row] for row in rows]
             return self._generate(batch, min(max_tokens, self._window), temperature, samples)
 
-        budget = Budget(self.width, _BATCH_TOKENS[self._model.device.type] // samples, max_tokens)
+        batch_tokens = _BATCH_TOKENS[self._model.device.type] // samples
+        budget = Budget(self.concurrency, batch_tokens, max_tokens)
         for rows, replies in run_batches(dict(enumerate(map(len, inputs))), budget, work):
             for row, own in zip(rows, replies or [[None] * samples], strict=True):
-                yield from product(askers[inputs[row]], own)
+                yield from product(indices_of[inputs[row]], own)
 
     @torch.inference_mode()
     def _generate(

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from raybatch.oov.vocabulary import Vocabulary, spell
+from raybatch.oov.vocabulary import Vocabulary, distinct
 from raybatch.passes import FloatArray, TextArray
 
 
@@ -44,7 +44,7 @@ class LostCharacters:
         lost, share = np.empty(len(texts), dtype=object), np.zeros(len(texts))
         for row, text in enumerate(texts):
             counts = {c: times for c, times in Counter(text).items() if not c.isspace()}
-            lost[row] = spell(filter(self.is_lost, counts))
+            lost[row] = distinct(filter(self.is_lost, counts))
             if lost[row]:
                 share[row] = sum(counts[c] for c in lost[row]) / sum(counts.values())
         return lost, share

@@ -1,12 +1,12 @@
-"""The replier for a target. Each is imported late: torch and the client are slow to import."""
+"""The generator for a target. Each is imported late: torch and the client are slow to import."""
 
 import os
 
 from raybatch.errors import JobError
-from raybatch.oov.asking import KEY_VARIABLE, Replier, Target
+from raybatch.oov.target import KEY_VARIABLE, Target, TextGenerator
 
 
-def open_target(target: Target, seed: int = 0) -> Replier:
+def open_target(target: Target, seed: int = 0) -> TextGenerator:
     if target.endpoint is None:
         from raybatch.oov.local_model import LocalModel
 

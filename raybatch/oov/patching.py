@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from raybatch.oov.substitutes import Substitutes
-from raybatch.oov.vocabulary import Vocabulary, spell
+from raybatch.oov.vocabulary import Vocabulary, distinct
 
 Bigram = tuple[str, str]
 
@@ -61,7 +61,7 @@ def patch(text: str, vocabulary: Vocabulary, *, context: str = "") -> Patched:
         if character in lost:
             trigram = original[place : place + 3]
             seen[place + 1] = patched[place] = chooser.choose(seen[place], trigram)
-    return Patched("".join(patched), text, spell(lost.intersection(patched)))
+    return Patched("".join(patched), text, distinct(lost.intersection(patched)))
 
 
 class _Chooser:

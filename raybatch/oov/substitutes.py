@@ -27,11 +27,11 @@ class Substitutes:
         """
         kind = category(lost)
 
-        def demerits(other: str) -> tuple[bool, bool, bool]:
+        def sort_key(other: str) -> tuple[bool, bool, bool]:
             return category(other)[0] != kind[0], other in in_use, category(other) != kind
 
         tiers = self._of_own_block(lost), self._of_other_blocks(lost)
-        return [candidate for tier in tiers for candidate in sorted(tier, key=demerits)]
+        return [candidate for tier in tiers for candidate in sorted(tier, key=sort_key)]
 
     def _of_own_block(self, lost: str) -> list[str]:
         """From its start, not from beside the lost one.

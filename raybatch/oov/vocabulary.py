@@ -15,7 +15,7 @@ FORMAT = 1
 _REMEDY = "Give a file that `raybatch oov probe` wrote."
 
 
-def spell(characters: Iterable[str]) -> str:
+def distinct(characters: Iterable[str]) -> str:
     """The distinct characters, in code point order."""
     return "".join(sorted(set(characters)))
 
@@ -50,7 +50,7 @@ class Vocabulary:
         texts = {name: value for name, value in values.items() if isinstance(value, str)}
         if wrong := values.keys() - texts.keys():
             raise JobError(f"{path}: `{min(wrong)}` must be one string. {_REMEDY}")
-        if both := spell(set(texts["known"]) & set(texts["oov"])):
+        if both := distinct(set(texts["known"]) & set(texts["oov"])):
             raise JobError(f"{path} has {both[:20]!r} in both `known` and `oov`. Keep each in one.")
         return cls(**texts)
 

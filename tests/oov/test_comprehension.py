@@ -133,7 +133,7 @@ def test_the_replies_are_kept_if_the_server_goes_down(evaluate, server, monkeypa
 
 
 def test_an_interrupted_evaluation_does_not_promise_to_resume(evaluate, monkeypatch):
-    monkeypatch.setattr("raybatch.oov.gains.evaluate", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("raybatch.oov.evaluation.evaluate", Mock(side_effect=KeyboardInterrupt))
     result, _ = evaluate()
     assert result.exit_code == 130
     assert "starts again" in result.stderr

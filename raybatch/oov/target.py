@@ -9,8 +9,8 @@ from raybatch import checkpoints
 KEY_VARIABLE = "OPENAI_API_KEY"
 
 
-class Replier(Protocol):
-    width: int  # how many prompts it works on at once
+class TextGenerator(Protocol):
+    concurrency: int  # how many prompts it works on at once
 
     def ask(
         self, prompts: Sequence[str], *, max_tokens: int, temperature: float = 0, samples: int = 1

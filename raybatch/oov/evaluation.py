@@ -9,9 +9,9 @@ from rich.table import Table
 
 from raybatch.errors import JobError
 from raybatch.oov import comprehension
-from raybatch.oov.asking import Target
-from raybatch.oov.comprehension import Answered, Exam, Question, is_correct
+from raybatch.oov.comprehension import EvalConfig, Question, QuestionResult, is_correct
 from raybatch.oov.opening import open_target
+from raybatch.oov.target import Target
 from raybatch.oov.vocabulary import Vocabulary
 from raybatch.passes import FloatArray
 
@@ -25,37 +25,39 @@ _GROUPS = {
 }
 
 
-def evaluate(corpus: str, target: Target, vocabulary: Vocabulary, exam: Exam) -> dict[str, Any]:
-    questions, skipped = comprehension.read_questions(corpus, vocabulary, exam)
+def evaluate(
+    corpus: str, target: Target, vocabulary: Vocabulary, config: EvalConfig
+) -> dict[str, Any]:
+    questions, skipped = comprehension.read_questions(corpus, vocabulary, config)
     asked = questions
-    if exam.others is not None:
-        asked = comprehension.sample_others(questions, exam.others, exam.seed)
+    if config.others is not None:
+        asked = comprehension.sample_others(questions, config.others, config.seed)
     if not asked:
         raise JobError(f"No answer in {corpus} holds a lost character. Leave out --others 0.")
-    answered, stopped = comprehension.answer(
-        asked, vocabulary, open_target(target, exam.seed), exam
+    results, stopped = comprehension.answer(
+        asked, vocabulary, open_target(target, config.seed), config
     )
-    summary = summarise(questions, answered)
+    summary = summarise(questions, results)
     if missing := summary["unanswered_replies"]:
         log.warning("%s replies could not be had, and are left out.", f"{missing:,}")
     if unpatched := summary["unpatched_questions"]:
         log.warning("In %s prompts some lost characters found no substitute.", f"{unpatched:,}")
-    about = {"format": FORMAT, "model": target.model, "settings": asdict(exam)}
+    about = {"format": FORMAT, "model": target.model, "settings": asdict(config)}
     return about | {"skipped_rows": skipped, "stopped": stopped} | summary
 
 
-def summarise(questions: list[Question], answered: list[Answered]) -> dict[str, Any]:
-    """The figures for `questions`, of which `answered` may be a weighted sample.
+def summarise(questions: list[Question], results: list[QuestionResult]) -> dict[str, Any]:
+    """The figures for `questions`, of which `results` may be a weighted sample.
 
     A question with no reply on one side is left out of both, and counted.
     """
-    scored = [a for a in answered if _replies(a.plain) and _replies(a.patched)]
-    lost = np.array([bool(a.question.lost) for a in scored], dtype=bool)
-    weight = np.array([a.question.weight for a in scored])
-    plain = np.array([_accuracy(a.plain, a.question) for a in scored])
-    patched = np.array([_accuracy(a.patched, a.question) for a in scored])
-    rate = np.array([a.question.oov_rate for a in scored])
-    hurt = sum(bool(question.lost) for question in questions)
+    scored = [r for r in results if _replies(r.plain) and _replies(r.patched)]
+    lost = np.array([bool(r.question.lost) for r in scored], dtype=bool)
+    weight = np.array([r.question.weight for r in scored])
+    plain = np.array([_accuracy(r.plain, r.question) for r in scored])
+    patched = np.array([_accuracy(r.patched, r.question) for r in scored])
+    rate = np.array([r.question.oov_rate for r in scored])
+    n_lost = sum(bool(question.lost) for question in questions)
 
     def group(total: int, members: np.ndarray, *, known: bool = True) -> dict[str, Any]:
         return {
@@ -66,13 +68,13 @@ def summarise(questions: list[Question], answered: list[Answered]) -> dict[str, 
         }
 
     # Figures over all questions need some of each kind that the corpus has.
-    whole = (lost.any() or not hurt) and (not lost.all() or hurt == len(questions))
+    whole = (lost.any() or not n_lost) and (not lost.all() or n_lost == len(questions))
     wrong = (1 - plain) * weight * whole
     return {
         "accuracy": {
             "all": group(len(questions), np.ones_like(lost), known=whole),
-            "lost": group(hurt, lost),
-            "others": group(len(questions) - hurt, ~lost),
+            "lost": group(n_lost, lost),
+            "others": group(len(questions) - n_lost, ~lost),
         },
         "prediction": {
             "precision": _mean(1 - plain, weight * lost),
@@ -80,9 +82,9 @@ def summarise(questions: list[Question], answered: list[Answered]) -> dict[str, 
             "auroc_lost_answer": _auroc(lost, wrong, plain * weight),
             "auroc_oov_rate": _auroc(rate, wrong, plain * weight),
         },
-        "unanswered_replies": sum((a.plain + a.patched).count(None) for a in answered),
-        "unpatched_questions": sum(bool(a.unpatched) for a in answered),
-        "replies": [_record(a) for a in answered],
+        "unanswered_replies": sum((r.plain + r.patched).count(None) for r in results),
+        "unpatched_questions": sum(bool(r.unpatched) for r in results),
+        "replies": [_record(r) for r in results],
     }
 
 
@@ -128,8 +130,8 @@ def _auroc(signal: np.ndarray, wrong: FloatArray, right: FloatArray) -> float | 
     return float(roc_auc_score(labels, np.tile(signal, 2), sample_weight=np.r_[wrong, right]))
 
 
-def _record(answered: Answered) -> dict[str, Any]:
-    record = asdict(answered)
+def _record(result: QuestionResult) -> dict[str, Any]:
+    record = asdict(result)
     question = record.pop("question")
     del question["prompt"]
     return question | record

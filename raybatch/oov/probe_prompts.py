@@ -27,7 +27,7 @@ _SCRIPTS = {"Cyrl": _CYRILLIC, "Hang": _KOREAN} | dict.fromkeys(("Hira", "Kana",
 
 
 @dataclass(frozen=True)
-class Questions:
+class ProbePrompts:
     """How a probe asks. Examples and words that are not given follow the character's script."""
 
     k: int = 2
