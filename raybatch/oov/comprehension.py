@@ -40,17 +40,17 @@ _PLACE = re.compile(r"\{(context|question)\}")
 class EvalConfig:
     """Which questions are asked, and how. The first three are the corpus's columns."""
 
-    text: str = "text"
-    context: str = "context"
-    answers: str = "answers"
-    rows: int | None = None
-    others: int | None = None
-    language: str = "en"
-    prompt: str | None = None
-    runs: int = 5
-    temperature: float = 0.2
-    max_tokens: int = 64
-    seed: int = 0
+    text: str
+    context: str
+    answers: str
+    rows: int | None
+    others: int | None
+    language: str
+    prompt: str | None
+    runs: int
+    temperature: float
+    max_tokens: int
+    seed: int
 
     def template(self) -> str:
         template = PROMPTS.get(self.language) if self.prompt is None else self.prompt

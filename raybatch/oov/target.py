@@ -1,7 +1,7 @@
 """A model as a black box: prompts in, replies out, whether it runs here or behind an endpoint."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from raybatch import checkpoints
@@ -26,13 +26,13 @@ class Target:
     """The model to ask. The fields after `endpoint` matter only with one."""
 
     model: str
-    chat: bool = False
-    endpoint: str | None = None
-    key_variable: str = KEY_VARIABLE
-    concurrency: int = 8
-    retries: int = 3
-    timeout: float = 60
-    settings: Mapping[str, Any] = field(default_factory=dict)  # of a request; None leaves one out
+    chat: bool
+    endpoint: str | None
+    key_variable: str
+    concurrency: int
+    retries: int
+    timeout: float
+    settings: Mapping[str, Any]  # of a request; None leaves one out
 
     def identity(self) -> list[Any]:
         """All that shapes a reply."""
