@@ -1,6 +1,5 @@
 """From stored scores to the findings of `report.json`, and from those to a page and a terminal."""
 
-from collections.abc import Mapping
-from typing import Any
+from raybatch.report.schema import Findings, Report
 
-Report = Mapping[str, Any]  # what `report.json` holds, or a part of it
+__all__ = ["Findings", "Report"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from raybatch.report import Report
+from raybatch.report.schema import DetectionRow, Quality, Report, Shift
 
 
 @dataclass(frozen=True)
@@ -13,13 +13,13 @@ class Grid:
 
     inside: str
     outsides: list[str]
-    rows: dict[str, list[Report]]  # by score, its detection row for each of `outsides`
+    rows: dict[str, list[DetectionRow]]  # by score, its detection row for each of `outsides`
 
-    def is_best(self, found: Report) -> bool:
+    def is_best(self, found: DetectionRow) -> bool:
         """As far as three decimals show: equal figures are not told apart."""
         column = self.outsides.index(found["out"])
         best = max(row[column]["auroc"] or 0 for row in self.rows.values())
-        return len(self.rows) > 1 and round(found["auroc"], 3) == round(best, 3)
+        return len(self.rows) > 1 and round(found["auroc"] or 0, 3) == round(best, 3)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class CostTradeOff:
     auroc: float
 
 
-def mean_aurocs(detection: Sequence[Report]) -> dict[str, float]:
+def mean_aurocs(detection: Sequence[DetectionRow]) -> dict[str, float]:
     """By score, over the pairs that have figures; the best first."""
     found: dict[str, list[float]] = {}
     for row in detection:
@@ -42,14 +42,14 @@ def mean_aurocs(detection: Sequence[Report]) -> dict[str, float]:
     return dict(sorted(means.items(), key=lambda item: -item[1]))
 
 
-def pairs_without_figures(detection: Sequence[Report]) -> dict[tuple[str, str], str]:
+def pairs_without_figures(detection: Sequence[DetectionRow]) -> dict[tuple[str, str], str]:
     """Each with the reason."""
     measured = {(row["in"], row["out"]) for row in detection if row["auroc"] is not None}
-    reasons = {(row["in"], row["out"]): row["reason"] for row in detection}
+    reasons = {(row["in"], row["out"]): row["reason"] for row in detection if row["reason"]}
     return {pair: reason for pair, reason in reasons.items() if pair not in measured}
 
 
-def grids(detection: Sequence[Report], most_columns: int) -> Iterator[Grid]:
+def grids(detection: Sequence[DetectionRow], most_columns: int) -> Iterator[Grid]:
     cells = {(row["in"], row["out"], row["score"]): row for row in detection}
     pairs = dict.fromkeys((r["in"], r["out"]) for r in detection if r["auroc"] is not None)
     scores = mean_aurocs(detection)
@@ -68,11 +68,12 @@ def cost_trade_offs(report: Report) -> list[CostTradeOff]:
         needs = tuple(name for name, facts in passes.items() if score in facts["scores"])
         if needs and needs not in found:
             costs = [passes[name]["seconds_a_row"] for name in needs]
-            found[needs] = CostTradeOff(needs, None if None in costs else sum(costs), score, auroc)
+            seconds = None if None in costs else sum(filter(None, costs))
+            found[needs] = CostTradeOff(needs, seconds, score, auroc)
     return sorted(found.values(), key=lambda b: (b.seconds_a_row is None, b.seconds_a_row))
 
 
-def best_at_rejection(quality: Report) -> list[str]:
+def best_at_rejection(quality: Quality) -> list[str]:
     """The scores by how good the rows are that they leave, over the whole curve; best first."""
     curves = quality["curves"]
     return sorted(curves, key=lambda score: -fmean(curves[score]))
@@ -84,11 +85,11 @@ def leading(ranked: Sequence[str], flag_score: str, count: int) -> list[str]:
     return [score for score in ranked if score == flag_score or score in others]
 
 
-def milestones(quality: Report, score: str) -> list[float]:
+def milestones(quality: Quality, score: str) -> list[float]:
     """The metric with 10%, 25% and 50% of the rows set aside."""
     curve = dict(zip(quality["set_aside"], quality["curves"][score], strict=True))
     return [curve[0.1], curve[0.25], curve[0.5]]
 
 
-def most_moved(shifts: Report) -> list[str]:
+def most_moved(shifts: dict[str, Shift]) -> list[str]:
     return sorted(shifts, key=lambda score: -abs(shifts[score]["mean_percentile"] - 0.5))

@@ -1,10 +1,9 @@
 """A dataset's scores and the calibration rows', counted into the same bins."""
 
-from typing import Any
-
 import numpy as np
 
 from raybatch.passes import FloatArray
+from raybatch.report.schema import Distribution
 
 BINS = 36
 REACH = 3  # how far past the calibration rows the bins may go, in widths of their range
@@ -13,7 +12,7 @@ TAIL = 0.002
 
 def distribution(
     values: FloatArray, calibration: FloatArray, threshold: float | None
-) -> dict[str, Any] | None:
+) -> Distribution | None:
     """Shares of the rows by bin; the outer bins take all beyond them. None without any spread."""
     values = values[~np.isnan(values)]
     finite = [side[np.isfinite(side)] for side in (values, calibration)]

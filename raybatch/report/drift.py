@@ -1,20 +1,31 @@
 """Has a dataset moved? Its scores against the calibration rows', and against earlier runs."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypedDict
 
 import numpy as np
 
 from raybatch import files
 from raybatch.passes import FloatArray
+from raybatch.report.schema import DatasetHistory, EarlierRun, Flag, Report, Shift
 from raybatch.report.summary import Standing
 
 FORMAT = 1
 RUNS_SHOWN = 30
 
 
-def shift(standing: Standing, calibration: FloatArray) -> dict[str, float]:
+class RunHistory(TypedDict):
+    """A file of `history/`."""
+
+    format: int
+    run: str
+    ended: str
+    flag: Flag
+    datasets: dict[str, DatasetHistory]
+
+
+def shift(standing: Standing, calibration: FloatArray) -> Shift:
     """One score against the calibration rows. Without drift the mean percentile is 0.5."""
     from scipy.special import kolmogorov
 
@@ -45,41 +56,41 @@ def flagged_p_value(flagged: int, rows: int, calibration_rows: int, rate: float)
     return float(hypergeom.cdf(k - 1, rows + calibration_rows, calibration_rows, flagged + k - 1))
 
 
-def record_run(folder: str, report: Mapping[str, Any]) -> None:
+def record_run(folder: str, report: Report) -> None:
     """Leave the few figures that later runs compare themselves with."""
-    datasets = {
-        name: {key: dataset[key] for key in ("rows", "failed", "computed", "flagged_share")}
-        | {
-            "mean_percentile": {
-                s: v["mean_percentile"] for s, v in report["drift"][name]["scores"].items()
-            }
-        }
-        for name, dataset in report["datasets"].items()
-    }
-    summary = {key: report[key] for key in ("run", "ended", "flag")} | {"datasets": datasets}
-    files.publish_json(files.join(folder, f"{report['run']}.json"), {"format": FORMAT} | summary)
+    history = RunHistory(
+        format=FORMAT, run=report["run"], ended=report["ended"], flag=report["flag"], datasets={}
+    )
+    for name, figures in report["datasets"].items():
+        shifts = report["drift"][name]["scores"]
+        history["datasets"][name] = DatasetHistory(
+            rows=figures["rows"],
+            failed=figures["failed"],
+            computed=figures["computed"],
+            flagged_share=figures["flagged_share"],
+            mean_percentile={score: shifts[score]["mean_percentile"] for score in shifts},
+        )
+    files.publish_json(files.join(folder, f"{report['run']}.json"), history)
 
 
-def earlier_runs(folder: str, apart_from: str | None) -> list[dict[str, Any]]:
-    """The latest summaries, oldest first, without that of the run `apart_from`."""
+def earlier_runs(folder: str, apart_from: str | None) -> list[RunHistory]:
+    """The latest, oldest first, without the run `apart_from`."""
     names = [entry.base_name for entry in files.entries(folder)]
     names = [name for name in names if name.endswith(".json") and name != f"{apart_from}.json"]
     return [files.read_json(files.join(folder, name)) for name in names[-RUNS_SHOWN:]]
 
 
-def trend(
-    dataset: str, flag: Mapping[str, Any], runs: Sequence[Mapping[str, Any]]
-) -> list[dict[str, Any]]:
+def trend(dataset: str, flag: Flag, runs: Sequence[RunHistory]) -> list[EarlierRun]:
     """A dataset's figures in earlier runs, and whether each flagged by tonight's threshold."""
 
-    def same_threshold(other: Mapping[str, Any]) -> bool:
-        if None in (flag["threshold"], other["threshold"]) or flag["score"] != other["score"]:
+    def same_threshold(other: Flag) -> bool:
+        ours, theirs = flag["threshold"], other["threshold"]
+        if ours is None or theirs is None or flag["score"] != other["score"]:
             return False
-        return math.isclose(flag["threshold"], other["threshold"], rel_tol=1e-3)
+        return math.isclose(ours, theirs, rel_tol=1e-3)
 
     return [
-        {"run": run["run"], "ended": run["ended"], "comparable": same_threshold(run["flag"])}
-        | run["datasets"][dataset]
+        {"run": run["run"], "ended": run["ended"], "comparable": same_threshold(run["flag"]), **own}
         for run in runs
-        if dataset in run["datasets"]
+        if (own := run["datasets"].get(dataset))
     ]

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch.report.context import ReportContext, percentiles
+from raybatch.report.schema import Example
 from raybatch.scores import ranking
 from raybatch.text import shortened
 
@@ -36,7 +37,7 @@ def merge(first: pa.Table, second: pa.Table, score: str, count: int) -> pa.Table
     return both.take(_most_unusual(ranking(score, both), both["key"], count))
 
 
-def explain(examples: pa.Table, context: ReportContext) -> list[dict[str, Any]]:
+def explain(examples: pa.Table, context: ReportContext) -> list[Example]:
     """The examples as the report gives them."""
     columns = [*context.scores, *context.flag_parts]
     values = {name: ranking(name, examples) for name in columns}
@@ -46,12 +47,19 @@ def explain(examples: pa.Table, context: ReportContext) -> list[dict[str, Any]]:
         if len(calibration := context.calibration_of(name))
     }
     return [
-        {name: row.get(name) for name in ("id", *_TEXTS, "lost", "truncated", "flagged", "p_value")}
-        | {
-            "signal": _signal({part: values[part][place] for part in context.flag_parts}, context),
-            "scores": {name: row[name] if math.isfinite(row[name]) else None for name in columns},
-            "percentiles": {name: float(found[place]) for name, found in standings.items()},
-        }
+        Example(
+            id=row["id"],
+            text=row["text"],
+            text_pair=row.get("text_pair"),
+            output=row.get("output"),
+            lost=row.get("lost"),
+            truncated=row["truncated"],
+            flagged=row["flagged"],
+            p_value=row.get("p_value"),
+            signal=_signal({part: values[part][place] for part in context.flag_parts}, context),
+            scores={name: row[name] if math.isfinite(row[name]) else None for name in columns},
+            percentiles={name: float(found[place]) for name, found in standings.items()},
+        )
         for place, row in enumerate(examples.to_pylist())
     ]
 

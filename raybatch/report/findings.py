@@ -4,10 +4,10 @@ import unicodedata
 from collections import Counter
 from dataclasses import asdict, dataclass
 from itertools import product
-from typing import Any
+from typing import cast
 
 from raybatch.config import Job
-from raybatch.report import drift, examples, quality
+from raybatch.report import drift, examples, quality, schema
 from raybatch.report.comparison import leading, mean_aurocs
 from raybatch.report.context import ReportContext
 from raybatch.report.distribution import distribution
@@ -40,15 +40,14 @@ def gather_findings(
     output: Output,
     run: Mapper,
     recorded_as: str | None = None,
-) -> dict[str, Any]:
+) -> schema.Findings:
     """`recorded_as` is the id of the run that wrote the scores, if it is in the history already."""
     summaries, notes = _summarise(job, context, scored, output, run)
     datasets = {
-        name: {"domain": job.datasets[name].known_domain}
-        | _figures(summary, scored[name].computed, context.threshold is not None)
+        name: _figures(job.datasets[name].known_domain, summary, scored[name].computed, context)
         for name, summary in summaries.items()
     }
-    flag = {
+    flag: schema.Flag = {
         "score": context.flag_score,
         "rate": context.flag_rate,
         "threshold": context.threshold,
@@ -56,15 +55,14 @@ def gather_findings(
     }
     runs = drift.earlier_runs(output.path("history"), recorded_as)
     pairs = _detection(job, context, summaries)
-    found = {
+    found: schema.Measurements = {
         "scores": context.scores,
         "parts": context.parts,
         "flag": flag,
         "datasets": datasets,
         "detection": pairs,
         "drift": {
-            name: _drift(summary, datasets[name], context)
-            | {"earlier": drift.trend(name, flag, runs)}
+            name: _drift(summary, datasets[name], context, drift.trend(name, flag, runs))
             for name, summary in summaries.items()
         },
         "alerts": _alerts(job, datasets),
@@ -82,7 +80,7 @@ def gather_findings(
         },
         "roc": _roc(pairs, context, summaries),
     }
-    return {"verdict": verdict(found)} | found
+    return {"verdict": verdict(found), **found}
 
 
 def _summarise(
@@ -120,10 +118,13 @@ def _summarise(
     return summaries, notes
 
 
-def _figures(summary: Summary, computed: Counter[str], can_flag: bool) -> dict[str, Any]:
-    counts = summary.counts
+def _figures(
+    domain: str | None, summary: Summary, computed: Counter[str], context: ReportContext
+) -> schema.DatasetFigures:
+    counts, can_flag = summary.counts, context.threshold is not None
     scored = counts["rows"] - counts["failed"]
     return {
+        "domain": domain,
         "rows": counts["rows"],
         "failed": counts["failed"],
         "computed": computed["rows"],
@@ -139,31 +140,38 @@ def _figures(summary: Summary, computed: Counter[str], can_flag: bool) -> dict[s
 
 def _detection(
     job: Job, context: ReportContext, summaries: dict[str, Summary]
-) -> list[dict[str, Any]]:
+) -> list[schema.DetectionRow]:
     sides = (
         [n for n, d in job.datasets.items() if d.known_domain == side] for side in ("in", "out")
     )
     rows = []
     for inside, outside, score in product(*sides, context.scores):
         values = summaries[inside].sampled(score), summaries[outside].sampled(score)
-        metrics = detection(*values, context.seed)
-        rows.append({"in": inside, "out": outside, "score": score} | asdict(metrics))
+        metrics = asdict(detection(*values, context.seed))
+        row = {"in": inside, "out": outside, "score": score} | metrics
+        rows.append(cast(schema.DetectionRow, row))
     return rows
 
 
 def _roc(
-    pairs: list[dict[str, Any]], context: ReportContext, summaries: dict[str, Summary]
-) -> list[dict[str, Any]]:
+    pairs: list[schema.DetectionRow], context: ReportContext, summaries: dict[str, Summary]
+) -> list[schema.RocCurve]:
     drawn = leading(list(mean_aurocs(pairs)), context.flag_score, MOST_CURVES)
-    return [
-        {key: row[key] for key in ("in", "out", "score")}
-        | roc_points(*(summaries[row[side]].sampled(row["score"]) for side in ("in", "out")))
-        for row in pairs
-        if row["score"] in drawn and row["auroc"] is not None
-    ]
+    curves: list[schema.RocCurve] = []
+    for row in pairs:
+        inside, outside, score = row["in"], row["out"], row["score"]
+        if score in drawn and row["auroc"] is not None:
+            points = roc_points(summaries[inside].sampled(score), summaries[outside].sampled(score))
+            curves.append({"in": inside, "out": outside, "score": score, **points})
+    return curves
 
 
-def _drift(summary: Summary, figures: dict[str, Any], context: ReportContext) -> dict[str, Any]:
+def _drift(
+    summary: Summary,
+    figures: schema.DatasetFigures,
+    context: ReportContext,
+    earlier: list[schema.EarlierRun],
+) -> schema.Drift:
     def chance(flagged: int | None, rows: int) -> float | None:
         if flagged is None or not rows:
             return None
@@ -183,19 +191,21 @@ def _drift(summary: Summary, figures: dict[str, Any], context: ReportContext) ->
         "distribution": distribution(
             summary.sampled(score), context.calibration_of(score), context.threshold
         ),
+        "earlier": earlier,
     }
 
 
-def _alerts(job: Job, datasets: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+def _alerts(job: Job, datasets: dict[str, schema.DatasetFigures]) -> list[schema.Alert]:
     limits = job.alert.model_dump(exclude_none=True) if job.alert else {}
     return [
-        {"dataset": name, "kind": kind, "share": figures[kind], "limit": limit}
-        for (name, figures), (kind, limit) in product(datasets.items(), limits.items())
-        if figures["domain"] is None and (figures[kind] or 0) > limit
+        {"dataset": name, "kind": kind, "share": share, "limit": limits[kind]}
+        for (name, figures), kind in product(datasets.items(), schema.ALERT_KINDS)
+        if figures["domain"] is None and kind in limits
+        if (share := figures[kind] or 0) > limits[kind]
     ]
 
 
-def _quality(metric: str, context: ReportContext, summary: Summary) -> dict[str, Any]:
+def _quality(metric: str, context: ReportContext, summary: Summary) -> schema.Quality:
     assert summary.quality is not None
     rows, terms = int(summary.quality[0]), summary.sampled("terms")
     return {
@@ -211,7 +221,7 @@ def _quality(metric: str, context: ReportContext, summary: Summary) -> dict[str,
     }
 
 
-def _lost(summary: Summary) -> dict[str, Any]:
+def _lost(summary: Summary) -> schema.LostCharacters:
     commonest = sorted(summary.lost.items(), key=lambda item: (-item[1], item[0]))[:MOST_LOST]
     return {
         "rows": summary.counts["lost"],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raybatch.passes import FloatArray, IntArray
+from raybatch.report.schema import RocPoints
 
 RESAMPLES = 200
 CURVE_POINTS = 40
@@ -39,7 +40,7 @@ def detection(inside: FloatArray, outside: FloatArray, seed: int) -> Detection:
     )
 
 
-def roc_points(inside: FloatArray, outside: FloatArray) -> dict[str, list[float]]:
+def roc_points(inside: FloatArray, outside: FloatArray) -> RocPoints:
     """A few corners of the ROC curve, evenly spread along it. Both sides have scored rows."""
     from sklearn.metrics import roc_curve
 

@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 
 from raybatch.config.schema import OTHER_MODELS
-from raybatch.report import Report, charts, comparison, wording
+from raybatch.report import charts, comparison, wording
+from raybatch.report.schema import Report, RocCurve
 from raybatch.scores import column_names, describe
 from raybatch.text import printable, shortened
 
@@ -21,17 +22,18 @@ _MODEL_KEYS = ("model", *OTHER_MODELS)
 _USER, _OPTIONS = re.compile(r"(?<=://)[^/\s]*@"), re.compile(r"(://[^?\s]*)\?\S*")
 
 
-def render(report: Report, manifest: Report) -> str:
+def render(report: Report, manifest: Mapping[str, Any]) -> str:
     job, datasets = manifest["job"], report["datasets"]
     watched = [name for name, figures in datasets.items() if figures["domain"] is None]
     troubled = [concern["dataset"] for concern in report["verdict"]["concerns"]]
     watched.sort(key=[*troubled, *watched].index)
     labelled = [name for name in datasets if name not in watched]
-    as_run = {"scores": report["scores"], "flag": {k: report["flag"][k] for k in ("score", "rate")}}
+    flag = report["flag"]
+    as_run = {"scores": report["scores"], "flag": {"score": flag["score"], "rate": flag["rate"]}}
     draw = functools.partial(
         _environment().get_template("page.html").render,
         report=report,
-        flag=report["flag"],
+        flag=flag,
         job=job,
         watched=watched,
         troubled=troubled,
@@ -106,12 +108,15 @@ def _marked(text: str, lost: str | None) -> Iterator[tuple[bool, str]]:
         yield is_lost, "".join(characters)
 
 
-def _runs_so_far(report: Report, name: str) -> list[Report]:
+def _runs_so_far(report: Report, name: str) -> list[charts.TrendPoint]:
     """Those that flagged rows of the dataset, up to this one; none if it flagged none."""
     share = report["datasets"][name]["flagged_share"]
-    earlier = [run for run in report["drift"][name]["earlier"] if run["flagged_share"] is not None]
-    present = {"ended": report["ended"], "flagged_share": share, "comparable": True}
-    return [] if share is None else [*earlier, present]
+    earlier = [
+        charts.TrendPoint(run["ended"], run["flagged_share"], run["comparable"])
+        for run in report["drift"][name]["earlier"]
+        if run["flagged_share"] is not None
+    ]
+    return [] if share is None else [*earlier, charts.TrendPoint(report["ended"], share, True)]
 
 
 def _strokes_for(scores: Sequence[str], flag_score: str) -> dict[str, charts.Stroke]:
@@ -120,7 +125,7 @@ def _strokes_for(scores: Sequence[str], flag_score: str) -> dict[str, charts.Str
     return dict(zip(sorted(chosen, key=flag_score.__ne__), charts.STROKES, strict=False))
 
 
-def _roc_pairs(curves: Sequence[Report]) -> list[list[Report]]:
+def _roc_pairs(curves: Sequence[RocCurve]) -> list[list[RocCurve]]:
     return [list(pair) for _, pair in groupby(curves, lambda c: (c["in"], c["out"]))]
 
 

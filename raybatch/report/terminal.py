@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Final, Literal
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raybatch.report import Report, comparison
+from raybatch.report import comparison
+from raybatch.report.schema import Actor, DetectionRow, Gang, Report
 from raybatch.report.wording import METRICS, code_point, counted, percent, percentile, rate
 from raybatch.text import printable, shortened
 
@@ -20,7 +21,7 @@ MOST_DATASETS_WITH_EXAMPLES = 3
 MOST_LOST = 6
 EXAMPLE_CHARACTERS = 100
 
-_COUNTS = ("rows", "computed", "reused", "failed", "flagged")
+_COUNTS: Final = ("rows", "computed", "reused", "failed", "flagged")
 _STYLES = {"alert": "bold red", "warning": "bold yellow", "ok": "bold green", "info": "bold"}
 
 
@@ -65,12 +66,12 @@ def print_datasets(report: Report) -> None:
     flag, rows = report["flag"], []
     for name, figures in report["datasets"].items():
         drift = report["drift"][name]
-        shift = drift["scores"].get(flag["score"], {}).get("mean_percentile")
+        shift = drift["scores"].get(flag["score"])
         before = [run["flagged_share"] for run in drift["earlier"] if run["comparable"]]
         counts = (figures[key] for key in _COUNTS)
         shares = figures["flagged_share"], before[-1] if before else None
-        standing = None if shift is None else percentile(shift)
-        rows.append([name, *counts, *(None if s is None else percent(s) for s in shares), standing])
+        mean = percentile(shift["mean_percentile"]) if shift else None
+        rows.append([name, *counts, *(None if s is None else percent(s) for s in shares), mean])
     if rows:
         show_table(["dataset", *_COUNTS, "share", "before", "pctl"], rows)
     if rows and flag["threshold"] is not None:
@@ -87,14 +88,13 @@ def _print_detection(report: Report) -> None:
     for grid in grids:
         legend = ", * the best" if len(means) > 1 else ""
         say(f"AUROC against {grid.inside} (in-domain){legend}", "bold")
-        rows = [[score, *(_auroc(grid, found) for found in grid.rows[score])] for score in shown]
-        if len(detection) > len(means):
-            more = {"mean": [means[score] for score in shown]}
-        else:
-            more = {key: [grid.rows[s][0][key.lower()] for s in shown] for key in ("AUPR", "FPR95")}
-        for row, *figures in zip(rows, *more.values(), strict=True):
-            row += [f"{figure:.3f}" for figure in figures]
-        show_table(["score", *grid.outsides, *more], rows)
+        has_several_pairs, rows = len(detection) > len(means), []
+        for score in shown:
+            row = grid.rows[score]
+            more = [means[score]] if has_several_pairs else [row[0]["aupr"], row[0]["fpr95"]]
+            rows.append([score, *(_auroc(grid, r) for r in row), *(f"{m:.3f}" for m in more)])
+        headings = ["mean"] if has_several_pairs else ["AUPR", "FPR95"]
+        show_table(["score", *grid.outsides, *headings], rows)
         if repeats := grid.rows[shown[0]][0].get("repeats"):
             say(f"Mean and deviation over {len(repeats['seeds'])} seeds", "bold")
             over_seeds = ([s, *(_over_seeds(found) for found in grid.rows[s])] for s in shown)
@@ -105,13 +105,13 @@ def _print_detection(report: Report) -> None:
         say(f"No figures for {inside} against {outside}: {reason}.\n")
 
 
-def _auroc(grid: comparison.Grid, found: Report) -> str:
+def _auroc(grid: comparison.Grid, found: DetectionRow) -> str:
     if found["auroc"] is None:
         return "-"
     return f"{'*' * grid.is_best(found)}{found['auroc']:.3f} ± {found['auroc_std']:.3f}"
 
 
-def _over_seeds(found: Report) -> str:
+def _over_seeds(found: DetectionRow) -> str:
     repeats = found["repeats"]
     return "-" if repeats["mean"] is None else f"{repeats['mean']:.3f} ± {repeats['std']:.3f}"
 
@@ -176,7 +176,7 @@ def _print_verdict(report: Report) -> None:
         )
 
 
-def _print_gangs(gangs: Sequence[Report]) -> None:
+def _print_gangs(gangs: Sequence[Gang]) -> None:
     rows = (
         [number, member, actor["host"], actor["node"], _device(actor), gang["backend"]]
         for number, gang in enumerate(gangs)
@@ -186,8 +186,8 @@ def _print_gangs(gangs: Sequence[Report]) -> None:
     show_table(["gang", "member", "host", "node", "device", "backend"], rows, text_columns=6)
 
 
-def _device(actor: Report) -> str:
-    return f"{actor['device']} (GPU {actor['gpu']})" if actor["gpu"] else str(actor["device"])
+def _device(actor: Actor) -> str:
+    return f"{actor['device']} (GPU {actor['gpu']})" if actor["gpu"] else actor["device"]
 
 
 def _cell(value: object) -> str:

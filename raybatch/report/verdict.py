@@ -1,11 +1,9 @@
 """Is anything wrong with the data, and what? The report's first sentence."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
-from raybatch.report import Report
 from raybatch.report.comparison import mean_aurocs
+from raybatch.report.schema import AlertKind, Concern, DatasetFigures, Level, Measurements, Verdict
 from raybatch.report.wording import counted, listed, percent, percentile, rate
 
 CHANCE = 0.01  # that one kind of test warns of nothing, over all of a run's datasets and scores
@@ -14,73 +12,69 @@ LEAST_SHIFT = 0.1  # as a KS distance: with enough rows, any trifle is significa
 LEAST_FAILED = 0.01
 
 
-@dataclass(frozen=True)
-class Concern:
-    level: str  # "alert" or "warning"
-    dataset: str
-    sentence: str
-
-
-def verdict(report: Report) -> dict[str, Any]:
+def verdict(report: Measurements) -> Verdict:
     """A `level` with its `sentence`, and all `concerns`, the gravest first.
 
-    The datasets with no domain are what the job watches. Those with one are its yardsticks, and
+    The datasets with no domain are what the job watches. Those with one are for comparison, and
     a warning about them leads only if there is nothing else to tell.
     """
     datasets = report["datasets"]
     watched = [name for name, figures in datasets.items() if figures["domain"] is None]
     concerns = [concern for name in datasets for concern in _concerns(report, name)]
-    concerns.sort(key=lambda concern: (concern.level != "alert", concern.dataset not in watched))
+    concerns.sort(key=lambda c: (c["level"] != "alert", c["dataset"] not in watched))
     first = concerns[0] if concerns else None
     is_all_there_is = not (watched or mean_aurocs(report["detection"]))
-    if first and (first.level == "alert" or first.dataset in watched or is_all_there_is):
-        level, sentence = first.level, first.sentence
+    if first and (first["level"] == "alert" or first["dataset"] in watched or is_all_there_is):
+        level, sentence = first["level"], first["sentence"]
     else:
         level, sentence = _all_clear(report, watched) if watched else ("info", _outcome(report))
-    return {"level": level, "sentence": sentence, "concerns": [vars(c) for c in concerns]}
+    return {"level": level, "sentence": sentence, "concerns": concerns}
 
 
-def _concerns(report: Report, name: str) -> Iterator[Concern]:
+def _concerns(report: Measurements, name: str) -> Iterator[Concern]:
     figures = report["datasets"][name]
     rows, failed = figures["rows"], figures["failed"]
     limits = {a["kind"]: a["limit"] for a in report["alerts"] if a["dataset"] == name}
 
-    def concern(kind: str, finding: str, ending: str) -> Concern:
+    def concern(sentence: str, level: Level = "warning") -> Concern:
+        return {"level": level, "dataset": name, "sentence": sentence}
+
+    def against_limit(kind: AlertKind, finding: str, ending: str) -> Concern:
         if kind in limits:
-            return Concern("alert", name, f"{finding}, above the limit of {rate(limits[kind])}.")
-        return Concern("warning", name, finding + ending)
+            return concern(f"{finding}, above the limit of {rate(limits[kind])}.", "alert")
+        return concern(finding + ending)
 
     if not rows:
-        yield Concern("warning", name, f"{name} has no rows.")
+        yield concern(f"{name} has no rows.")
     elif failed == rows:
-        yield Concern("alert", name, f"No row of {name} could be scored{_mostly(figures)}")
+        yield concern(f"No row of {name} could be scored{_mostly(figures)}", "alert")
     else:
-        if "flagged_share" in limits or _is_surprising(report, name, "flagged_p_value"):
-            flagged = _share_of(figures["flagged"], rows - failed, f"rows of {name}")
-            yield concern("flagged_share", f"{flagged} flagged as unfamiliar", _expected(report))
+        p_value = report["drift"][name]["flagged_p_value"]
+        if "flagged_share" in limits or _is_surprising(report, name, p_value):
+            flagged = _flagged(figures["flagged"], rows - failed, f"rows of {name}")
+            yield against_limit("flagged_share", f"{flagged} as unfamiliar", _expected(report))
         elif sentence := _quieter_signs(report, name):
-            yield Concern("warning", name, sentence)
+            yield concern(sentence)
         if "failed_share" in limits or failed >= LEAST_FAILED * rows:
             share = f"{failed:,} of {rows:,} rows of {name} ({percent(failed / rows)})"
-            yield concern("failed_share", f"{share} could not be scored", _mostly(figures))
+            yield against_limit("failed_share", f"{share} could not be scored", _mostly(figures))
 
 
-def _is_surprising(report: Report, name: str, test: str) -> bool:
-    p_value = report["drift"][name][test]
+def _is_surprising(report: Measurements, name: str, p_value: float | None) -> bool:
     if p_value is None or report["datasets"][name]["domain"] == "out":
         return False
-    return bool(p_value < CHANCE / _tested(report))
+    return p_value < CHANCE / _tested(report)
 
 
-def _quieter_signs(report: Report, name: str) -> str | None:
+def _quieter_signs(report: Measurements, name: str) -> str | None:
     """What the share of flags misses: a bad night within a long history, or a shift of all rows."""
     figures, shifts = report["datasets"][name], report["drift"][name]["scores"]
     if figures["domain"] == "out":
         return None
-    if _is_surprising(report, name, "flagged_of_computed_p_value"):
+    if _is_surprising(report, name, report["drift"][name]["flagged_of_computed_p_value"]):
         new = figures["rows"] - figures["failed"] - figures["reused"]
-        flagged = _share_of(figures["flagged_of_computed"], new, f"new rows of {name}")
-        return f"{flagged} flagged as unfamiliar{_expected(report)}"
+        flagged = _flagged(figures["flagged_of_computed"], new, f"new rows of {name}")
+        return f"{flagged} as unfamiliar{_expected(report)}"
     shifted = [
         score
         for score, shift in shifts.items()
@@ -99,7 +93,7 @@ def _quieter_signs(report: Report, name: str) -> str | None:
     )
 
 
-def _all_clear(report: Report, watched: list[str]) -> tuple[str, str]:
+def _all_clear(report: Measurements, watched: list[str]) -> tuple[Level, str]:
     figures, flag = [report["datasets"][name] for name in watched], report["flag"]
     failed = sum(dataset["failed"] for dataset in figures)
     scored = sum(dataset["rows"] for dataset in figures) - failed
@@ -110,22 +104,23 @@ def _all_clear(report: Report, watched: list[str]) -> tuple[str, str]:
             f"Scored {counted(scored, 'row')} of {listed(watched)}, but cannot say whether any is "
             f"unusual: there are {lack} calibration rows to flag by.{failures}"
         )
-    count = sum(dataset["flagged"] for dataset in figures)
-    flagged = _share_of(count, scored, "rows")
-    least_chance = min(report["drift"][name]["flagged_p_value"] for name in watched)
+    count = sum(dataset["flagged"] or 0 for dataset in figures)
+    flagged = _flagged(count, scored, "rows")
+    chances = (report["drift"][name]["flagged_p_value"] for name in watched)
+    least_chance = min(chance for chance in chances if chance is not None)
     if count > 2 * flag["rate"] * scored and least_chance < DOUBT:
         scarce = "calibration rows" if flag["calibration_rows"] < scored else "rows"
         return "info", (
-            f"Unclear for {listed(watched)}: {flagged} flagged. That is high for a false-alarm "
+            f"Unclear for {listed(watched)}: {flagged}. That is high for a false-alarm "
             f"rate of {rate(flag['rate'])}, but with so few {scarce} it may be chance.{failures}"
         )
     return "ok", (
-        f"Nothing unusual in {listed(watched)}: {flagged} flagged, which chance explains at a "
+        f"Nothing unusual in {listed(watched)}: {flagged}, which chance explains at a "
         f"false-alarm rate of {rate(flag['rate'])}.{failures}"
     )
 
 
-def _outcome(report: Report) -> str:
+def _outcome(report: Measurements) -> str:
     """Of a job that watches no dataset."""
     if means := mean_aurocs(report["detection"]):
         score, auroc = next(iter(means.items()))
@@ -143,17 +138,19 @@ def _outcome(report: Report) -> str:
     )
 
 
-def _tested(report: Report) -> int:
+def _tested(report: Measurements) -> int:
     return sum(figures["domain"] != "out" for figures in report["datasets"].values())
 
 
-def _share_of(part: int, whole: int, rows: str) -> str:
-    return f"{part:,} of {whole:,} {rows} ({percent(part / whole)}) {'is' if part == 1 else 'are'}"
+def _flagged(count: int | None, whole: int, rows: str) -> str:
+    assert count is not None
+    verb = "is" if count == 1 else "are"
+    return f"{count:,} of {whole:,} {rows} ({percent(count / whole)}) {verb} flagged"
 
 
-def _expected(report: Report) -> str:
+def _expected(report: Measurements) -> str:
     return f", where up to {rate(report['flag']['rate'])} is normal."
 
 
-def _mostly(figures: Report) -> str:
-    return f". Most often: {max(figures['errors'], key=figures['errors'].get)}."
+def _mostly(figures: DatasetFigures) -> str:
+    return f". Most often: {max(figures['errors'], key=figures['errors'].__getitem__)}."

@@ -1,0 +1,221 @@
+"""The fields of `report.json`, which docs/jobs.md and docs/report.md explain. Shares are 0..1."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NotRequired, TypedDict, get_args
+
+Level = Literal["alert", "warning", "ok", "info"]
+AlertKind = Literal["flagged_share", "failed_share"]
+ALERT_KINDS: tuple[AlertKind, ...] = get_args(AlertKind)
+Pair = TypedDict("Pair", {"in": str, "out": str, "score": str})  # `in` is a keyword
+
+
+class Flag(TypedDict):
+    score: str
+    rate: float
+    threshold: float | None  # None with too few calibration rows, as is every count of flags
+    calibration_rows: int
+
+
+class RowCounts(TypedDict):
+    rows: int
+    failed: int
+    computed: int
+
+
+class DatasetFigures(RowCounts):
+    domain: str | None
+    reused: int
+    truncated: int
+    flagged: int | None
+    flagged_of_computed: int | None
+    flagged_share: float | None
+    failed_share: float | None
+    errors: dict[str, int]
+
+
+class Repeats(TypedDict):
+    seeds: list[int]
+    auroc: list[float | None]
+    mean: float | None
+    std: float | None
+
+
+class DetectionRow(Pair):
+    auroc: float | None
+    auroc_std: float | None
+    aupr: float | None
+    fpr95: float | None
+    reason: str | None  # why the others are None
+    repeats: NotRequired[Repeats]
+
+
+class RocPoints(TypedDict):
+    fpr: list[float]
+    tpr: list[float]
+
+
+class RocCurve(Pair, RocPoints):
+    pass
+
+
+class Shift(TypedDict):
+    mean_percentile: float
+    ks: float
+    ks_p_value: float
+
+
+class Distribution(TypedDict):
+    edges: list[float]
+    logarithmic: bool
+    rows: list[float]
+    calibration: list[float] | None
+
+
+class DatasetHistory(RowCounts):
+    flagged_share: float | None
+    mean_percentile: dict[str, float]
+
+
+class EarlierRun(DatasetHistory):
+    run: str
+    ended: str
+    comparable: bool
+
+
+class Drift(TypedDict):
+    flagged_p_value: float | None
+    flagged_of_computed_p_value: float | None
+    scores: dict[str, Shift]
+    distribution: Distribution | None
+    earlier: list[EarlierRun]
+
+
+class Alert(TypedDict):
+    dataset: str
+    kind: AlertKind
+    share: float
+    limit: float
+
+
+class Quality(TypedDict):
+    metric: str
+    value: float | None
+    rows: int
+    without_reference: int
+    set_aside: list[float]
+    curves: dict[str, list[float]]
+
+
+class LostCharacter(TypedDict):
+    character: str
+    name: str
+    rows: int
+
+
+class LostCharacters(TypedDict):
+    rows: int
+    distinct: int
+    commonest: list[LostCharacter]
+
+
+class Example(TypedDict):
+    id: int | str | None
+    text: str
+    text_pair: str | None
+    output: str | None
+    lost: str | None
+    truncated: bool
+    flagged: bool | None
+    p_value: float | None
+    signal: str
+    scores: dict[str, float | None]
+    percentiles: dict[str, float]
+
+
+class Concern(TypedDict):
+    level: Level
+    dataset: str
+    sentence: str
+
+
+class Verdict(TypedDict):
+    level: Level
+    sentence: str
+    concerns: list[Concern]
+
+
+class Measurements(TypedDict):
+    """What the verdict is drawn from. Each `dict` is by dataset."""
+
+    scores: Sequence[str]
+    parts: Mapping[str, Sequence[str]]
+    flag: Flag
+    datasets: dict[str, DatasetFigures]
+    detection: list[DetectionRow]
+    drift: dict[str, Drift]
+    alerts: list[Alert]
+    notes: list[str]
+    quality: dict[str, Quality]
+    lost_characters: dict[str, LostCharacters]
+    examples: dict[str, list[Example]]
+    roc: list[RocCurve]
+
+
+class Findings(Measurements):
+    """What the score files say."""
+
+    verdict: Verdict
+
+
+class PassCost(TypedDict):
+    seconds_a_row: float | None
+    scores: list[str]
+
+
+class Actor(TypedDict):
+    members: list[int]
+    host: str
+    node: str
+    pid: int
+    gpu: str | None
+    device: str
+    precision: str
+
+
+class Gang(TypedDict):
+    backend: str | None
+    actors: list[Actor]
+
+
+class Agreement(TypedDict):
+    difference: float
+    tolerance: float
+
+
+class Cluster(TypedDict):
+    executor: str
+    gangs: list[Gang]
+    rebuilt: int
+    agreement: Agreement | None
+
+
+class Timing(TypedDict):
+    startup_s: float
+    fit_s: float
+    score_s: float
+    report_s: float
+    total_s: float
+
+
+class Report(Findings):
+    """The findings, and what only their run can know."""
+
+    format: int
+    run: str
+    ended: str
+    precision: str
+    fit: NotRequired[RowCounts]
+    calibration: NotRequired[RowCounts]
+    passes: dict[str, PassCost]
+    cluster: Cluster
+    timing: Timing
