@@ -89,7 +89,7 @@ def distribution(found: Distribution, threshold: float | None) -> str:
     scale = np.log10 if found["logarithmic"] else np.asarray
     edges, rows, usual = scale(found["edges"]).tolist(), found["rows"], found["calibration"]
     low, high = edges[0], edges[-1]
-    ticks = _log_ticks(low, high) if found["logarithmic"] else _ticks(low, high, 6, _number)
+    ticks = _log_ticks(low, high) if found["logarithmic"] else _ticks(low, high, 7, _number)
     # One full bin must not flatten the rest: it is cut off, and says how full it is.
     usual_peak = max(usual or rows)
     top = 1.08 * min(max(*rows, usual_peak), 2.5 * usual_peak)

@@ -2,11 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from raybatch.passes import FloatArray
+from raybatch.passes import FloatArray, IntArray
 from raybatch.scores import conformal
+
+BINS = 100
+
+
+@dataclass(frozen=True)
+class PercentileHistogram:
+    """Where one score's values fall among the calibration rows', as percentiles in 0..1."""
+
+    counts: IntArray  # [BINS]
+    total: float  # of the percentiles
+
+    @classmethod
+    def of(cls, values: FloatArray, calibration: FloatArray) -> "PercentileHistogram":
+        found = percentiles(values[~np.isnan(values)], calibration)
+        return cls(np.histogram(found, BINS, (0, 1))[0], float(found.sum()))
+
+    def __add__(self, other: "PercentileHistogram") -> "PercentileHistogram":
+        return PercentileHistogram(self.counts + other.counts, self.total + other.total)
 
 
 @dataclass(frozen=True)
@@ -26,10 +45,16 @@ class ReportContext:
     def calibration_rows(self) -> int:
         return len(self.calibration_of(self.flag_score))
 
-    @property
+    @cached_property
     def threshold(self) -> float | None:
         """None if there are too few calibration rows to flag any row."""
         return conformal.threshold(self.calibration_of(self.flag_score), self.flag_rate)
+
+    @cached_property
+    def calibration_histograms(self) -> dict[str, PercentileHistogram]:
+        """Flat but for ties."""
+        columns = self.calibration.items()
+        return {name: PercentileHistogram.of(rows, rows) for name, rows in columns if len(rows)}
 
     def calibration_of(self, column: str) -> FloatArray:
         return self.calibration.get(column, np.empty(0))

@@ -7,9 +7,8 @@ from typing import TypedDict
 import numpy as np
 
 from raybatch import files
-from raybatch.passes import FloatArray
+from raybatch.report.context import PercentileHistogram
 from raybatch.report.schema import DatasetHistory, EarlierRun, Flag, Report, Shift
-from raybatch.report.summary import Standing
 
 FORMAT = 1
 RUNS_SHOWN = 30
@@ -25,19 +24,16 @@ class RunHistory(TypedDict):
     datasets: dict[str, DatasetHistory]
 
 
-def shift(standing: Standing, calibration: FloatArray) -> Shift:
+def shift(found: PercentileHistogram, calibration: PercentileHistogram) -> Shift:
     """One score against the calibration rows. Without drift the mean percentile is 0.5."""
-    from scipy.special import kolmogorov
-
-    rows = int(standing.histogram.sum())
-    expected = Standing.of(calibration, calibration).histogram
-    gaps = standing.histogram.cumsum() / rows - expected.cumsum() / len(calibration)
+    rows, calibration_rows = int(found.counts.sum()), int(calibration.counts.sum())
+    gaps = found.counts.cumsum() / rows - calibration.counts.cumsum() / calibration_rows
     distance = float(np.abs(gaps).max())
-    effective_rows = rows * len(calibration) / (rows + len(calibration))
+    effective_rows = rows * calibration_rows / (rows + calibration_rows)
     return {
-        "mean_percentile": standing.total / rows,
+        "mean_percentile": found.total / rows,
         "ks": distance,
-        "ks_p_value": float(kolmogorov(distance * math.sqrt(effective_rows))),
+        "ks_p_value": kolmogorov_tail(distance * math.sqrt(effective_rows)),
     }
 
 
@@ -48,12 +44,31 @@ def flagged_p_value(flagged: int, rows: int, calibration_rows: int, rate: float)
     so there are at least `flagged` if the highest `flagged + k - 1` scores of both sets together
     hold that many of the dataset's: a hypergeometric tail.
     """
-    from scipy.stats import hypergeom
-
     if not flagged:
         return 1.0
     k = np.count_nonzero(np.arange(1, calibration_rows + 1) / (1 + calibration_rows) <= rate)
-    return float(hypergeom.cdf(k - 1, rows + calibration_rows, calibration_rows, flagged + k - 1))
+    return hypergeometric_cdf(int(k) - 1, calibration_rows, rows, draws=flagged + int(k) - 1)
+
+
+# scipy has these two, and takes longer to import than the rest of a report takes to make.
+def kolmogorov_tail(x: float) -> float:
+    """P(K > x) = 2 Σ_j (-1)^(j-1) exp(-2 j² x²)."""
+    if x < 0.17:  # where the series is slow, and its sum rounds to 1
+        return 1.0
+    return min(1.0, 2 * math.fsum(-((-1) ** j) * math.exp(-2 * (j * x) ** 2) for j in range(1, 30)))
+
+
+def hypergeometric_cdf(most: int, good: int, bad: int, draws: int) -> float:
+    """The chance of at `most` good items among `draws` without replacement.
+
+    From the ratios P(n + 1) / P(n), since factorials of a large corpus would lose the digits.
+    """
+    counts = np.arange(max(0, draws - bad), min(good, draws) + 1, dtype=float)
+    n = counts[:-1]
+    ratios = (good - n) * (draws - n) / ((n + 1) * (bad - draws + n + 1))
+    logs = np.append(0, np.log(ratios).cumsum())
+    weights = np.exp(logs - logs.max())
+    return min(1.0, float(weights[counts <= most].sum() / weights.sum()))
 
 
 def record_run(folder: str, report: Report) -> None:

@@ -1,6 +1,7 @@
 """The most unusual rows: chosen in each shard, merged over a dataset, and explained."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,11 @@ def of_shard(rows: pa.Table, scores: pa.Table, score: str, count: int) -> pa.Tab
     return pa.table(columns)
 
 
-def merge(first: pa.Table, second: pa.Table, score: str, count: int) -> pa.Table:
-    both = pa.concat_tables([first, second])
-    return both.take(_most_unusual(ranking(score, both), both["key"], count))
+def merge(tables: Sequence[pa.Table | None], score: str, count: int) -> pa.Table | None:
+    if not (present := [table for table in tables if table is not None]):
+        return None
+    rows = pa.concat_tables(present)
+    return rows.take(_most_unusual(ranking(score, rows), rows["key"], count))
 
 
 def explain(examples: pa.Table, context: ReportContext) -> list[Example]:
@@ -48,13 +51,13 @@ def explain(examples: pa.Table, context: ReportContext) -> list[Example]:
     }
     return [
         Example(
-            id=row["id"],
-            text=row["text"],
+            id=row.get("id"),
+            text=row.get("text"),
             text_pair=row.get("text_pair"),
             output=row.get("output"),
             lost=row.get("lost"),
-            truncated=row["truncated"],
-            flagged=row["flagged"],
+            truncated=row.get("truncated"),
+            flagged=row.get("flagged"),
             p_value=row.get("p_value"),
             signal=_signal({part: values[part][place] for part in context.flag_parts}, context),
             scores={name: row[name] if math.isfinite(row[name]) else None for name in columns},

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import product
 from typing import cast
 
@@ -93,17 +94,23 @@ def _summarise(
     terms = quality.term_count(job.metric) * sum(bool(d.reference) for d in read.values())
     values_a_row = sum(map(len, sampled.values())) + terms
     most = min(MOST_SAMPLED_ROWS, MOST_SAMPLED_VALUES // (values_a_row or 1))
-    summaries, notes = {}, []
+    summarisers, tasks = {}, []
     for name, found in scored.items():
         share = min(1, most / max(1, found.rows))
-        summarise = Summariser(
+        summarisers[name] = Summariser(
             context, output, job.report.examples, job.metric, read[name].keep, sampled[name], share
         )
         starts = range(0, len(found.parts), PARTS_A_TASK)
-        summaries[name] = total = Summary()
-        for summary in run(summarise, (found.parts[s : s + PARTS_A_TASK] for s in starts)):
-            summarise.add(total, summary)
-        if share < 1 and name in compared:
+        tasks += [(name, found.parts[start : start + PARTS_A_TASK]) for start in starts]
+    # One call for all datasets, so that small ones do not wait for each other.
+    summaries = {name: Summary() for name in scored}
+    for name, summary in run(partial(_summarise_parts, summarisers), tasks):
+        summarisers[name].add(summaries[name], summary)
+
+    notes = []
+    for name, found in scored.items():
+        total = summaries[name]
+        if found.rows > most and name in compared:
             notes.append(f"The AUROCs and curves of {name} are from {most:,} evenly spaced rows.")
         if unpatched := total.counts["unpatched"]:
             notes.append(
@@ -116,6 +123,13 @@ def _summarise(
                 f"examples. To get them, delete scores/{name} and run the job again."
             )
     return summaries, notes
+
+
+def _summarise_parts(
+    summarisers: dict[str, Summariser], task: tuple[str, list[str]]
+) -> tuple[str, Summary]:
+    name, paths = task
+    return name, summarisers[name](paths)
 
 
 def _figures(
@@ -184,8 +198,8 @@ def _drift(
             figures["flagged_of_computed"], scored - figures["reused"]
         ),
         "scores": {
-            name: drift.shift(standing, context.calibration[name])
-            for name, standing in summary.standings.items()
+            name: drift.shift(histogram, context.calibration_histograms[name])
+            for name, histogram in summary.histograms.items()
             if scored
         },
         "distribution": distribution(

@@ -1,4 +1,7 @@
-"""How well a score tells out-of-domain rows, the positive class, from in-domain rows."""
+"""How well a score tells out-of-domain rows, the positive class, from in-domain rows.
+
+The figures are scikit-learn's, whose import alone takes as long as a whole unchanged rerun may.
+"""
 
 from dataclasses import dataclass
 
@@ -22,40 +25,43 @@ class Detection:
 
 def detection(inside: FloatArray, outside: FloatArray, seed: int) -> Detection:
     """The metrics of one score on one pair of datasets. Rows with NaN are left out."""
-    from sklearn.metrics import auc, average_precision_score, roc_curve
-
     # Sorted, so that the bootstrap does not depend on the order of the rows.
-    inside, outside = (np.sort(values[~np.isnan(values)]) for values in (inside, outside))
+    inside, outside = _sorted(inside), _sorted(outside)
     if not len(inside) or not len(outside):
         side = "out-of-domain" if len(inside) else "in-domain"
         return Detection(reason=f"no {side} row has a score")
 
-    is_outside, ranks = _labels_and_ranks(inside, outside)
-    flagged, caught, _ = roc_curve(is_outside, ranks, drop_intermediate=False)
+    false_positives, true_positives = _counts_above(inside, outside)
+    flagged, caught = false_positives / len(inside), true_positives / len(outside)
+    precision = true_positives[1:] / (true_positives + false_positives)[1:]
     return Detection(
-        auroc=float(auc(flagged, caught)),
+        auroc=float(np.trapezoid(caught, flagged)),
         auroc_std=_bootstrap_std(inside, outside, seed),
-        aupr=float(average_precision_score(is_outside, ranks)),
+        aupr=float((np.diff(caught) * precision)[::-1].sum()),  # in scikit-learn's order
         fpr95=float(flagged[np.searchsorted(caught, 0.95)]),
     )
 
 
 def roc_points(inside: FloatArray, outside: FloatArray) -> RocPoints:
     """A few corners of the ROC curve, evenly spread along it. Both sides have scored rows."""
-    from sklearn.metrics import roc_curve
-
-    inside, outside = inside[~np.isnan(inside)], outside[~np.isnan(outside)]
-    flagged, caught, _ = roc_curve(*_labels_and_ranks(inside, outside))
+    counts = _counts_above(_sorted(inside), _sorted(outside))
+    is_corner = np.ones(counts.shape[1], bool)
+    is_corner[2:-1] = np.diff(counts[:, 1:], 2).any(axis=0)
+    flagged, caught = counts[:, is_corner] / counts[:, -1:]
     along = np.searchsorted(flagged + caught, np.linspace(0, 2, CURVE_POINTS))
     # With the corner before each, or a long straight stretch would lose its start.
     chosen = np.unique([along, np.maximum(along - 1, 0)])
     return {"fpr": flagged[chosen].round(4).tolist(), "tpr": caught[chosen].round(4).tolist()}
 
 
-def _labels_and_ranks(inside: FloatArray, outside: FloatArray) -> tuple[np.ndarray, IntArray]:
-    """Only the order counts, and scikit-learn refuses infinite scores."""
-    ranks = np.unique(np.concatenate([inside, outside]), return_inverse=True)[1]
-    return np.arange(len(ranks)) >= len(inside), ranks
+def _sorted(values: FloatArray) -> FloatArray:
+    return np.sort(values[~np.isnan(values)])
+
+
+def _counts_above(*sides_sorted: FloatArray) -> IntArray:
+    """[sides, thresholds]: 0, then the rows at or above each distinct score, highest first."""
+    thresholds = np.unique(np.concatenate(sides_sorted))[::-1]
+    return np.array([np.append(0, len(s) - np.searchsorted(s, thresholds)) for s in sides_sorted])
 
 
 def _bootstrap_std(inside_sorted: FloatArray, outside: FloatArray, seed: int) -> float:

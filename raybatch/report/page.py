@@ -75,6 +75,7 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.PackageLoader("raybatch.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
+        optimized=False,  # the optimizer takes longer than it saves
         trim_blocks=True,
         lstrip_blocks=True,
         # Escaping stops markup; this stops what a browser would obey in plain text.

@@ -10,33 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybatch.passes import FloatArray, IntArray
+from raybatch.passes import FloatArray
 from raybatch.report import examples, quality
-from raybatch.report.context import ReportContext, percentiles
+from raybatch.report.context import PercentileHistogram, ReportContext
 from raybatch.scores import column_names, ranking
 from raybatch.store.examples import read_examples
 from raybatch.store.output import Output
 from raybatch.store.parts import read_part
 
-BINS = 100
 MOST_REASONS = 10
 _PLACE = re.compile(r".* (line|item) \d+ ")
-
-
-@dataclass(frozen=True)
-class Standing:
-    """Where one score's values fall among the calibration rows', as percentiles in 0..1."""
-
-    histogram: IntArray  # [BINS]
-    total: float
-
-    @classmethod
-    def of(cls, values: FloatArray, calibration: FloatArray) -> "Standing":
-        found = percentiles(values[~np.isnan(values)], calibration)
-        return cls(np.histogram(found, BINS, (0, 1))[0], float(found.sum()))
-
-    def __add__(self, other: "Standing") -> "Standing":
-        return Standing(self.histogram + other.histogram, self.total + other.total)
 
 
 @dataclass
@@ -45,7 +28,7 @@ class Summary:
     counts: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)  # the commonest errors
     lost: Counter[str] = field(default_factory=Counter)  # rows, by lost character
-    standings: dict[str, Standing] = field(default_factory=dict)
+    histograms: dict[str, PercentileHistogram] = field(default_factory=dict)
     examples: pa.Table | None = None
     quality: FloatArray | None = None  # the sums of the metric's terms
     # Evenly spaced rows, in pieces: each score's values, and under "terms" the metric's.
@@ -71,29 +54,26 @@ class Summariser:
         columns += [column for name in self.context.scores for column in column_names(name)]
         total = Summary()
         for path in paths:
-            summary = self._summarise(read_part(path, columns))
-            if self.examples:
-                summary.examples = read_examples(self.output, path)
-                summary.counts["without_examples"] = int(summary.examples is None)
-            self.add(total, summary)
+            self.add(total, self._summarise(read_part(path, columns)))
+        if self.examples:
+            stored = [read_examples(self.output, path) for path in paths]
+            total.counts["without_examples"] = sum(table is None for table in stored)
+            total.examples = examples.merge(stored, self.context.flag_score, self.examples)
         return total
 
     def add(self, total: Summary, other: Summary) -> None:
         total.counts.update(other.counts)
         total.lost.update(other.lost)
         total.reasons = Counter(dict((total.reasons + other.reasons).most_common(MOST_REASONS)))
-        for name, standing in other.standings.items():
-            before = total.standings.get(name)
-            total.standings[name] = before + standing if before else standing
+        for name, histogram in other.histograms.items():
+            before = total.histograms.get(name)
+            total.histograms[name] = before + histogram if before else histogram
         for name, pieces in other.sample.items():
             total.sample.setdefault(name, []).extend(pieces)
         if other.quality is not None:
             total.quality = other.quality + (0 if total.quality is None else total.quality)
-        if total.examples is None:
-            total.examples = other.examples
-        elif other.examples is not None:
-            score = self.context.flag_score
-            total.examples = examples.merge(total.examples, other.examples, score, self.examples)
+        both = total.examples, other.examples
+        total.examples = examples.merge(both, self.context.flag_score, self.examples)
 
     def _summarise(self, table: pa.Table) -> Summary:
         errors = table["error"].drop_null().to_pylist()
@@ -112,7 +92,7 @@ class Summariser:
             if name in self.sampled_scores:
                 summary.sample[name] = [values[spaced]]
             if len(calibration := self.context.calibration_of(name)):
-                summary.standings[name] = Standing.of(values, calibration)
+                summary.histograms[name] = PercentileHistogram.of(values, calibration)
         if self.metric in table.column_names:
             terms = quality.terms(self.metric, table)
             summary.quality, summary.sample["terms"] = terms.sum(axis=0), [terms[spaced]]

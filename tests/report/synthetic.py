@@ -55,10 +55,13 @@ class Folder:
     def findings(self):
         return gather_findings(self.job, self.context, self.scored, self.output, map)
 
-    def publish(self, day=1, **more):
+    def report(self, day=1):
         head = {"format": 1, "run": f"day{day:02}", "ended": f"2026-01-{day:02}T02:00:00+00:00"}
         tail = {"precision": "float32", "cluster": {"agreement": None}, "timing": TIMING}
-        report = head | self.findings() | tail | more
+        return head | self.findings() | tail
+
+    def publish(self, day=1, **more):
+        report = self.report(day) | more
         publish_report(report, self.output)
         drift.record_run(self.output.path("history"), report)
         return report

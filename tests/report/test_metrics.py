@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu
+from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
-from raybatch.report.metrics import Detection, detection
+from raybatch.report.metrics import Detection, detection, roc_points
 
 
 def detect(inside, outside, seed=0):
@@ -52,6 +53,19 @@ def test_auroc_and_fpr95_follow_their_definitions_under_ties(inside, outside):
     threshold = max(t for t in outside if 100 * sum(outside >= t) >= 95 * len(outside))
     assert found.auroc == pytest.approx(pairs.mean())
     assert found.fpr95 == pytest.approx(np.mean(inside >= threshold))
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(scores, scores)
+def test_the_figures_and_the_curve_are_scikit_learns(inside, outside):
+    labelled = [0] * len(inside) + [1] * len(outside), [*inside, *outside]
+    found, points = detect(inside, outside), roc_points(inside, outside)
+    assert found.auroc == pytest.approx(roc_auc_score(*labelled), abs=1e-14)
+    assert found.aupr == pytest.approx(average_precision_score(*labelled), abs=1e-14)
+    corners = list(zip(*np.round(roc_curve(*labelled)[:2], 4), strict=True))
+    drawn = list(zip(points["fpr"], points["tpr"], strict=True))
+    assert drawn == [corner for corner in corners if corner in drawn]
+    assert (drawn[0], drawn[-1]) == ((0, 0), (1, 1))
 
 
 def test_the_deviation_agrees_with_a_plain_bootstrap():

@@ -1,6 +1,9 @@
 """Nothing that the report holds or writes grows with the corpus."""
 
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +31,16 @@ def test_the_terms_of_bleu_count_against_the_bound_on_sampled_values(tmp_path, m
     monkeypatch.setattr(findings, "MOST_SAMPLED_VALUES", 1200)
     found = Folder(tmp_path, {"a": Made(200, references=True)}).findings()
     assert "from 100 evenly spaced rows" in found["notes"][0]  # a score and 11 terms a row
+
+
+def test_a_report_imports_none_of_the_slow_libraries(tmp_path):
+    script = (
+        "import sys; from tests.report.synthetic import Folder, Made;"
+        "Folder(sys.argv[1], {'in': Made(9, 'in'), 'out': Made(9, 'out', strange=5)}).publish();"
+        "print(*{'matplotlib', 'scipy', 'sklearn'} & set(sys.modules))"
+    )
+    root = Path(__file__).parents[2]
+    assert not subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=root).strip()
 
 
 def test_long_rows_are_left_out_of_a_page_that_would_pass_2_mb(tmp_path):
