@@ -1,4 +1,4 @@
-"""The report's size, memory and time, on made-up score files.
+"""The report's size, memory and CPU time, on made-up score files.
 
     python -m benchmarks.report [--rows 1000000]
 
@@ -14,7 +14,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from raybatch.report.page import render
 from raybatch.scores import SCORES
 from tests.report.synthetic import Folder, Made
 
@@ -27,6 +26,8 @@ def shapes(rows: int) -> dict[str, tuple[dict[str, Made], int]]:
     nightly = {f"night{n}": Made(rows // 10, strange=rows // 500) for n in range(10)}
     return {
         f"{few:,} rows, 1 score": ({"night": Made(few)}, 1),
+        f"{rows // 10:,} rows, 1 score": ({"night": Made(rows // 10)}, 1),
+        "10,000 rows, 1 score, 200 datasets": ({f"night{n}": Made(50) for n in range(200)}, 1),
         f"{rows:,} rows, 1 score": ({"night": Made(rows, references=True)}, 1),
         f"{4 * rows:,} rows, 1 score": ({"night": Made(4 * rows, references=True)}, 1),
         f"{rows:,} rows, every score": ({"night": Made(rows, references=True)}, len(SCORES)),
@@ -35,14 +36,16 @@ def shapes(rows: int) -> dict[str, tuple[dict[str, Made], int]]:
 
 
 def measure(folder: Folder) -> str:
-    started = time.monotonic()
-    report = folder.publish()
-    summed = time.monotonic()
+    started = time.process_time()
+    report = folder.report()
+    summed = time.process_time()
+    from raybatch.report.page import render  # here, so that its import is timed
+
     page = render(report, folder.output.manifest()).encode()
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return (
         f"page {len(page) / 1e6:5.2f} MB  peak memory {peak_gb:.2f} GB  "
-        f"{summed - started:5.1f} s, of which drawing {time.monotonic() - summed:.2f} s"
+        f"summing up {summed - started:5.2f} s  drawing {time.process_time() - summed:.2f} s"
     )
 
 
