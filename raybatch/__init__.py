@@ -35,7 +35,7 @@ def run(
     from raybatch.pipeline.run import run_job
 
     folder = None if output is None else os.fspath(output)
-    return run_job(load_job(job, overrides, folder), address=address, reclaim=reclaim)
+    return dict(run_job(load_job(job, overrides, folder), address=address, reclaim=reclaim))
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,7 @@ from raybatch.config.schema import Resources
 from raybatch.errors import JobError
 from raybatch.models.spec import Precision
 from raybatch.passes import Pass
+from raybatch.report.schema import Cluster
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ class Executor(Protocol):
     def close(self) -> None:
         """Give up the workers, until the next `load`."""
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Cluster:
         """For the report's `cluster`."""
 
 

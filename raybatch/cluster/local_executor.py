@@ -14,6 +14,7 @@ from raybatch.config.schema import Resources
 from raybatch.errors import JobError, RaybatchError, RunError
 from raybatch.models.spec import Precision
 from raybatch.passes import Pass
+from raybatch.report.schema import Cluster
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class LocalExecutor:
     def __init__(self, members: int, resources: Resources) -> None:
         self._members, self._resources = members, resources
         self._worker: Worker | None = None
-        self._gangs: list[dict[str, Any]] = []
+        self._gangs: list[Any] = []
         self._threads = ExitStack()
         self._on_rows: Callable[[int], None] = lambda rows: None
 
@@ -79,8 +80,8 @@ class LocalExecutor:
         self._worker = None
         self._threads.close()
 
-    def summary(self) -> dict[str, Any]:
-        return {"executor": "local", "gangs": self._gangs, "rebuilt": 0}
+    def summary(self) -> Cluster:
+        return {"executor": "local", "gangs": self._gangs, "rebuilt": 0, "agreement": None}
 
     def _process(self, work: Work, task: T, upcoming: T | None, on_progress: Any) -> Any:
         done = 0

@@ -19,6 +19,7 @@ from raybatch.config.schema import Resources
 from raybatch.errors import RunError
 from raybatch.models.spec import Precision, Spread
 from raybatch.passes import Pass
+from raybatch.report.schema import Cluster
 
 log = logging.getLogger("raybatch")
 
@@ -52,7 +53,7 @@ class RayExecutor:
         self._room, self._counted, self._waiting_since = 0, 0.0, 0.0
         self._most, self._said_waiting = 0, False
         self._rebuilt = 0
-        self._started: list[dict[str, Any]] = []  # of every gang that has started
+        self._started: list[Any] = []  # of every gang that has started
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         return run_tasks(function, items)
@@ -64,8 +65,13 @@ class RayExecutor:
         while self._assignments:
             self._assignments.pop().gang.close()
 
-    def summary(self) -> dict[str, Any]:
-        return {"executor": "ray", "gangs": self._started, "rebuilt": self._rebuilt}
+    def summary(self) -> Cluster:
+        return {
+            "executor": "ray",
+            "gangs": self._started,
+            "rebuilt": self._rebuilt,
+            "agreement": None,
+        }
 
     def start(self) -> None:
         deadline = time.monotonic() + PLACING_S

@@ -1,22 +1,21 @@
 """A run's reports: finding what they say, publishing them, and drawing them again later."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import cast
 
 from raybatch import files
 from raybatch.config import Job
+from raybatch.detector.fitted import FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import JobError, RunError
-from raybatch.report import Report
+from raybatch.report import Findings, Report, page
 from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
+from raybatch.report.schema import DatasetFigures
 from raybatch.report.wording import listed
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output, check_format
 from raybatch.store.parts import read_part
-
-if TYPE_CHECKING:
-    from raybatch.detector.fitted import FittedDetector
 
 FORMAT = 1
 # A report less these fields is what only its run can know. That holds no user's text.
@@ -25,8 +24,8 @@ _FROM_SCORES = {"verdict", "drift", "alerts", "quality", "lost_characters", "exa
 
 
 def findings(
-    job: Job, detector: "FittedDetector", scored: dict[str, Scored], output: Output, run: Mapper
-) -> dict[str, Any]:
+    job: Job, detector: FittedDetector, scored: dict[str, Scored], output: Output, run: Mapper
+) -> Findings:
     config, scores = detector.config, detector.config.settings.scores
     parts = {score: config.parts(score) for score in scores if config.parts(score)}
     context = ReportContext(
@@ -42,20 +41,16 @@ def findings(
 
 
 def publish_report(report: Report, output: Output) -> None:
-    from raybatch.report.page import render  # matplotlib would delay a run's start
-
     own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
     files.publish_json(output.path(*_RUN), own)
     files.publish_json(output.path("report.json"), report)
     manifest = output.manifest()
-    if manifest["job"][
-        "detector"
-    ]:  # such a job's own settings are mostly defaults that went unused
+    if manifest["job"]["detector"]:  # the job's own settings are mostly defaults that went unused
         manifest["job"] |= _detector(output).index["recipe"]
-    files.publish(output.path("report.html"), render(report, manifest).encode())
+    files.publish(output.path("report.html"), page.render(report, manifest).encode())
 
 
-def redraw(output: Output) -> dict[str, Any]:
+def redraw(output: Output) -> Report:
     """The last run's reports again, from its stored scores: no corpus, no models and no Ray."""
     if not output.manifest():
         raise JobError(f"No run has been started in {output.root}.")
@@ -76,13 +71,14 @@ def redraw(output: Output) -> dict[str, Any]:
             found["notes"] = list(dict.fromkeys(last["notes"] + found["notes"]))
             pairs = zip(last["detection"], found["detection"], strict=True)
             found["detection"] = [before | now for before, now in pairs]  # keeps their `repeats`
-            publish_report(last | found, output)
+            report: Report = {**last, **found}
+            publish_report(report, output)
     except OSError as error:
         raise RunError(f"Cannot draw the reports of {output.root}: {error}") from error
-    return last | found
+    return report
 
 
-def _notes(job: Job, detector: "FittedDetector") -> list[str]:
+def _notes(job: Job, detector: FittedDetector) -> list[str]:
     notes = list(detector.notes)
     for role, counts in detector.rows.items():
         if counts["failed"]:
@@ -115,17 +111,18 @@ def _detector(output: Output) -> SavedDetector:
     raise JobError(f"{output.root} has lost its detector. Run the job again.")
 
 
-def _last_run(output: Output) -> dict[str, Any]:
+def _last_run(output: Output) -> Report:
+    """Less the fields that come from the scores."""
     path = output.path(*_RUN)
     try:
         last = dict(files.read_json(path))
     except (FileNotFoundError, ValueError) as error:
         raise JobError(f"Cannot read {path} ({error}). Run the job again.") from error
     check_format(last, FORMAT, path)
-    return last
+    return cast(Report, last)
 
 
-def _scored(output: Output, name: str, figures: Report) -> Scored:
+def _scored(output: Output, name: str, figures: DatasetFigures) -> Scored:
     names = [entry.base_name for entry in files.entries(output.path("scores", name))]
     parts = [output.path("scores", name, part) for part in names if part.endswith(".parquet")]
     rows = sum(len(read_part(part, ["flagged"])) for part in parts)

@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
-from typing import Any
 
 from raybatch import __version__, files
 from raybatch.cluster.executor import Executor, open_executor
@@ -21,7 +20,8 @@ from raybatch.pipeline.score import score_datasets
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.timing import Clock, cost_totals, pass_costs
 from raybatch.pipeline.verify import verify_gang
-from raybatch.report import drift
+from raybatch.report import Report, drift
+from raybatch.report.schema import RowCounts
 from raybatch.store.lease import Lease
 from raybatch.store.output import Output, now
 
@@ -31,7 +31,7 @@ REPORT_FORMAT = 1
 _LIBRARIES = ("numpy", "pyarrow", "ray", "scikit-learn", "torch", "transformers")
 
 
-def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> dict[str, Any]:
+def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> Report:
     clock = Clock()
     if not job.output:
         raise JobError("The job has no output folder: set `output`, or give -o.")
@@ -48,7 +48,8 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> d
             lease.activity = "reclaiming stored results"
             reclaim_results(plan, output, lease, executor.map)
         lease.check()
-        report |= {"cluster": executor.summary() | {"agreement": agreement}, "timing": clock.read()}
+        report["cluster"] = {**executor.summary(), "agreement": agreement}
+        report["timing"] = clock.read()
         publish_report(report, output)
         drift.record_run(output.path("history"), report)
         if failure:
@@ -92,9 +93,7 @@ def _settle_precision(plan: Plan, output: Output, executor: Executor) -> Plan:
     return plan
 
 
-def _score(
-    plan: Plan, output: Output, lease: Lease, executor: Executor, clock: Clock
-) -> dict[str, Any]:
+def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: Clock) -> Report:
     config = plan.config
     lease.activity = "reading the corpora"
     with clock.charge(score_s=1):
@@ -125,21 +124,29 @@ def _score(
     lease.activity = "reporting"
     with clock.charge(report_s=1):
         found = findings(plan.job, detector, scored, output, executor.map)
-    for role, counts in detector.rows.items():
-        found[role] = {**counts, "computed": work.to_compute[role]}
     costs = cost_totals(config, scheduler.computed, plan.earlier.get("costs", {}))
     output.record(costs=costs)
-    head = {"format": REPORT_FORMAT, "run": lease.run, "ended": now()}
-    return (
-        head
-        | {"precision": config.settings.precision}
-        | found
-        | {"passes": pass_costs(config, costs)}
-    )
+    fit, calibration = (detector.rows[role] for role in ("fit", "calibration"))
+    return {
+        "format": REPORT_FORMAT,
+        "run": lease.run,
+        "ended": now(),
+        "precision": config.settings.precision,
+        **found,
+        "fit": RowCounts(rows=fit["rows"], failed=fit["failed"], computed=work.to_compute["fit"]),
+        "calibration": RowCounts(
+            rows=calibration["rows"],
+            failed=calibration["failed"],
+            computed=work.to_compute["calibration"],
+        ),
+        "passes": pass_costs(config, costs),
+        "cluster": executor.summary(),
+        "timing": clock.read(),
+    }
 
 
 def _repeat(
-    report: dict[str, Any],
+    report: Report,
     plan: Plan,
     output: Output,
     lease: Lease,
@@ -158,18 +165,19 @@ def _repeat(
         reports.append(_score(again, aside, lease, executor, clock))
     for rows in zip(*(found["detection"] for found in reports), strict=True):
         values = [row["auroc"] for row in rows]
-        is_whole = None not in values
+        known = [value for value in values if value is not None]
+        is_whole = len(known) == len(values)
         rows[0]["repeats"] = {
             "seeds": seeds,
             "auroc": values,
-            "mean": statistics.fmean(values) if is_whole else None,
-            "std": statistics.stdev(values) if is_whole else None,
+            "mean": statistics.fmean(known) if is_whole else None,
+            "std": statistics.stdev(known) if is_whole else None,
         }
 
 
-def _unscorable_dataset(report: dict[str, Any]) -> str | None:
+def _unscorable_dataset(report: Report) -> str | None:
     for name, figures in report["datasets"].items():
         if figures["rows"] and figures["failed"] == figures["rows"]:
-            reason = max(figures["errors"], key=figures["errors"].get)
+            reason = max(figures["errors"], key=figures["errors"].__getitem__)
             return f"No row of the dataset {name} could be scored. Most often: {reason}."
     return None

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import cast
 
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.pipeline.shard_work import Computed
+from raybatch.report.schema import PassCost, Timing
 from raybatch.runners import PASSES
 
 Costs = Mapping[str, list[float]]  # seconds and rows, by pass and fingerprint
@@ -28,10 +29,10 @@ class Clock:
         for stage, share in shares.items():
             self._spent[stage] += seconds * share / (sum(shares.values()) or 1)
 
-    def read(self) -> dict[str, float]:
+    def read(self) -> Timing:
         total = time.monotonic() - self._started
         times = {"startup_s": total - sum(self._spent.values()), **self._spent, "total_s": total}
-        return {name: round(seconds, 3) for name, seconds in times.items()}
+        return cast(Timing, {name: round(seconds, 3) for name, seconds in times.items()})
 
 
 def cost_totals(config: ResolvedConfig, done: Computed, earlier: Costs) -> dict[str, list[float]]:
@@ -44,9 +45,9 @@ def cost_totals(config: ResolvedConfig, done: Computed, earlier: Costs) -> dict[
     return totals
 
 
-def pass_costs(config: ResolvedConfig, totals: Costs) -> dict[str, Any]:
+def pass_costs(config: ResolvedConfig, totals: Costs) -> dict[str, PassCost]:
     """The report's `passes`."""
-    found = {}
+    found: dict[str, PassCost] = {}
     for name in (name for name in PASSES if name in config.passes):
         costs = [totals[f"{part}-{config.fingerprint(part)}"] for part in config.stored({name})]
         is_known = all(rows for _, rows in costs)

@@ -1,7 +1,5 @@
 """`resources.verify`: does a gang on this cluster give the scores of one process?"""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 
@@ -9,6 +7,7 @@ from raybatch.cluster.executor import Executor
 from raybatch.cluster.worker import Worker
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import JobError, RunError
+from raybatch.report.schema import Agreement
 from raybatch.runners.ensemble import ENSEMBLE
 from raybatch.scores import SCORES
 from raybatch.scores.rows import Rows
@@ -46,7 +45,7 @@ class _Comparison:
         return float((np.abs(ours - theirs) / np.maximum(1, np.abs(theirs))).max())
 
 
-def verify_gang(executor: Executor, config: ResolvedConfig) -> dict[str, Any]:
+def verify_gang(executor: Executor, config: ResolvedConfig) -> Agreement:
     """Decode a few texts with the members spread over a gang, and again packed in its leader."""
     if executor.workers_a_gang < 2:
         raise JobError(

@@ -214,8 +214,8 @@ class Report(Findings):
     run: str
     ended: str
     precision: str
-    fit: NotRequired[RowCounts]
-    calibration: NotRequired[RowCounts]
+    fit: RowCounts
+    calibration: RowCounts
     passes: dict[str, PassCost]
     cluster: Cluster
     timing: Timing

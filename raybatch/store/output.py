@@ -42,7 +42,7 @@ class Manifest(TypedDict, total=False):
 class Status:
     manifest: Manifest
     holder: Claim | None  # the run that is at work in the folder
-    report: dict[str, Any] | None  # of the last run, if it finished
+    report: Any  # what the last run's report.json holds; None if it did not finish
 
 
 @dataclass(frozen=True)
