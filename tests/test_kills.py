@@ -1,4 +1,4 @@
-"""The real command, on its own private Ray, ended by signals at several points."""
+"""The real command, under each executor, ended by signals at several points."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import raybatch
 from raybatch.store.output import Output
@@ -29,10 +30,14 @@ def end_when(arguments, reached, number):
     return run.returncode, log
 
 
-def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_output(job, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("executor", ["local", "ray"])
+def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_output(
+    job, tmp_path, executor
+):
     write(tmp_path / "new.parquet", sentences(720, 3))
     raybatch.run(locally(job | {"shard_rows": 1000}), tmp_path / "undisturbed")
-    output, arguments = Path(job["output"]), command(job)
+    output, arguments = Path(job["output"]), command(job, "--set", f"resources.executor={executor}")
 
     def parts():
         return len(list(output.glob("scores/new/*.parquet")))

@@ -5,7 +5,6 @@ import random
 import shutil
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -24,13 +23,6 @@ from tests.jobs import (
     small_job,
     write,
 )
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_page():
-    """These tests make many runs, and none of them looks at report.html."""
-    with patch("raybatch.report.page.render", return_value=""):
-        yield
 
 
 def computed_texts(calls):

@@ -49,3 +49,8 @@ def test_the_reference_page_describes_every_score():
     page = (ROOT / "docs" / "scores.md").read_text(encoding="utf-8")
     names = {name.removeprefix("pe_").removeprefix("ep_") for name in SCORES}
     assert {name for name in names if f"`{name}`" not in page} == set()
+
+
+def test_the_page_on_adding_a_pass_shows_the_real_one():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert (ROOT / "raybatch" / "runners" / "encoder.py").read_text() in page
