@@ -5,25 +5,32 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 # Compiling all of the libraries takes minutes, so Python must keep what it compiles of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test bench
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+.PHONY: install demo lint check test bench
 
 install: .venv/installed
-	$(BIN)/python -c "import raybatch.cli, raybatch.pipeline.run, raybatch.engine.engine"
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) '.[dev]'
+	$(BIN)/python -c "import raybatch.cli, raybatch.pipeline.run, raybatch.engine.engine"
 	touch $@
 
 demo: install
 	$(BIN)/raybatch run jobs/demo.yaml
 
-test: install
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+check: lint
+	$(PYTEST) -m 'not slow'
+
+test: lint
+	$(PYTEST)
 
 # `make bench DATA=DIR` times the command on real corpora. Without DATA it times the engine on
 # random weights.
