@@ -28,6 +28,14 @@ SCORES_OF = {
     (ENSEMBLE,): [name for name in SCORES if name.startswith(("pe_", "ep_"))],
 }
 FIT_ROWS = 16  # fitting is no part of `score_s`
+_BARE = """
+import sys, time, torch, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+model = transformers.AutoModelForTextEncoding.from_pretrained(sys.argv[1])
+with torch.inference_mode():
+    model(**tokenizer(sys.argv[2:], padding=True, return_tensors="pt"))
+print(time.time())
+"""
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Run:
     seconds: float  # from the command to its exit
     first_shard_s: float  # to its oldest file of scores
     driver_gb: float  # peak resident memory
-    actor_gb: float  # the same, of the largest actor
+    actor_gb: float  # the same, of the largest actor; in a local run, the driver's
     stored_bytes: int
     report: dict
     output: Path
@@ -78,6 +86,16 @@ def score(work: Workload, bench: Bench) -> Run:
     return run(job, folder / "output")
 
 
+def bare_shard_s(work: Workload) -> float:
+    """To import transformers, load the model and encode the workload's texts; not to exit."""
+    texts = [work.task.prompt.replace("{text}", text) for text in work.texts]
+    started = time.time()
+    ended = subprocess.check_output(
+        [sys.executable, "-c", _BARE, work.model, *texts], stderr=subprocess.DEVNULL
+    )
+    return float(ended) - started
+
+
 def seconds_of(*arguments: str) -> float:
     """Of Python with these arguments."""
     started = time.monotonic()
@@ -98,7 +116,7 @@ def run(job: dict, output: Path) -> Run:
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
                 driver = max(driver, peak_gb(process.pid))
                 for child in psutil.Process(process.pid).children(recursive=True):
-                    if child.name().startswith("ray::Member"):
+                    if child.name().startswith("ray::Actor"):
                         actor = max(actor, peak_gb(child.pid))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.5)
@@ -108,7 +126,7 @@ def run(job: dict, output: Path) -> Run:
     stored = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
     first_shard = min(file.stat().st_mtime for file in output.glob("scores/*/*.parquet")) - started
     report = json.loads((output / "report.json").read_text())
-    return Run(seconds, first_shard, driver, actor, stored, report, output)
+    return Run(seconds, first_shard, driver, actor or driver, stored, report, output)
 
 
 def write_corpus(folder: Path, texts: list[str], files: int = 1) -> str:

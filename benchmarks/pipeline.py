@@ -93,7 +93,10 @@ def actors(data: Path, scratch: Path) -> None:
         "shard_rows": 256,
     }
     one, two = (
-        run(job | {"resources": {"actors": count, "cpus_per_actor": 1}}, scratch / f"out{count}")
+        run(
+            job | {"resources": {"executor": "ray", "actors": count, "cpus_per_actor": 1}},
+            scratch / f"out{count}",
+        )
         for count in (1, 2)
     )
     print(
@@ -132,7 +135,7 @@ def _edited(texts: list[str]) -> list[str]:
 def _show(name: str, done: Run, base: Run) -> None:
     print(
         f"  {name:34}{done.computed:10,} computed"
-        f"{done.seconds:7.1f} s {done.seconds / base.seconds:6.3f}x"
+        f"{done.seconds:7.1f} s {done.seconds / base.seconds:7.4f}x"
         f"   score_s{done.score_s:7.1f} {done.score_s / base.score_s:6.3f}x"
         f"   driver {done.driver_gb:.2f} GB {done.driver_gb / base.driver_gb:.2f}x",
         flush=True,

@@ -54,18 +54,18 @@ def ensemble(bench: Bench, turns: int) -> None:
 
 
 def start(bench: Bench, turns: int) -> None:
-    """From the command to its first shard of scores"""
+    """From the command to its first shard of scores, against a script that only encodes it"""
     if not bench.data:
-        print("  Skipped: it needs Ray and --data.")
+        print("  Skipped: it needs --data.")
         return
     from benchmarks import command
 
     work = replace(bench.workload(SHORT, 16), passes=(ENCODER,))
     for _ in range(turns):
         first_shard = command.score(work, bench).first_shard_s
-        imports = command.seconds_of("-c", "from transformers import T5ForConditionalGeneration")
+        bare = command.bare_shard_s(work)
         print(
-            f"  {first_shard:.1f} s, {first_shard / imports:.2f} times importing the model's class;"
+            f"  {first_shard:.1f} s, {first_shard / bare:.2f} times a bare script's {bare:.1f} s;"
             f" --help {command.seconds_of('-m', 'raybatch', '--help'):.2f} s",
             flush=True,
         )
@@ -150,7 +150,7 @@ def main() -> None:
     )
     libraries = (f"{library} {version(library)}" for library in ("torch", "transformers"))
     print(name, f"{threads} threads", *libraries, sep=", ")
-    print("Peak memory is a GPU's tensors, or else one process's: for raybatch, its actor's.")
+    print("Peak memory is a GPU's tensors, or else one process's: for raybatch, its worker's.")
     for name in options.parts:
         print(PARTS[name].__doc__, flush=True)
         with tempfile.TemporaryDirectory() as scratch:
