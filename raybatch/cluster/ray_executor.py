@@ -127,7 +127,7 @@ class RayExecutor:
             )
 
     def _assign(self, held: _Assignment) -> bool:
-        """Whether the gang has an task to do. It gets one to read ahead, if others can spare it."""
+        """Whether the gang has a task to do. It gets one to read ahead, if others can spare it."""
         if not held.tasks and (queue := self._queue_for(held)) is not None:
             held.queue = queue
             held.tasks.append(self._queues.take(queue))
