@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -35,7 +35,10 @@ def joined(address: str) -> Iterator[None]:
         is_loopback = host in ("localhost", "127.0.0.1", "::1")
         with ray_compat.loopback_only() if is_loopback else nullcontext():
             _connect(address)
-        yield
+        # Each node on this host unpacks a submitted job's folder anew, and torch cannot be
+        # imported from a working folder that has been deleted. The job's paths are absolute by now.
+        with chdir("/") if _is_submitted() else nullcontext():
+            yield
     finally:
         ray.shutdown()
 
@@ -47,10 +50,12 @@ def token_refused(address: str) -> JobError:
     )
 
 
+def _is_submitted() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
 def _connect(address: str) -> None:
     package = {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
-    # A submitted job has been given the package by whoever submitted it.
-    submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     try:
         ray_compat.reload_settings()
         ray_compat.require_token()
@@ -59,7 +64,7 @@ def _connect(address: str) -> None:
         with ray_compat.environment({}):
             ray.init(
                 address,
-                runtime_env=None if submitted else package,
+                runtime_env=None if _is_submitted() else package,  # it came with the job
                 log_to_driver=False,
                 logging_level=logging.ERROR,
             )

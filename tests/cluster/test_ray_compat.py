@@ -35,7 +35,8 @@ def test_ray_still_uses_what_is_patched_or_passed(user, uses):
 
 
 def test_ray_still_has_the_settings_and_functions_that_are_called():
-    assert ray._config.enable_worker_prestart() in (True, False)
+    raylet = Path(ray._raylet.__file__).read_bytes()
+    assert b"enable_worker_prestart" in raylet and b"prestart_worker_first_driver" in raylet
     assert (
         "create_token_if_missing"
         in inspect.signature(ray_compat.ensure_token_if_auth_enabled).parameters

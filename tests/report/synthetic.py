@@ -49,7 +49,7 @@ class Folder:
         calibration = {name: np.sort(self.random.normal(size=calibration_rows)) for name in names}
         self.context = ReportContext(names, {}, calibration, names[0], 0.01, 0)
         models = {self.job.model.name: {"revision": "0" * 40, "fingerprint": "0"}}
-        self.output.record(job=self.job.settings(), models=models, versions={"raybatch": "0"})
+        self.output.record(job=self.job.as_json(), models=models, versions={"raybatch": "0"})
         self.scored = {name: self._write(name, made) for name, made in datasets.items()}
 
     def findings(self):
