@@ -2,6 +2,10 @@
 
 A run writes a claim of its own and then lists the claims. Of two runs that overlap, at least one
 sees the other, on a disk and in S3 alike.
+
+Renewing a claim could bring back one that another run has just taken over. So each claim has a
+token beside it that is written only once. A takeover deletes the token, and a renewal looks for it
+after writing.
 """
 
 import logging
@@ -64,13 +68,15 @@ def read_claims(folder: str) -> dict[str, Claim]:
                 claims[path] = Claim(**files.read_json(path))
             except FileNotFoundError:
                 continue  # released since the listing
+            except (ValueError, TypeError):  # damaged; a live holder soon writes it again
+                claims[path] = Claim("an unknown host", "", 0, 0, entry.mtime.timestamp(), "")
     return claims
 
 
 def in_use(output: str, holder: Claim) -> JobError:
     return JobError(
         f"{output} is in use by another run (process {holder.pid} on {holder.host}). "
-        "Wait for it to end, or choose another output."
+        "Retry the same command when that run has ended, or choose another output."
     )
 
 
@@ -82,26 +88,29 @@ class Lease:
         self.path = files.join(folder, f"{self.run}.json")
         self.activity = "starting"  # shown by `raybatch status`
         self._folder, self._output = folder, output
-        self._lost = False
+        self._lost, self._confirmed = False, 0.0
+        self._renewing = threading.Lock()
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._keep, daemon=True)
 
     def __enter__(self) -> "Lease":
         for _ in range(TRIES):
+            self._confirmed = time.time()
             try:
                 self._write()
+                files.publish(_token(self.path), b"", durable=False)
             except (NotADirectoryError, PermissionError) as error:
                 raise JobError(
                     f"Cannot use {self._output} as the output folder: {error}"
                 ) from error
-            others = {p: claim for p, claim in read_claims(self._folder).items() if p != self.path}
+            others = self._others()
             holder = next((claim for claim in others.values() if claim.is_live()), None)
             if holder is None:
                 for path in others:
-                    files.remove(path)
+                    _remove(path)
                 self._renewer.start()
                 return self
-            files.remove(self.path)
+            _remove(self.path)
             time.sleep(random.uniform(0, 0.3))  # two runs that start together both step back
         assert holder
         raise in_use(self._output, holder)
@@ -109,25 +118,44 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._renewer.join()
-        files.remove(self.path)
+        _remove(self.path)
 
     @property
     def lost(self) -> bool:
         return self._lost
 
     def check(self) -> None:
+        if self._is_late():  # this process was stopped, or could not reach the folder
+            self._renew()
         if self._lost:
             raise RunError(f"This run's claim on {self._output} expired, and another run took it.")
 
     def _keep(self) -> None:
         while not self._released.wait(RENEW_S):
             try:
-                if not files.exists(self.path):
-                    self._lost = True
-                    return
-                self._write()
+                self._renew()
             except OSError as error:
                 log.warning("Cannot renew the claim on %s: %s", self._output, error)
+
+    def _renew(self) -> None:
+        with self._renewing:
+            began = time.time()
+            if not self._lost and files.exists(self.path):
+                self._write()
+                # A run that found this claim expired has written its own, but may not have
+                # deleted the token yet. By the time that its claim is gone, it has.
+                is_contested = self._is_late() and any(map(Claim.is_live, self._others().values()))
+                if not is_contested and files.exists(_token(self.path)):
+                    self._confirmed = began
+                    return
+            self._lost = True
+            _remove(self.path)
+
+    def _is_late(self) -> bool:
+        return time.time() - self._confirmed > EXPIRY_S / 2
+
+    def _others(self) -> dict[str, Claim]:
+        return {p: claim for p, claim in read_claims(self._folder).items() if p != self.path}
 
     def _write(self) -> None:
         started = psutil.Process().create_time()
@@ -135,3 +163,13 @@ class Lease:
             socket.gethostname(), pid_namespace(), os.getpid(), started, time.time(), self.activity
         )
         files.publish_json(self.path, asdict(claim))
+
+
+def _token(claim: str) -> str:
+    before, _, after = claim.rpartition(".json")
+    return f"{before}.token{after}"
+
+
+def _remove(claim: str) -> None:
+    files.remove(_token(claim))
+    files.remove(claim)

@@ -1,8 +1,11 @@
+import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 
 import pytest
@@ -73,3 +76,53 @@ def test_a_run_whose_claim_was_taken_stops(tmp_path, monkeypatch):
         for _ in range(200):
             ours.check()
             time.sleep(0.05)
+
+
+@pytest.mark.parametrize("second_ends_first", [False, True])
+def test_a_takeover_in_the_middle_of_a_renewal_leaves_one_holder(
+    tmp_path, monkeypatch, second_ends_first
+):
+    monkeypatch.setattr(lease, "RENEW_S", 0.01)
+    paused, resumed, publish = threading.Event(), threading.Event(), files.publish_json
+
+    def pausing(path, value):
+        if path == first.path:
+            paused.set()
+            resumed.wait(20)
+        publish(path, value)
+
+    with Lease(str(tmp_path), "out") as first, ExitStack() as stack:
+        monkeypatch.setattr(files, "publish_json", pausing)
+        assert paused.wait(20)
+        publish(first.path, files.read_json(first.path) | {"host": "elsewhere", "renewed": 0})
+        second = stack.enter_context(Lease(str(tmp_path), "out"))
+        if second_ends_first:
+            stack.close()
+        resumed.set()
+        with pytest.raises(RunError, match="another run took it"):
+            for _ in range(200):
+                first.check()
+                time.sleep(0.01)
+        second.check()
+
+
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_run_that_slept_past_the_expiry_looks_before_it_goes_on(tmp_path, monkeypatch, has_rival):
+    monkeypatch.setattr(lease, "RENEW_S", 1000)
+    with Lease(str(tmp_path), "out") as ours:
+        later = time.time() + lease.EXPIRY_S + 1
+        monkeypatch.setattr(time, "time", lambda: later)
+        if has_rival:  # it has found our claim expired, and is about to delete it
+            leave_claim(tmp_path, "elsewhere")
+        with pytest.raises(RunError) if has_rival else nullcontext():
+            ours.check()
+        assert ours.lost == has_rival
+
+
+def test_a_damaged_claim_holds_until_it_expires(tmp_path):
+    (tmp_path / "other.json").write_text('{"host": ')
+    with pytest.raises(JobError, match="Retry"), Lease(str(tmp_path), "out"):
+        pass
+    os.utime(tmp_path / "other.json", (1, 1))
+    with Lease(str(tmp_path), "out") as ours:
+        assert list(lease.read_claims(str(tmp_path))) == [ours.path]
