@@ -31,11 +31,10 @@ def run(
     `JobError` if the job or its input is wrong, and `RunError` if the run fails. An alert raises
     nothing: it is in the report's `alerts`.
     """
-    from raybatch.config import load_job
-    from raybatch.pipeline.run import run_job
+    from raybatch.pipeline.run import load_for_run, run_job
 
     folder = None if output is None else os.fspath(output)
-    return dict(run_job(load_job(job, overrides, folder), address=address, reclaim=reclaim))
+    return dict(run_job(load_for_run(job, overrides, folder), address=address, reclaim=reclaim))
 
 
 def __getattr__(name: str) -> Any:

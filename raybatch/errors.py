@@ -13,5 +13,19 @@ class JobError(RaybatchError):
     exit_status = 2
 
 
+class DamagedError(JobError):
+    """A stored file is not as it was written. A run that can make it again does so."""
+
+
 class RunError(RaybatchError):
     """The run failed. The same command resumes it."""
+
+
+def explained(error: Exception) -> RaybatchError:
+    """Any failure as one of ours."""
+    if isinstance(error, RaybatchError):
+        return error
+    if isinstance(error, OSError):
+        return RunError(f"{error}. Once that is mended, the same command resumes the work.")
+    cause = next(iter(str(error).strip().splitlines()), "")
+    return RunError(f"Unexpected {type(error).__name__}: {cause} (--debug shows the traceback).")

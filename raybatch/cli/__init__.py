@@ -18,19 +18,26 @@ from raybatch.cli.scoring import run, score
 from raybatch.cli.submit import submit
 from raybatch.cli.train import train
 from raybatch.cluster import SPIN_LESS
-from raybatch.errors import RaybatchError
+from raybatch.errors import explained
 from raybatch.text import printable
 
+log = logging.getLogger("raybatch")
+
 INTERRUPTED = 130
+_DEBUG_HELP = "Show tracebacks, and all that a run's log holds."
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except RaybatchError as error:
-            click.echo(f"Error: {printable(str(error))}", err=True)
-            sys.exit(error.exit_status)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception as error:
+            log.debug("The command failed.", exc_info=True)
+            failure = explained(error)
+            click.echo(f"Error: {printable(str(failure))}", err=True)
+            sys.exit(failure.exit_status)
         except KeyboardInterrupt:
             click.echo("Interrupted. The same command resumes the work.", err=True)
             sys.exit(INTERRUPTED)
@@ -41,19 +48,35 @@ class _Log(logging.Handler):
         from tqdm import tqdm  # it prints above its bar
 
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
+        text = self.format(record) if self.level == logging.DEBUG else record.getMessage()
+        tqdm.write(label + printable(text), file=sys.stderr)
+
+
+def _log_from(level: int) -> None:
+    log.handlers, log.propagate = [_Log(level)], False
+    log.setLevel(level)
 
 
 @click.group(cls=_Commands, commands=[run, score, plan, submit, status, report, train, oov])
 @click.version_option(__version__)
-def main() -> None:
+@click.option("--debug", is_flag=True, help=_DEBUG_HELP)
+def main(debug: bool) -> None:
     """Find the rows of a corpus that a text model was not built for.
 
     Exit status: 0 done, 1 the run failed, 2 the job or its input is wrong, 3 done and the alert
     fired.
     """
-    log = logging.getLogger("raybatch")
-    log.handlers, log.propagate = [_Log()], False
-    log.setLevel(logging.INFO)
+    _log_from(logging.DEBUG if debug else logging.INFO)
     os.environ.setdefault(*SPIN_LESS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+_debug_option = click.option(
+    "--debug",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda context, option, debug: debug and _log_from(logging.DEBUG),
+    help=_DEBUG_HELP,
+)
+for _command in (run, score, plan, submit, status, report, train, *oov.commands.values()):
+    _debug_option(_command)

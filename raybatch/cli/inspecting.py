@@ -41,10 +41,14 @@ def status(output: str) -> None:
     from raybatch.report.terminal import print_datasets, say
     from raybatch.store.output import Output
 
-    found = Output(files.absolute(output, ".")).status()
+    folder = Output(files.absolute(output, "."))
+    found = folder.status()
     manifest, holder = found.manifest, found.holder
+    if refusal := found.refusal:
+        say(f"The last run was refused at {refusal['at']}: {refusal['error']}\nThe one before it:")
     if holder:
-        say(f"State: running since {manifest['started']}, as process {holder.pid} on {holder.host}")
+        since = manifest.get("started", "a moment ago")
+        say(f"State: running since {since}, as process {holder.pid} on {holder.host}")
         say(f"Now: {holder.activity}")
     elif found.report:
         say(f"State: done at {manifest['ended']}\n")
@@ -55,6 +59,8 @@ def status(output: str) -> None:
         else:
             say(f"State: interrupted. The run of {manifest['started']} is no longer alive.")
         say("What it computed is kept for the next run.")
+        if run := manifest.get("run"):
+            say(f"Its log is {folder.log(run)}")
 
 
 @click.command()

@@ -32,9 +32,9 @@ def run(
 
     Rows that an earlier run stored in the output folder are not computed again.
     """
-    from raybatch.config import load_job
+    from raybatch.pipeline.run import load_for_run
 
-    _run(load_job(job, overrides, output), address, reclaim)
+    _run(load_for_run(job, overrides, output), address, reclaim)
 
 
 @click.command()
@@ -55,13 +55,13 @@ def score(
     **given: str | None,
 ) -> None:
     """Score CORPUS with no job file."""
-    from raybatch.config import load_job
+    from raybatch.pipeline.run import load_for_run
 
     if not (given["model"] or given["detector"]):
         raise click.UsageError("Give --model and --fit, or --detector.")
     settings: dict[str, Any] = {key: value for key, value in given.items() if value}
     settings["datasets"] = {"corpus": corpus}
-    _run(load_job(settings, overrides, output), address, reclaim)
+    _run(load_for_run(settings, overrides, output), address, reclaim)
 
 
 def _run(job: "Job", address: str | None, reclaim: bool) -> None:

@@ -174,7 +174,7 @@ class RayExecutor:
         # One lost node can end many gangs at once.
         if self._failures[blamed] >= TRIES * (1 if held.tasks else self._most):
             raise RunError(f"Gave up after {self._failures[blamed]} tries. {failure}") from failure
-        log.warning("%s. Rebuilding the gang.", str(failure).rstrip("."))
+        log.warning("%s. Rebuilding the gang.", str(failure).rstrip("."), exc_info=failure)
         # Idle gangs that were lost with it must not use up the task's other tries.
         for other in (other for other in self._assignments if other.idle and not other.tasks):
             other.gang.call("heartbeat")

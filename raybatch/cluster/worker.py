@@ -57,6 +57,10 @@ class Worker:
     def is_leader(self) -> bool:
         return self._spread.rank == 0
 
+    @property
+    def in_gang(self) -> bool:
+        return self._spread.size > 1
+
     def share_of(self, passes: Collection[Pass]) -> frozenset[Pass]:
         """The other workers of a gang take part only in the ensemble's passes."""
         return frozenset(name for name in passes if self.is_leader or name.ensemble)

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from pydantic import ValidationError
@@ -42,6 +42,27 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
         return locate_model(path, base) if key in MODEL_KEYS else files.absolute(path, base)
 
     return job.map_paths(resolve)
+
+
+def named_output(source: JobSource, overrides: Sequence[str], output: str | None) -> str | None:
+    """The output folder of a job that may be wrong in any other way; None if that is unclear."""
+    typed = [override for override in overrides if override.startswith("output=")]
+    try:
+        own = (
+            {}
+            if output
+            else dict(source)
+            if isinstance(source, Mapping)
+            else _read_file(Path(source))
+        )
+        for override in typed:
+            _apply(own, override)
+        is_of_file = not (output or typed or isinstance(source, Mapping))
+        base = str(Path(cast(str, source)).absolute().parent) if is_of_file else "."
+        path = output or own.get("output")
+        return files.absolute(path, base) if isinstance(path, str) else None
+    except JobError:
+        return None
 
 
 def read_job(source: JobSource, overrides: Sequence[str] = (), output: str | None = None) -> Job:

@@ -17,7 +17,7 @@ from raybatch.config import ScoringConfig
 from raybatch.config.models import ResolvedModels
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.detector.fitted import FittedDetector
-from raybatch.errors import JobError
+from raybatch.errors import DamagedError, JobError
 from raybatch.oov import Vocabulary
 from raybatch.runners.classes import CLASSES
 from raybatch.runners.epochs import EPOCHS
@@ -29,6 +29,7 @@ log = logging.getLogger("raybatch")
 
 FORMAT = 1
 _INDEX = "detector.json"
+_KEYS = ("format", "identity", "recipe", "checkpoints", "passes", "rows", "notes", "fits", "arrays")
 _ARRAYS = re.compile(r"[0-9a-f]{16}\.safetensors")
 
 
@@ -42,7 +43,7 @@ def save(detector: FittedDetector, folder: str) -> None:
         prefix = name + ("." if name in gaussians else "/")
         arrays |= {prefix + key: values for key, values in fit.arrays.items()}
     content = safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in arrays.items()})
-    arrays_name = f"{hashlib.blake2b(content, digest_size=8).hexdigest()}.safetensors"
+    arrays_name = _arrays_name(content)
     config = detector.config
     files.publish(files.join(folder, arrays_name), content)
     index = {
@@ -77,8 +78,11 @@ class SavedDetector:
                 return None
             index = dict(files.read_json(path))
         except (OSError, ValueError, TypeError) as error:
-            raise JobError(f"Cannot read the detector {path}: {error}") from error
-        check_format(index, FORMAT, folder)
+            raise DamagedError(f"Cannot read the detector {path}: {error}.") from error
+        if "format" in index:
+            check_format(index, FORMAT, folder)
+        if lacking := [key for key in _KEYS if key not in index]:
+            raise DamagedError(f"Cannot read the detector {path}: it has no `{lacking[0]}`.")
         return cls(folder, index)
 
     @classmethod
@@ -111,9 +115,12 @@ class SavedDetector:
     def _arrays(self) -> dict[str, np.ndarray]:
         path = files.join(self.folder, self.index["arrays"])
         try:
-            return safetensors.numpy.load(files.read_bytes(path))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise JobError(f"Cannot read the detector's arrays, {path}: {error}") from error
+            content = files.read_bytes(path)
+        except OSError as error:
+            raise DamagedError(f"Cannot read the detector's arrays, {path}: {error}") from error
+        if _arrays_name(content) != self.index["arrays"]:
+            raise DamagedError(f"The detector's arrays, {path}, do not match their checksum.")
+        return safetensors.numpy.load(content)
 
     def restore(self, settings: Mapping[str, Any], hashed: Hashed) -> FittedDetector:
         """The detector with `settings` over its own. They may move a model, but not change it."""
@@ -182,6 +189,10 @@ class SavedDetector:
         if config.settings.rde.model_dump() != self.index["recipe"]["rde"]:
             changed.add("rde")
         return changed
+
+
+def _arrays_name(content: bytes) -> str:
+    return f"{hashlib.blake2b(content, digest_size=8).hexdigest()}.safetensors"
 
 
 def _within(

@@ -1,5 +1,6 @@
 """The one schedule: pooled rows model by model, then the shards that compute their own rows."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,8 @@ from raybatch.passes import Pass
 from raybatch.pipeline.shard_work import Computed, LoadedShard, ShardTask, ShardWork
 from raybatch.progress import describe, progress
 from raybatch.store.lease import Lease
+
+log = logging.getLogger("raybatch")
 
 T = TypeVar("T")
 
@@ -91,6 +94,9 @@ class Scheduler:
 
         with progress(title, total) as advance:
             for task, (result, computed) in ended():
+                for kind in computed.tracebacks.keys() - self.computed.tracebacks.keys():
+                    log.warning("The model raised %s. The rows that cause it get an error.", kind)
+                    log.debug("%s", computed.tracebacks[kind])
                 self.computed.add(computed)
                 done += task.rows
                 show()

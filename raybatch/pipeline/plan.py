@@ -1,6 +1,7 @@
 """Everything that can be settled and checked before any weights load."""
 
 import logging
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -20,7 +21,7 @@ from raybatch.report import quality
 from raybatch.runners import PASSES, runner_class
 from raybatch.runners.encoder import ENCODER
 from raybatch.scores import SCORES, conformal
-from raybatch.store.output import Manifest, Output
+from raybatch.store.output import LOST_MANIFEST, Manifest, Output
 
 log = logging.getLogger("raybatch")
 
@@ -73,8 +74,11 @@ class Plan:
 
     def uses_ray(self, address: str | None) -> bool:
         sources = chain(self.fit, self.calibration, *self.datasets.values())
-        is_rerun = self.earlier.get("state") == "done" and self.earlier["checked"] == self.checked
-        known = Output(self.job.output).known_shards() if self.job.output and is_rerun else {}
+        is_rerun = (
+            self.earlier.get("state") == "done" and self.earlier.get("checked") == self.checked
+        )
+        output = Output(self.job.output or "")
+        known = output.known_sources(warns=False).shards if is_rerun else {}
         is_small = sum(s.size for s in sources if s.digest not in known) < SMALL_BYTES
         return uses_ray(self.job.resources, address, self.config.ensemble_size, is_small=is_small)
 
@@ -89,6 +93,33 @@ class Plan:
             found = [file.path for source in sources for file in source.files if file.table is None]
             paths += found[:: 1 + len(found) // FILES_CHECKED]
         return list(dict.fromkeys(paths))
+
+    def corpora(self) -> dict[str, list[Source]]:
+        """The sources that read the job's files, by role, before any rows are picked from them."""
+        found: dict[str, dict[str, Source]] = {}
+        for source in chain(self.fit, self.calibration, *self.datasets.values()):
+            own = next(iter(source.bases), source)
+            found.setdefault(own.role, {})[own.digest] = own
+        return {role: list(sources.values()) for role, sources in found.items()}
+
+    def warn(self) -> None:
+        """Of what the job may do, but was probably not meant."""
+        settings = self.config.settings
+        if self.earlier.get("error") == LOST_MANIFEST:
+            log.warning("%s.", LOST_MANIFEST)
+        if self.job.ensemble and self.config.ensemble_size == 1:
+            log.warning("No score uses the ensemble. Add one, such as pe_t_mi, to `scores`.")
+        prompt = settings.model.prompt if settings.model else ""
+        for field in dict.fromkeys(re.findall(r"{(?!text}) *\w[\w.]* *}|{}", prompt)):
+            log.warning("In `model.prompt`, %s stays as typed: only {text} is filled in.", field)
+
+    def at_seed(self, seed: int) -> "Plan":
+        return make_plan(self.job.model_copy(update={"seed": seed}))
+
+    @property
+    def seeds(self) -> list[int]:
+        """The job's own, then those of its `repeats`."""
+        return [(self.job.seed + n) % 2**32 for n in range(self.job.repeats)]
 
     def at_precision(self, precision: str) -> "Plan":
         return replace(self, config=self.config.having(precision=precision))
@@ -146,8 +177,6 @@ def _bind(settings: ScoringConfig, job: Job, earlier: Manifest) -> ResolvedConfi
             f"The score {config.fitted[0].name} is fitted on in-domain rows: "
             "name them under `fit` (or with --fit)."
         )
-    if settings.ensemble and config.ensemble_size == 1:
-        log.warning("No score uses the ensemble. Add one, such as pe_t_mi, to `scores`.")
     return config
 
 

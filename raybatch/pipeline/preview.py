@@ -1,15 +1,19 @@
-"""`raybatch plan`: the run's own first stored, done in this process and in a temporary folder."""
+"""`raybatch plan`: the run's own first steps, done in this process and in a temporary folder."""
 
+import logging
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from raybatch import files
 from raybatch.config import Job
 from raybatch.pipeline.plan import Plan, make_plan
 from raybatch.pipeline.shard import WorkPlan
+from raybatch.pipeline.sources import why_unreadable
 from raybatch.runners import PASSES
 from raybatch.store.output import Output
-from raybatch.store.segments import list_segments
+from raybatch.store.segments import Segment, list_segments
+
+log = logging.getLogger("raybatch")
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,18 @@ class Preview:
 
 def preview(job: Job) -> Preview:
     plan = make_plan(job)
+    plan.warn()
     plan.check_models()
     with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
         output = Output(job.output or files.join(scratch, "output"))
         work = WorkPlan(plan, output, scratch, map, "preview")
         passes = _passes(plan, output)
-    corpora = _corpora(plan, work)
+        corpora = [*_corpora(plan, work), *_repeats(plan, work, output, scratch)]
+    for name, sources in plan.datasets.items():
+        if not work.readable_rows(*sources):
+            reason = why_unreadable(sources)
+            found = f"has no row that can be scored. Most often: {reason}" if reason else "is empty"
+            log.warning("The dataset %s %s.", name, found)
     if work.detector:
         detector = f"{job.detector or 'the saved one'}, with no new fit"
     else:
@@ -91,6 +101,21 @@ def _corpora(plan: Plan, work: WorkPlan) -> list[CorpusPreview]:
         compute = work.to_compute[role]
         name = role.removeprefix("datasets.") if "." in role else f"({role})"
         previews.append(CorpusPreview(name, rows, compute, rows - unreadable - compute, unreadable))
+    return previews
+
+
+def _repeats(plan: Plan, work: WorkPlan, output: Output, scratch: str) -> list[CorpusPreview]:
+    """A line for each further seed, which can reuse what those before it will have computed."""
+    planned: dict[str, list[Segment]] = {}
+    previews = []
+    for seed in plan.seeds[1:]:
+        for name, folder in plan.result_folders(output).items():
+            own = [Segment(task.path, task.rows, 0) for task in work.tasks if name in task.passes]
+            planned[folder] = planned.get(folder, []) + own
+        plan, aside = plan.at_seed(seed), files.join(scratch, f"seed-{seed}")
+        work = WorkPlan(plan, Output(aside, output), aside, map, "preview", planned)
+        counts = zip(*(astuple(corpus)[1:] for corpus in _corpora(plan, work)), strict=True)
+        previews.append(CorpusPreview(f"(all again, from seed {seed})", *map(sum, counts)))
     return previews
 
 

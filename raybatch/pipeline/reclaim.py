@@ -13,17 +13,36 @@ from raybatch.store.segments import list_segments
 log = logging.getLogger("raybatch")
 
 
-def reclaim_results(plan: Plan, output: Output, lease: Lease, run: Mapper) -> None:
-    """Drop the results of other settings, and of rows that no corpus holds."""
-    scratch = files.join(output.scratch(lease.run), "reclaim")
-    lookup = WorkPlan(plan, output, scratch, run, "reclaim").lookup
+def reclaim_results(plan: Plan, output: Output, lease: Lease, run: Mapper) -> list[str]:
+    """Drop the results of other settings, and of rows that no corpus holds. Returns notes."""
+    work = WorkPlan(plan, output, files.join(output.scratch(lease.run), "reclaim"), run, "reclaim")
+    if empty := _emptied(plan, work):
+        note = (
+            f"Nothing was reclaimed, because {empty} is empty or has no row that can be scored, "
+            "as after a failed export. If that is right, take it out of the job."
+        )
+        log.warning("%s", note)
+        return [note]
     lease.check()
     before = _sizes(output)
     for folder in before.keys() - set(plan.result_folders(output).values()):
         files.remove(folder)
-    lookup.prune()
+    work.lookup.prune()
+    work.drop_damaged()
     freed = sum(before.values()) - sum(_sizes(output).values())
     log.info("Reclaimed %s bytes of stored results.", f"{freed:,}")
+    return []
+
+
+def _emptied(plan: Plan, work: WorkPlan) -> str | None:
+    """A corpus with no readable row, or one file of it that once had some."""
+    for role, sources in plan.corpora().items():
+        if not work.readable_rows(*sources):
+            return f"`{role}`"
+        for source in sources:
+            if source.place in work.filled and not work.readable_rows(source):
+                return source.files[0].path
+    return None
 
 
 def _sizes(output: Output) -> dict[str, int]:

@@ -13,6 +13,7 @@ from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
 from raybatch.report.schema import DatasetFigures
 from raybatch.report.wording import listed
+from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output, check_format
 from raybatch.store.parts import read_part
@@ -40,14 +41,19 @@ def findings(
     return found | {"notes": _notes(job, detector) + found["notes"]}
 
 
-def publish_report(report: Report, output: Output) -> None:
-    own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
-    files.publish_json(output.path(*_RUN), own)
-    files.publish_json(output.path("report.json"), report)
+def draw_page(report: Report, output: Output) -> str:
+    """All but its timing, which can then include the drawing."""
     manifest = output.manifest()
     if manifest["job"]["detector"]:  # the job's own settings are mostly defaults that went unused
         manifest["job"] |= _detector(output).index["recipe"]
-    files.publish(output.path("report.html"), page.render(report, manifest).encode())
+    return page.render(report, manifest)
+
+
+def publish_report(report: Report, drawn: str, output: Output) -> None:
+    own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
+    files.publish_json(output.path(*_RUN), own)
+    files.publish_json(output.path("report.json"), report)
+    files.publish(output.path("report.html"), page.with_timing(drawn, report).encode())
 
 
 def redraw(output: Output) -> Report:
@@ -72,7 +78,7 @@ def redraw(output: Output) -> Report:
             pairs = zip(last["detection"], found["detection"], strict=True)
             found["detection"] = [before | now for before, now in pairs]  # keeps their `repeats`
             report: Report = {**last, **found}
-            publish_report(report, output)
+            publish_report(report, draw_page(report, output), output)
     except OSError as error:
         raise RunError(f"Cannot draw the reports of {output.root}: {error}") from error
     return report
@@ -125,6 +131,8 @@ def _last_run(output: Output) -> Report:
 def _scored(output: Output, name: str, figures: DatasetFigures) -> Scored:
     names = [entry.base_name for entry in files.entries(output.path("scores", name))]
     parts = [output.path("scores", name, part) for part in names if part.endswith(".parquet")]
+    for part in damaged_parts(output, parts):
+        raise JobError(f"{part} or its examples are damaged. Run the job again to restore them.")
     rows = sum(len(read_part(part, ["flagged"])) for part in parts)
     if rows != figures["rows"] or not parts:
         raise JobError(

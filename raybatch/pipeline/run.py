@@ -2,20 +2,21 @@
 
 import logging
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 
 from raybatch import __version__, files
 from raybatch.cluster.executor import Executor, open_executor
 from raybatch.config import Job
+from raybatch.config.loading import JobSource, load_job, named_output
 from raybatch.detector import storage
-from raybatch.errors import JobError, RunError
+from raybatch.errors import JobError, RunError, explained
 from raybatch.pipeline.fit import fit_detector
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.plan import Plan, make_plan
 from raybatch.pipeline.reclaim import reclaim_results
-from raybatch.pipeline.report import findings, publish_report
+from raybatch.pipeline.report import draw_page, findings, publish_report
 from raybatch.pipeline.score import score_datasets
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.timing import Clock, cost_totals, pass_costs
@@ -24,6 +25,7 @@ from raybatch.report import Report, drift
 from raybatch.report.schema import RowCounts
 from raybatch.store.lease import Lease
 from raybatch.store.output import Output, now
+from raybatch.store.run_log import run_log
 
 log = logging.getLogger("raybatch")
 
@@ -31,12 +33,24 @@ REPORT_FORMAT = 1
 _LIBRARIES = ("numpy", "pyarrow", "ray", "scikit-learn", "torch", "transformers")
 
 
+def load_for_run(source: JobSource, overrides: Sequence[str], output: str | None) -> Job:
+    """As `load_job`, but `status` learns of a refusal."""
+    try:
+        return load_job(source, overrides, output)
+    except JobError as error:
+        if folder := named_output(source, overrides, output):
+            Output(folder).record_refusal(error)
+        raise
+
+
 def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> Report:
     clock = Clock()
     if not job.output:
         raise JobError("The job has no output folder: set `output`, or give -o.")
-    plan, output = make_plan(job), Output(job.output)
-    with _started(plan, output, address) as (executor, lease):
+    output = Output(job.output)
+    with _logged(output) as log_as, _started(job, output, address) as (plan, executor, lease):
+        log_as(lease.run)
+        executor.check_visible([lease.path])
         plan = _settle_precision(plan, output, executor)
         agreement = verify_gang(executor, plan.config) if job.resources.verify else None
         report = _score(plan, output, lease, executor, clock)
@@ -46,11 +60,13 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
         failure = _unscorable_dataset(report)
         if reclaim and not failure:  # a broken export must not cost the stored results
             lease.activity = "reclaiming stored results"
-            reclaim_results(plan, output, lease, executor.map)
+            report["notes"] += reclaim_results(plan, output, lease, executor.map)
         lease.check()
         report["cluster"] = {**executor.summary(), "agreement": agreement}
+        with clock.charge(report_s=1):
+            draft = draw_page(report, output)
         report["timing"] = clock.read()
-        publish_report(report, output)
+        publish_report(report, draft, output)
         drift.record_run(output.path("history"), report)
         if failure:
             raise RunError(failure)
@@ -58,30 +74,54 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
 
 
 @contextmanager
-def _started(plan: Plan, output: Output, address: str | None) -> Iterator[tuple[Executor, Lease]]:
+def _logged(output: Output) -> Iterator[Callable[[str], None]]:
+    """Gives a function for the run's id, once it holds the folder. Any failure is then logged."""
+    paths = []
+
+    def log_as(run: str) -> None:
+        paths.append(output.log(run))
+        write_to(output.log(run))
+        log.debug("Run %s of raybatch %s.", run, __version__)
+
+    with run_log() as write_to:
+        try:
+            yield log_as
+        except Exception as error:
+            log.debug("The run failed.", exc_info=True)
+            failure = explained(error)
+            if paths:
+                failure.args = (f"{str(failure).rstrip('.')}. The run's log is {paths[0]}",)
+            else:
+                output.record_refusal(failure)
+            if failure is error:
+                raise
+            raise failure from error
+        log.debug("Done.")
+
+
+@contextmanager
+def _started(
+    job: Job, output: Output, address: str | None
+) -> Iterator[tuple[Plan, Executor, Lease]]:
     """A job that its models cannot run is refused before the output folder is touched."""
-    job, config = plan.job, plan.config
+    output.refuse_if_busy()
+    plan = make_plan(job)
+    plan.warn()
+    config = plan.config
     versions = {"raybatch": __version__} | {name: version(name) for name in _LIBRARIES}
-    try:
-        with ExitStack() as stack:
-            output.refuse_if_busy()
-            opening = open_executor(
-                plan.uses_ray(address), job.resources, address, config.ensemble_size
-            )
-            executor = stack.enter_context(opening)
-            executor.check_visible(plan.inputs())
-            if not plan.earlier:  # nothing is stored, so a worker imports torch while we do
-                executor.start()
-            plan.check_models()
-            models, hashed = config.models.identities(), plan.hashed()
-            held = output.open(job=job.as_json(), models=models, hashed=hashed, versions=versions)
-            with held as lease, stack.pop_all():  # the workers end before the claim does
-                executor.check_visible([lease.path])
-                yield executor, lease
-    except OSError as error:
-        raise RunError(
-            f"{error}. Once that is mended, the same command resumes the run."
-        ) from error
+    with ExitStack() as stack:
+        opening = open_executor(
+            plan.uses_ray(address), job.resources, address, config.ensemble_size
+        )
+        executor = stack.enter_context(opening)
+        executor.check_visible(plan.inputs())
+        if not plan.earlier:  # nothing is stored, so a worker imports torch while we do
+            executor.start()
+        plan.check_models()
+        models, hashed = config.models.identities(), plan.hashed()
+        held = output.open(job=job.as_json(), models=models, hashed=hashed, versions=versions)
+        with held as lease, stack.pop_all():  # the workers end before the claim does
+            yield plan, executor, lease
 
 
 def _settle_precision(plan: Plan, output: Output, executor: Executor) -> Plan:
@@ -98,17 +138,22 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
     lease.activity = "reading the corpora"
     with clock.charge(score_s=1):
         work = WorkPlan(plan, output, output.scratch(lease.run), executor.map)
-        output.remember_shards(work.known)
+        output.remember_sources(work.to_remember())
         plan.require_calibration(work.calibration_rows())  # now, and not only after the fit
-        pooled = work.pool()
 
     scheduler = Scheduler(config, executor, plan.result_folders(output), lease)
-    scheduler.start(pooled, [task for task in work.tasks if task.to_compute])
-    with clock.charge() as shares:
-        seconds = scheduler.infer(pooled)
-        shares |= {"fit_s": seconds["fit"] + seconds["calibration"], "score_s": seconds["datasets"]}
-    with clock.charge(score_s=1):
-        work.deliver(scheduler.computed.segments)
+    is_whole = False
+    while not is_whole:  # again if stored results turn out to be damaged
+        with clock.charge(score_s=1):
+            pooled = work.pool()
+        scheduler.start(pooled, [task for task in work.tasks if task.to_compute])
+        with clock.charge() as shares:
+            seconds = scheduler.infer(pooled)
+            shares.update(
+                fit_s=seconds["fit"] + seconds["calibration"], score_s=seconds["datasets"]
+            )
+        with clock.charge(score_s=1):
+            is_whole = work.deliver(scheduler.computed.segments)
 
     with clock.charge(fit_s=1):
         detector = work.detector or fit_detector(config, work, scheduler)
@@ -154,13 +199,12 @@ def _repeat(
     clock: Clock,
 ) -> None:
     """Add each AUROC's spread over further seeds. Of those runs only the models' results stay."""
-    seeds = [(plan.job.seed + n) % 2**32 for n in range(plan.job.repeats)]
-    reports = [report]
+    seeds, reports = plan.seeds, [report]
     for seed in seeds[1:]:
         log.info("Again, from seed %d.", seed)
         aside = Output(files.join(output.scratch(lease.run), f"seed-{seed}"), output)
         aside.record()
-        again = make_plan(plan.job.model_copy(update={"seed": seed}))
+        again = plan.at_seed(seed)
         again.check_models()
         reports.append(_score(again, aside, lease, executor, clock))
     for rows in zip(*(found["detection"] for found in reports), strict=True):

@@ -71,10 +71,11 @@ class _Writer:
         failed = len(new) - new["error"].null_count
         assert shard.task.part
         path = shard.task.part if self.whole_fit and not failed else provisional(shard.task.part)
+        checksum = ""
         if count := self.examples:
             unusual = examples.of_shard(shard.rows, table, self.detector.config.flag_score, count)
-            write_examples(self.output, path, unusual)
-        write_part(path, self._with_row_columns(table, shard.rows))
+            checksum = write_examples(self.output, path, unusual)
+        write_part(path, self._with_row_columns(table, shard.rows), checksum)
         flagged = pc.sum(new["flagged"]).as_py() or 0
         return path, {"rows": len(new), "failed": failed, "flagged": flagged}
 

@@ -1,23 +1,31 @@
 """What is left to do: the shards that have no current output, and what is stored for them."""
 
+import logging
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, count, pairwise
 from typing import Literal
 
 from raybatch import __version__, files
 from raybatch.detector.fitted import FittedDetector
 from raybatch.detector.storage import SavedDetector
+from raybatch.errors import DamagedError, JobError, RunError
 from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.pooling import Pooler
 from raybatch.pipeline.shard_work import ShardTask
-from raybatch.pipeline.sources import Shard, Source, cut
+from raybatch.pipeline.sources import Shard, Source, cut, why_unreadable
 from raybatch.scores import conformal
+from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Lookup, Mapper, Request
-from raybatch.store.output import Output
+from raybatch.store.output import KnownSources, Output
 from raybatch.store.parts import Parts, part_name
+from raybatch.store.segments import Segment
+
+log = logging.getLogger("raybatch")
+
+PARTS_A_TASK = 64
 
 
 class WorkPlan:
@@ -33,9 +41,11 @@ class WorkPlan:
         scratch: str,
         run: Mapper,
         purpose: Literal["run", "preview", "reclaim"] = "run",
+        planned: Mapping[str, list[Segment]] | None = None,  # as `Lookup` takes it
     ) -> None:
         self._plan, self._scratch, self._run, self._purpose = plan, scratch, run, purpose
-        self._remembered, self._folders = output.known_shards(), plan.result_folders(output)
+        self._remembered, self._folders = output.known_sources(), plan.result_folders(output)
+        self._planned, self._lookups = planned, count()
         self._written: set[str] = set()
         self.known: dict[str, list[list[int]]] = {}  # the shards of this job's sources
         self.parts = {name: Parts(output.path("scores", name)) for name in plan.datasets}
@@ -43,18 +53,27 @@ class WorkPlan:
         fitting = plan.fit + plan.calibration
         self._cut([(source, set()) for source in fitting if not self._recall(source)])
         self.identity = plan.detector.identity if plan.detector else self._detector_identity()
-        self.detector = plan.detector or self._saved_detector(output)  # None: one must be fitted
+        self.detector = plan.detector or self._saved_detector(output.path("detector"))
         if self.detector is None:
             self._cut([(source, set()) for source in fitting])
+            self._refuse_an_empty_fit()
 
         self._shape = self._parts_shape()
+        self._discard_damaged_parts(output)
         self._cut(list(self._unfinished_sources()))
-        planned = [*(() if self.detector else self._fit_tasks()), *self._dataset_tasks()]
-        self.tasks = [task for task, _ in planned]
-        self.lookup = self._look_up("lookup", ())
+        self._left = [*(() if self.detector else self._fit_tasks()), *self._dataset_tasks()]
         self.to_compute: Counter[str] = Counter()  # rows, by role
-        for (task, shard), complete in zip(planned, self.lookup.complete.tolist(), strict=True):
-            self.to_compute[task.role] += shard.rows - shard.unreadable - complete
+        self._match(())
+
+    @property
+    def filled(self) -> set[str]:
+        """The places of the sources that have rows, or had some in an earlier run."""
+        sources = list(chain(*self._plan.corpora().values()))
+        now = {s.place for s in sources if s.digest in self.known and self.readable_rows(s)}
+        return now | {s.place for s in sources}.intersection(self._remembered.filled)
+
+    def to_remember(self) -> KnownSources:
+        return KnownSources(self.known, sorted(self.filled))
 
     def pool(self) -> list[ShardTask]:
         """Shards of the rows to compute, but for those that `tasks` are now left to compute."""
@@ -71,12 +90,32 @@ class WorkPlan:
                 self.tasks[number] = replace(self.tasks[number], to_compute=rows)
         return pooled
 
-    def deliver(self, fresh: Collection[str]) -> None:
-        """Hand each task its stored results. `fresh` are the segments written since the match."""
-        found = (self._look_up("fresh", fresh) if fresh else self.lookup).deliver()
+    def deliver(self, fresh: Collection[str]) -> bool:
+        """Hand each task its stored results. `fresh` are the segments that this run has written.
+
+        False if some were damaged: their rows are then left to compute.
+        """
+        if fresh:
+            self.lookup = self._look_up(fresh)
+        found = self.lookup.deliver()
+        if self.drop_damaged():
+            self._match(fresh)
+            return False
         self.tasks = [
             replace(task, stored=own) for task, own in zip(self.tasks, found, strict=True)
         ]
+        return True
+
+    def drop_damaged(self) -> bool:
+        """Delete the damaged segments that the join has met. Whether there were any."""
+        damaged, self.lookup.damaged = self.lookup.damaged, []
+        for segment in damaged:
+            if segment.is_fresh:
+                raise RunError(f"{segment.path} was damaged during the run. Check the disk.")
+            log.warning("%s is damaged, so its rows are computed again.", segment.path)
+            if self._purpose != "preview":
+                files.remove(segment.path)
+        return bool(damaged)
 
     def of(self, role: str) -> list[ShardTask]:
         """The tasks of "fit", of "calibration", or of all "datasets"."""
@@ -88,7 +127,10 @@ class WorkPlan:
     def calibration_rows(self) -> int:
         if self.detector:
             return self.detector.calibration_rows
-        return sum(shard.rows - shard.unreadable for shard in self.shards(*self._plan.calibration))
+        return self.readable_rows(*self._plan.calibration)
+
+    def readable_rows(self, *sources: Source) -> int:
+        return sum(shard.rows - shard.unreadable for shard in self.shards(*sources))
 
     def unreadable_fit_rows(self) -> int:
         return sum(s.unreadable for s in self.shards(*self._plan.fit, *self._plan.calibration))
@@ -96,9 +138,41 @@ class WorkPlan:
     def part_names(self, dataset: str) -> list[str]:
         return [name for _, _, name in self._parts_of(dataset)]
 
-    def _look_up(self, label: str, fresh: Collection[str]) -> Lookup:
+    def _match(self, fresh: Collection[str]) -> None:
+        self.tasks = [task for task, _ in self._left]
+        self.lookup = self._look_up(fresh)
+        self.drop_damaged()
+        for (task, shard), complete in zip(self._left, self.lookup.complete.tolist(), strict=True):
+            self.to_compute[task.role] += shard.rows - shard.unreadable - complete
+
+    def _look_up(self, fresh: Collection[str]) -> Lookup:
         requests = [Request(task.path, task.rows, task.passes) for task in self.tasks]
-        return Lookup(requests, self._folders, files.join(self._scratch, label), self._run, fresh)
+        scratch = files.join(self._scratch, f"lookup-{next(self._lookups)}")
+        return Lookup(requests, self._folders, scratch, self._run, fresh, self._planned)
+
+    def _refuse_an_empty_fit(self) -> None:
+        job, corpora = self._plan.job, self._plan.corpora()
+        needed = {"fit": bool(self._plan.fit), "calibration": False}
+        for role in (r for r in needed if r in corpora and (needed[r] or job.flag or job.alert)):
+            if not (rows := sum(shard.rows for shard in self.shards(*corpora[role]))):
+                raise JobError(f"`{role}` is empty: there is no row in its files or table.")
+            if not self.readable_rows(*corpora[role]):
+                raise JobError(
+                    f"None of the {rows:,} {role} rows has a text that can be scored. "
+                    f"Most often: {why_unreadable(corpora[role])}."
+                )
+
+    def _discard_damaged_parts(self, output: Output) -> None:
+        own = {
+            path: parts
+            for dataset, parts in self.parts.items()
+            for path in parts.paths(set(map(self._part_digest, self._plan.datasets[dataset])))
+        }
+        paths = [] if self._purpose == "reclaim" else list(own)
+        groups = (paths[n : n + PARTS_A_TASK] for n in range(0, len(paths), PARTS_A_TASK))
+        for path in chain.from_iterable(self._run(partial(damaged_parts, output), groups)):
+            log.warning("%s or its examples are damaged, so they are written again.", path)
+            own[path].discard(path)
 
     def _detector_identity(self) -> str:
         """By the rows' content, so that a fit file that is copied or touched changes nothing."""
@@ -111,10 +185,15 @@ class WorkPlan:
         options = sorted(settings.scores), settings.rde.components, settings.seed
         return files.digest(__version__, passes, options, config.versions, contents)
 
-    def _saved_detector(self, output: Output) -> FittedDetector | None:
-        saved = SavedDetector.find(output.path("detector"))
-        current = saved and saved.index["identity"] == self.identity and self._purpose != "reclaim"
-        return saved.fitted(self._plan.config) if saved and current else None
+    def _saved_detector(self, folder: str) -> FittedDetector | None:
+        """None if one must be fitted."""
+        try:
+            saved = None if self._purpose == "reclaim" else SavedDetector.find(folder)
+            if saved and saved.index["identity"] == self.identity:
+                return saved.fitted(self._plan.config)
+        except DamagedError as error:
+            log.warning("%s It is fitted again.", error)
+        return None
 
     def _parts_shape(self) -> str:
         """All that shapes a score file, besides its rows."""
@@ -125,8 +204,8 @@ class WorkPlan:
         return files.digest(self.identity, passes, columns, config.versions, flags)
 
     def _recall(self, source: Source) -> bool:
-        if source.digest in self._remembered:
-            self.known.setdefault(source.digest, self._remembered[source.digest])
+        if source.digest in self._remembered.shards:
+            self.known.setdefault(source.digest, self._remembered.shards[source.digest])
         return source.digest in self.known
 
     def _cut(self, jobs: list[tuple[Source, set[int]]]) -> None:
@@ -164,7 +243,10 @@ class WorkPlan:
                 yield source, shard, self._part_name(position, source, shard)
 
     def _part_name(self, position: int, source: Source, shard: Shard) -> str:
-        return part_name(position, shard.number, files.digest(source.digest, self._shape))
+        return part_name(position, shard.number, self._part_digest(source))
+
+    def _part_digest(self, source: Source) -> str:
+        return files.digest(source.digest, self._shape)
 
     def _is_finished(self, dataset: str, name: str) -> bool:
         return self._purpose != "reclaim" and self.parts[dataset].has(name)

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from raybatch.cluster.worker import Worker
 from raybatch.config.resolved import ResolvedConfig
-from raybatch.passes import Pass
+from raybatch.passes import Outcome, Pass
+from raybatch.pipeline.faults import NOT_OF_A_ROW, outcomes, texts_hidden
 from raybatch.scores.rows import Rows
 from raybatch.store.keys import KEY, as_numbers
 from raybatch.store.segments import write_segment
@@ -38,10 +39,12 @@ class Computed:
     failures: dict[bytes, str] = field(default_factory=dict)  # by row key
     seconds: Counter[Pass] = field(default_factory=Counter)  # of one worker
     rows: Counter[Pass] = field(default_factory=Counter)
+    tracebacks: dict[str, str] = field(default_factory=dict)  # of failed rows, by kind of error
 
     def add(self, other: "Computed") -> None:
         self.segments |= other.segments
         self.failures |= other.failures
+        self.tracebacks |= other.tracebacks
         self.seconds.update(other.seconds)
         self.rows.update(other.rows)
 
@@ -102,18 +105,28 @@ def compute(shard: LoadedShard, worker: Worker, folders: Mapping[Pass, str] | No
     together = frozenset(name for name in passes if name.ensemble)
     for group in filter(None, [together, *worker.config.by_model(passes - together)]):
         for lacked, rows in shard.lacking(group).items():
-            outcome = worker.runner(lacked).run(rows, lacked, permute=shard.task.permute)
-            keys = rows["key"].take(np.delete(np.arange(len(rows)), list(outcome.errors)))
-            done = Computed(
-                seconds=Counter(outcome.seconds), rows=Counter(dict.fromkeys(lacked, len(rows)))
-            )
-            done.failures = {rows["key"][n].as_py(): why for n, why in outcome.errors.items()}
-            for name, table in outcome.tables.items():
-                keyed = table.add_column(0, "key", keys)
-                shard.results[name].append(keyed.append_column("fresh", pa.repeat(True, len(keys))))
-                if folders and worker.is_leader:
-                    done.segments.add(write_segment(folders[name], keyed))
-            shard.computed.add(done)
+            runner, permute = worker.runner(lacked), shard.task.permute
+            if lacked <= together and worker.in_gang:  # a rank that raises has left the lock step
+                parts = iter([(rows, runner.run(rows, lacked, permute=permute))])
+            else:
+                parts = outcomes(runner, rows, lacked, permute, shard.computed.tracebacks)
+            for part, outcome in parts:
+                shard.computed.rows.update(dict.fromkeys(lacked, len(part)))
+                _keep(shard, part["key"], outcome, folders if worker.is_leader else None)
+
+
+def _keep(
+    shard: LoadedShard, keys: pa.ChunkedArray, outcome: Outcome, folders: Mapping[Pass, str] | None
+) -> None:
+    computed = shard.computed
+    computed.seconds.update(outcome.seconds)
+    computed.failures |= {keys[n].as_py(): why for n, why in outcome.errors.items()}
+    keys = keys.take(np.delete(np.arange(len(keys)), list(outcome.errors)))
+    for name, table in outcome.tables.items():
+        keyed = table.add_column(0, "key", keys)
+        shard.results[name].append(keyed.append_column("fresh", pa.repeat(True, len(keys))))
+        if folders:
+            computed.segments.add(write_segment(folders[name], keyed))
 
 
 @dataclass(frozen=True)
@@ -125,7 +138,7 @@ class ShardWork:
     finish: Callable[[LoadedShard], Any] | None = None
 
     def read(self, task: ShardTask, worker: Worker | None = None) -> LoadedShard:
-        rows = read_table(task.path)
+        rows, permute = read_table(task.path), task.permute
         results = {n: [gather([task.stored[n]])] if n in task.stored else [] for n in task.passes}
         keys = rows["key"].to_pylist() if self.failures else ()
         failures = {key: self.failures[key] for key in keys if key in self.failures}
@@ -133,17 +146,24 @@ class ShardWork:
         if worker and (passes := worker.share_of(task.passes)):
             last = worker.config.by_model(passes)[-1]
             if lacking := list(shard.lacking(last).values()):
-                worker.prepare(pa.concat_tables(lacking), next(iter(last)), permute=task.permute)
+                try:
+                    worker.prepare(pa.concat_tables(lacking), min(last, key=str), permute=permute)
+                except NOT_OF_A_ROW:
+                    raise
+                except BaseException:  # noqa: BLE001 (`run` meets it again, and finds its row)
+                    pass
         return shard
 
     def run(self, shard: LoadedShard, worker: Worker) -> tuple[Any, Computed]:
-        compute(shard, worker, self.folders)
-        return self.finish(shard) if self.finish and worker.is_leader else None, shard.computed
+        with texts_hidden(shard.rows):
+            compute(shard, worker, self.folders)
+            return self.finish(shard) if self.finish and worker.is_leader else None, shard.computed
 
     def from_store(self, task: ShardTask) -> tuple[Any, Computed]:
         """For a shard that needs no model."""
         assert self.finish
-        return self.finish(self.read(task)), Computed()
+        with texts_hidden((shard := self.read(task)).rows):
+            return self.finish(shard), Computed()
 
 
 def _among(keys: pa.ChunkedArray, tables: list[pa.Table]) -> np.ndarray:

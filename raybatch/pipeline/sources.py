@@ -1,15 +1,16 @@
 """Cutting corpora into shards.
 
-A source is what one task reads from start to end: usually one file. The task writes the source's
-rows, with their keys, as Arrow shards in the run's scratch folder. Nothing later needs to know
-what format they came in.
+A source is what one task reads from start to end: usually one file, or some small ones. The task
+writes the source's rows, with their keys, as Arrow shards in the run's scratch folder. Nothing
+later needs to know what format they came in.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from itertools import count, takewhile
+from itertools import count, islice, pairwise, takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +22,10 @@ from raybatch.errors import JobError
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
 from raybatch.store.keys import KEY, as_numbers, row_keys
 from raybatch.store.tables import read_table, write_table
+
+MANY_FILES = 100  # a corpus with more has its small files read in groups
+GROUP_BYTES = 1 << 20  # on average
+FILE_BYTES = 1 << 10  # that opening a file costs as much as
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,14 @@ class Source:
         return files.digest(__version__, facts)
 
     @property
+    def place(self) -> str:
+        """Stays the same when its files are edited."""
+        return files.digest(self.role, self.files[0].path, bool(self.tops_up))
+
+    @property
     def size(self) -> int:
         """Of its files, in bytes."""
-        return sum(int(stamp.partition("-")[0]) for stamp in self.stamps)
+        return sum(map(_size, self.stamps))
 
     def shard_path(self, scratch: str, number: int) -> str:
         return files.join(scratch, "shards", f"{self.digest}-{number}.arrow")
@@ -167,12 +177,32 @@ def _stamp(file: corpus.CorpusFile) -> str:
     return f"{file.table.nbytes}-{content_hash(file.table)}"
 
 
+def _size(stamp: str) -> int:
+    return int(stamp.partition("-")[0])
+
+
 def by_file(source: Source) -> list[Source]:
-    """A source for each file, unless the rows are chosen across files."""
+    """A source for each file or group of small files, unless the rows are chosen across files.
+
+    Whether a file ends a group depends on that file alone, so an edit moves no other group.
+    """
     if source.rows or source.sample or source.most or source.held_out is not None:
         return [source]
-    pairs = zip(source.files, source.stamps, strict=True)
-    return [replace(source, files=(file,), stamps=(stamp,)) for file, stamp in pairs]
+    bounds = {0, len(source.files)}
+    for number, (file, stamp) in enumerate(zip(source.files, source.stamps, strict=True)):
+        if len(source.files) <= MANY_FILES or _size(stamp) >= GROUP_BYTES:
+            bounds |= {number, number + 1}
+        elif int(files.digest(file.name), 16) % GROUP_BYTES < max(_size(stamp), FILE_BYTES):
+            bounds.add(number + 1)
+    groups = (slice(*span) for span in pairwise(sorted(bounds)))
+    return [replace(source, files=source.files[g], stamps=source.stamps[g]) for g in groups]
+
+
+def why_unreadable(sources: Sequence[Source]) -> str | None:
+    """The commonest error at the start of a corpus. None if it has no rows."""
+    batches = (b for s in sources for b in corpus.read(s.files, s.layout, s.schema) if len(b))
+    errors = Counter(error for batch in islice(batches, 1) for error in batch["error"].to_pylist())
+    return max(filter(None, errors), key=errors.__getitem__, default=None)
 
 
 def cut(scratch: str, keys_only: bool, job: tuple[Source, Collection[int]]) -> list[list[int]]:

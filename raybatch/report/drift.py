@@ -1,14 +1,17 @@
 """Has a dataset moved? Its scores against the calibration rows', and against earlier runs."""
 
+import logging
 import math
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import numpy as np
 
 from raybatch import files
 from raybatch.report.context import PercentileHistogram
 from raybatch.report.schema import DatasetHistory, EarlierRun, Flag, Report, Shift
+
+log = logging.getLogger("raybatch")
 
 FORMAT = 1
 RUNS_SHOWN = 30
@@ -92,7 +95,14 @@ def earlier_runs(folder: str, apart_from: str | None) -> list[RunHistory]:
     """The latest, oldest first, without the run `apart_from`."""
     names = [entry.base_name for entry in files.entries(folder)]
     names = [name for name in names if name.endswith(".json") and name != f"{apart_from}.json"]
-    return [files.read_json(files.join(folder, name)) for name in names[-RUNS_SHOWN:]]
+    runs = []
+    for path in (files.join(folder, name) for name in names[-RUNS_SHOWN:]):
+        try:
+            run = files.read_json(path)
+            runs.append(cast(RunHistory, {key: run[key] for key in RunHistory.__annotations__}))
+        except (ValueError, KeyError, TypeError):
+            log.warning("%s is damaged, so that run is left out of the drift. Delete it.", path)
+    return runs
 
 
 def trend(dataset: str, flag: Flag, runs: Sequence[RunHistory]) -> list[EarlierRun]:

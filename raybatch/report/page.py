@@ -52,6 +52,12 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
     return page
 
 
+def with_timing(page: str, report: Report) -> str:
+    template = _environment().get_template("timing.html")
+    timing = template.render(timing=report["timing"], precision=report["precision"])
+    return page.replace("<!-- timing -->", timing.strip())
+
+
 def _drawn_examples(report: Report, name: str) -> list[str]:
     """Each as HTML of its own, so that its size is known."""
     template = _environment().get_template("example.html")

@@ -12,20 +12,22 @@ import pyarrow as pa
 from raybatch import files
 from raybatch.store.output import Output, check_format
 from raybatch.store.parts import identity
-from raybatch.store.tables import read_table, write_table
+from raybatch.store.tables import checksum_of, read_table, serialised
 
 FORMAT = 1
 FOLDER = "examples"
 
 
-def write_examples(output: Output, part: str, examples: pa.Table) -> None:
-    versioned = examples.replace_schema_metadata({"format": str(FORMAT)})
-    write_table(_path(output, part), versioned, durable=True)
+def write_examples(output: Output, part: str, examples: pa.Table) -> str:
+    """Returns their checksum, for the score file to hold."""
+    content = serialised(examples.replace_schema_metadata({"format": str(FORMAT)}))
+    files.publish(examples_path(output, part), content)
+    return checksum_of(content)
 
 
 def read_examples(output: Output, part: str) -> pa.Table | None:
     """None if they were deleted, or the score file is from before examples were kept."""
-    path = _path(output, part)
+    path = examples_path(output, part)
     try:
         examples = read_table(path)
     except FileNotFoundError:
@@ -49,7 +51,7 @@ def keep_examples_of(output: Output, parts: Iterable[str]) -> None:
                 files.remove(output.path(FOLDER, dataset, entry.base_name))
 
 
-def _path(output: Output, part: str) -> str:
+def examples_path(output: Output, part: str) -> str:
     return output.path(FOLDER, *_place(part))
 
 

@@ -8,20 +8,26 @@ import pyarrow.compute as pc
 
 from raybatch import files
 from raybatch.passes import IntArray, Pass
-from raybatch.store.keys import as_numbers
-from raybatch.store.segments import Segment, write_segment
-from raybatch.store.tables import Partition, Scattered, gather, read_table, scatter
+from raybatch.store.keys import KEY, as_numbers
+from raybatch.store.segments import Segment, read_segment, write_segment
+from raybatch.store.tables import Partition, Scattered, gather, scatter
 
 Group = tuple[int, Sequence[Segment], Sequence[Partition]]  # first number, segments, their hits
+Damaged = list[Segment]
 
 
-def list_keys(folder: str, buckets: int, job: tuple[int, Sequence[str]]) -> Scattered:
+def list_keys(
+    folder: str, buckets: int, job: tuple[int, Sequence[Segment]]
+) -> tuple[Scattered, Damaged]:
     """The keys of some shards or segments, each with its file's number, by key."""
-    first, paths = job
-    tables = [read_table(path, first_column_only=True).replace_schema_metadata() for path in paths]
-    numbers = np.repeat(np.arange(first, first + len(tables)), [len(table) for table in tables])
-    keys = pa.concat_tables(tables).append_column("file", pa.array(numbers)).drop_null()
-    return scatter(files.join(folder, str(first)), keys, as_numbers(keys["key"]) % buckets)
+    first, segments = job
+    tables = [read_segment(segment, keys_only=True) for segment in segments]
+    damaged = [segment for segment, table in zip(segments, tables, strict=True) if table is None]
+    counts = [len(table or ()) for table in tables]
+    chunks = [chunk for table in tables if table for chunk in table["key"].chunks]
+    numbers = np.repeat(np.arange(first, first + len(tables)), counts)
+    keys = pa.table({"key": pa.chunked_array(chunks, KEY), "file": numbers}).drop_null()
+    return scatter(files.join(folder, str(first)), keys, as_numbers(keys["key"]) % buckets), damaged
 
 
 def match(
@@ -63,12 +69,12 @@ def _once_each(wanted: pa.Table, lacks: Mapping[str, np.ndarray]) -> pa.Table:
     return once.filter(first == np.arange(len(first)))
 
 
-def fetch(folder: str, request_starts: IntArray, group: Group) -> Scattered:
+def fetch(folder: str, request_starts: IntArray, group: Group) -> tuple[Scattered, Damaged]:
     """The results that were hit in one group of segments, by run of requests."""
-    found = _hit_rows(group, ["request", "key"])
-    return scatter(
-        files.join(folder, str(group[0])), found, _run_of(request_starts, found["request"])
-    )
+    tables, damaged = _hit_rows(group, ["request", "key"])
+    found = pa.concat_tables(tables) if tables else pa.table({"request": np.empty(0, int)})
+    runs = _run_of(request_starts, found["request"])
+    return scatter(files.join(folder, str(group[0])), found, runs), damaged
 
 
 def deliver(folder: str, job: tuple[int, Sequence[Partition]]) -> Scattered:
@@ -80,33 +86,35 @@ def deliver(folder: str, job: tuple[int, Sequence[Partition]]) -> Scattered:
     )
 
 
-def compact(folder: str, group: Group) -> None:
+def compact(folder: str, group: Group) -> Damaged:
     """Replace a group of segments by one that holds only the rows that were hit."""
     _, segments, hits = group
-    kept = None
-    if hits:
-        live = _hit_rows(group, ["key"])
-        if [len(live)] == [segment.rows for segment in segments]:
-            return
-        kept = write_segment(folder, live)
+    tables, damaged = _hit_rows(group, ["key"]) if hits else ([], [])
+    if [sum(map(len, tables))] == [s.rows for s in segments] and segments[0].checksum:
+        return []
+    kept = write_segment(folder, pa.concat_tables(tables)) if tables else None
     for segment in segments:
         if segment.path != kept:
             files.remove(segment.path)
+    return damaged
 
 
-def _hit_rows(group: Group, distinct_by: list[str]) -> pa.Table:
+def _hit_rows(group: Group, distinct_by: list[str]) -> tuple[list[pa.Table], Damaged]:
     first, segments, partitions = group
     hits = gather(partitions).group_by(["segment", *distinct_by]).aggregate([]).sort_by("segment")
-    tables = []
+    tables, damaged = [], []
     spans = np.unique(hits["segment"], return_index=True, return_counts=True)
     for number, start, count in zip(*spans, strict=True):
-        own, stored = hits.slice(start, count), read_table(segments[number - first].path)
+        own, segment = hits.slice(start, count), segments[number - first]
+        if (stored := read_segment(segment)) is None:
+            damaged.append(segment)
+            continue
         rows = stored.take(pc.index_in(own["key"], stored["key"]))
         if "request" in distinct_by:
-            fresh = pa.repeat(segments[number - first].is_fresh, len(rows))
+            fresh = pa.repeat(segment.is_fresh, len(rows))
             rows = rows.append_column("fresh", fresh).append_column("request", own["request"])
         tables.append(rows)
-    return pa.concat_tables(tables)
+    return tables, damaged
 
 
 def _run_of(starts: IntArray, numbers: pa.ChunkedArray) -> IntArray:

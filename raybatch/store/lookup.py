@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from raybatch import files
+from raybatch.errors import RunError
 from raybatch.passes import IntArray, Pass
 from raybatch.store import join
 from raybatch.store.segments import Segment, list_segments
@@ -43,7 +44,11 @@ class Request:
 
 
 class Lookup:
-    """The join between `requests` and the segments in `folders`. Creating it matches the keys."""
+    """The join between `requests` and the segments in `folders`. Creating it matches the keys.
+
+    `fresh` are the paths of the segments that this run wrote. A preview may also count on
+    `planned` ones, by folder, which hold only keys.
+    """
 
     def __init__(
         self,
@@ -52,10 +57,15 @@ class Lookup:
         scratch: str,
         run: Mapper,
         fresh: Collection[str] = (),
+        planned: Mapping[str, list[Segment]] | None = None,
     ) -> None:
         self._requests, self._folders, self._scratch, self._run = requests, folders, scratch, run
         passes = {name for request in requests for name in request.passes}
-        self._segments = {name: list_segments(folders[name], fresh) for name in passes}
+        self._segments = {
+            name: list_segments(folders[name], fresh) + (planned or {}).get(folders[name], [])
+            for name in passes
+        }
+        self.damaged: join.Damaged = []  # the segments whose results had to be left out
         self._group_starts = {
             name: _cuts([segment.size for segment in segments], BYTES_A_TASK)
             for name, segments in self._segments.items()
@@ -81,9 +91,8 @@ class Lookup:
             row_bytes = sum(s.size for s in segments) / sum(s.rows for s in segments)
             starts = _cuts([request.rows * row_bytes for request in self._requests], BYTES_A_TASK)
             fetch = partial(join.fetch, self._folder(f"found-{name}"), starts)
-            found = self._run(
-                fetch, (self._group(name, *hit) for hit in by_bucket(self._hits[name]))
-            )
+            groups = (self._group(name, *hit) for hit in by_bucket(self._hits[name]))
+            found = self._intact(self._run(fetch, groups))
             partitions = self._run(partial(join.deliver, self._folder(str(name))), by_bucket(found))
             for request, [partition] in by_bucket(partitions):
                 delivered[request][name] = partition
@@ -94,12 +103,16 @@ class Lookup:
         for name, starts in self._group_starts.items():
             hits = dict(by_bucket(self._hits[name]))
             groups = (self._group(name, g, hits.get(g, [])) for g in range(len(starts) - 1))
-            list(self._run(partial(join.compact, self._folders[name]), groups))
+            for damaged in self._run(partial(join.compact, self._folders[name]), groups):
+                self.damaged += damaged
 
     def _match(self) -> None:
-        sides: list[Sequence[Request | Segment]] = [self._requests, *self._segments.values()]
+        shards = [Segment(request.path, request.rows, 0) for request in self._requests]
+        sides = [shards, *self._segments.values()]
         buckets = 1 + max(sum(file.rows for file in side) for side in sides) // KEYS_A_TASK
-        wanted = self._list_keys("wanted", self._requests, buckets)
+        wanted = self._list_keys("wanted", shards, buckets)
+        for shard in self.damaged:
+            raise RunError(f"{shard.path} was damaged during the run. Check the disk.")
         stored = {n: self._list_keys(f"stored-{n}", s, buckets) for n, s in self._segments.items()}
         needs = {name: np.array([name in r.passes for r in self._requests]) for name in stored}
         jobs = ((b, wanted[b], {name: stored[name].get(b, []) for name in stored}) for b in wanted)
@@ -113,13 +126,17 @@ class Lookup:
                 self._hits[name].append(scattered)
 
     def _list_keys(
-        self, label: str, side: Sequence[Request | Segment], buckets: int
+        self, label: str, side: Sequence[Segment], buckets: int
     ) -> dict[int, list[Partition]]:
         runs = pairwise(_cuts([file.rows for file in side], KEYS_A_TASK).tolist())
-        jobs = ((start, [file.path for file in side[start:stop]]) for start, stop in runs)
-        return dict(
-            by_bucket(self._run(partial(join.list_keys, self._folder(label), buckets), jobs))
-        )
+        jobs = ((start, side[start:stop]) for start, stop in runs)
+        listed = self._run(partial(join.list_keys, self._folder(label), buckets), jobs)
+        return dict(by_bucket(self._intact(listed)))
+
+    def _intact(self, results: Iterable[tuple[Scattered, join.Damaged]]) -> Iterator[Scattered]:
+        for scattered, damaged in results:
+            self.damaged += damaged
+            yield scattered
 
     def _group(self, name: Pass, number: int, hits: list[Partition]) -> join.Group:
         start, stop = self._group_starts[name][number : number + 2].tolist()

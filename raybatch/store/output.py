@@ -1,21 +1,24 @@
 """The layout of an output folder, and the manifest that says what state it is in."""
 
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, TypedDict, Unpack, cast
 
 from raybatch import files
-from raybatch.errors import JobError, RunError
+from raybatch.errors import JobError, RaybatchError
 from raybatch.passes import Pass
 from raybatch.store.lease import Claim, Lease, in_use, read_claims
 
 log = logging.getLogger("raybatch")
 
 FORMAT = 1
-_CLAIMS = ".claims"
+LOST_MANIFEST = "manifest.json is missing or damaged, and a run rebuilds it from the store"
+_CLAIMS, _REFUSAL = ".claims", "refusal.json"
+_RESULTS = re.compile(r".+-[0-9a-f]{24}")  # a folder of the store
 
 
 class Manifest(TypedDict, total=False):
@@ -43,6 +46,15 @@ class Status:
     manifest: Manifest
     holder: Claim | None  # the run that is at work in the folder
     report: Any  # what the last run's report.json holds; None if it did not finish
+    refusal: Any  # `at` and `error` of a later run that ended before it held the folder
+
+
+@dataclass(frozen=True)
+class KnownSources:
+    """`store/sources.json`: what the last run knew of its corpora."""
+
+    shards: dict[str, list[list[int]]]  # facts about each source's, by its digest
+    filled: list[str]  # the places of the sources that have had rows
 
 
 @dataclass(frozen=True)
@@ -59,20 +71,23 @@ class Output:
     def scratch(self, run: str) -> str:
         return self.path("work", run)
 
+    def log(self, run: str) -> str:
+        return self.path("logs", f"{run}.log")
+
     def manifest(self) -> Manifest:
         """Empty for a new folder. Refuses a folder that is not ours to write in."""
         try:
             names = {entry.base_name for entry in files.entries(self.root)}
-            manifest = (
-                files.read_json(self.path("manifest.json")) if "manifest.json" in names else {}
-            )
-        except (OSError, ValueError) as error:
+            if all(name == _CLAIMS or files.is_draft(name) for name in names):
+                return {}
+            manifest = self._read("manifest.json", warns=False)
+            if manifest.get("tool") != "raybatch" and "store" in names:
+                manifest = self._rebuilt_manifest()
+        except OSError as error:
             raise JobError(f"Cannot use {self.root} as the output folder: {error}") from error
-        if all(name == _CLAIMS or files.is_draft(name) for name in names):
-            return {}
-        if not isinstance(manifest, dict) or manifest.get("tool") != "raybatch":
+        if manifest.get("tool") != "raybatch":
             raise JobError(
-                f"{self.root} holds files, and is not a raybatch output folder. "
+                f"Cannot use {self.root}: it holds files, and is not a raybatch output folder. "
                 "Choose a new or empty one."
             )
         check_format(manifest, FORMAT, self.root)
@@ -96,6 +111,7 @@ class Output:
         with self.lease() as lease:
             manifest |= {"state": "running", "run": lease.run, "ended": None, "error": None}
             self.record(**manifest | {"started": now()})
+            files.remove(self.path(_REFUSAL))
             self._tidy()
             try:
                 yield lease
@@ -107,26 +123,50 @@ class Output:
             self._tidy()
             self.record(state="done", ended=now())
 
+    def record_refusal(self, error: RaybatchError) -> None:
+        """For `status`. It lies apart from the manifest, which only a claim's holder may write."""
+        with suppress(JobError):  # the folder is not ours, which a run of a sound job will say
+            if self.manifest() and not self._holder():
+                refusal = {"format": FORMAT, "at": now(), "error": str(error)}
+                try:
+                    files.publish_json(self.path(_REFUSAL), refusal)
+                except OSError as second:
+                    log.warning("Cannot record the refusal in %s: %s", self.root, second)
+
     def status(self) -> Status:
         manifest = self.manifest()
         if not manifest:
             raise JobError(f"No run has been started in {self.root}.")
-        holder = self._holder()
-        done = manifest["state"] == "done"
-        if done and not files.exists(self.path("report.json")):
+        holder, report = self._holder(), None
+        if manifest["state"] == "done" and not (report := self._read("report.json")):
             raise JobError(f"{self.root} has lost its report.json. Run `raybatch report` on it.")
-        return Status(manifest, holder, files.read_json(self.path("report.json")) if done else None)
+        return Status(manifest, holder, report, self._read(_REFUSAL))
 
-    def known_shards(self) -> dict[str, list[list[int]]]:
-        """Facts about the shards of each source that the last run had, by the source's digest."""
-        path = self.path("store", "sources.json")
+    def known_sources(self, *, warns: bool = True) -> KnownSources:
+        found = self._read("store", "sources.json", warns=warns)
+        return KnownSources(found.get("shards", {}), found.get("filled", []))
+
+    def remember_sources(self, known: KnownSources) -> None:
+        files.publish_json(self.path("store", "sources.json"), {"format": FORMAT, **vars(known)})
+
+    def _read(self, *names: str, warns: bool = True) -> dict[str, Any]:
+        """Empty if the file is missing or damaged. A run can make any of these again."""
         try:
-            return dict(files.read_json(path)["shards"]) if files.exists(path) else {}
-        except ValueError as error:
-            raise RunError(f"{path} is damaged ({error}). Delete it and run again.") from error
+            return dict(files.read_json(self.path(*names)))
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError):
+            if warns:
+                log.warning("%s is damaged, and is not used.", self.path(*names))
+            return {}
 
-    def remember_shards(self, shards: dict[str, list[list[int]]]) -> None:
-        files.publish_json(self.path("store", "sources.json"), {"format": FORMAT, "shards": shards})
+    def _rebuilt_manifest(self) -> dict[str, Any]:
+        """Results are found by their fingerprints, so only what `auto` meant must be recovered."""
+        if not any(_RESULTS.fullmatch(e.base_name) for e in files.entries(self.path("store"))):
+            return {}
+        last = self._read("store", "run.json")
+        rebuilt = {"tool": "raybatch", "format": FORMAT, "state": "failed", "error": LOST_MANIFEST}
+        return rebuilt | {key: last[key] for key in ("format", "precision") if key in last}
 
     def _holder(self) -> Claim | None:
         return next((c for c in read_claims(self.path(_CLAIMS)).values() if c.is_live()), None)

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch import files
-from raybatch.errors import RunError
 
 FORMAT = 1
+EXAMPLES_CHECKSUM = b"raybatch.examples"  # a key of the metadata
 
 
 def part_name(source: int, shard: int, digest: str) -> str:
@@ -36,6 +36,15 @@ class Parts:
     def has(self, name: str) -> bool:
         return identity(name) in self._by_identity
 
+    def paths(self, digests: Collection[str]) -> list[str]:
+        """Of the files that `part_name` named with one of these digests."""
+        own = (name for name in self._names if identity(name).rpartition("-")[0] in digests)
+        return [files.join(self.folder, name) for name in own]
+
+    def discard(self, path: str) -> None:
+        """The file no longer counts, and `keep_only` deletes it."""
+        self._by_identity.pop(identity(files.inner_path(path).rpartition("/")[2]), None)
+
     def keep_only(self, wanted: Collection[str]) -> None:
         """Move the wanted files to their positions, and delete all others."""
         targets = {self._by_identity[identity(name)]: name for name in wanted if self.has(name)}
@@ -47,20 +56,19 @@ class Parts:
                 files.move(path, files.join(self.folder, targets[name]))
 
 
-def write_part(path: str, table: pa.Table) -> None:
+def write_part(path: str, table: pa.Table, examples_checksum: str = "") -> None:
     sink = pa.BufferOutputStream()
-    versioned = table.replace_schema_metadata({"raybatch.format": str(FORMAT)})
-    pq.write_table(versioned, sink, compression="zstd")
+    metadata = {"raybatch.format": str(FORMAT), EXAMPLES_CHECKSUM: examples_checksum}
+    pq.write_table(
+        table.replace_schema_metadata(metadata), sink, compression="zstd", write_page_checksum=True
+    )
     files.publish(path, sink.getvalue())
 
 
 def read_part(path: str, columns: list[str]) -> pa.Table:
     """Those of `columns` that the file has."""
     with files.open_file(path) as file:
-        try:
-            return pq.ParquetFile(file).read(columns, use_threads=False)
-        except pa.ArrowInvalid as error:
-            raise RunError(f"{path} is damaged ({error}). Delete it and run again.") from error
+        return pq.ParquetFile(file).read(columns, use_threads=False)
 
 
 def identity(name: str) -> str:

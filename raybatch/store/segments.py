@@ -1,10 +1,9 @@
 """Stored results: for each pass fingerprint, a folder of Arrow files that never change.
 
 A segment holds `key`, then the fields of the pass's result, for the rows that one shard computed.
-It is named `<hash of its keys>-<rows>.arrow`, so a shard that is run twice leaves one segment.
+It is named `sha256_<checksum>-<rows>.arrow`. One from before checksums has no such prefix.
 """
 
-import hashlib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,11 +11,12 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from raybatch import files
-from raybatch.store.keys import as_numbers
-from raybatch.store.tables import write_table
+from raybatch.errors import DamagedError
+from raybatch.store.keys import KEY
+from raybatch.store.tables import checksum_of, read_checked, read_table, serialised
 
 FORMAT = 1
-_NAME = re.compile(r"\w+-(?P<rows>\d+)\.arrow")
+_NAME = re.compile(r"(sha256_(?P<checksum>\w+)|\w+)-(?P<rows>\d+)\.arrow")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +24,28 @@ class Segment:
     path: str
     rows: int
     size: int  # bytes
-    is_fresh: bool  # written by this run
+    is_fresh: bool = False  # written by this run
+    checksum: str | None = None
 
 
 def write_segment(folder: str, results: pa.Table) -> str:
-    name = hashlib.blake2b(as_numbers(results["key"]).tobytes(), digest_size=12).hexdigest()
-    path = files.join(folder, f"{name}-{len(results)}.arrow")
-    write_table(path, results.replace_schema_metadata({"format": str(FORMAT)}), durable=True)
+    content = serialised(results.replace_schema_metadata({"format": str(FORMAT)}))
+    path = files.join(folder, f"sha256_{checksum_of(content)}-{len(results)}.arrow")
+    files.publish(path, content)
     return path
+
+
+def read_segment(segment: Segment, *, keys_only: bool = False) -> pa.Table | None:
+    """None if it is damaged. A damaged key matches no row, so keys alone need no checksum."""
+    try:
+        if keys_only:
+            table = read_table(segment.path, first_column_only=True)
+        else:
+            table = read_checked(segment.path, segment.checksum)
+    except DamagedError:
+        return None
+    has_keys = list(table.schema)[:1] == [pa.field("key", KEY)]
+    return table if has_keys and len(table) == segment.rows else None
 
 
 def list_segments(folder: str, fresh: Collection[str] = ()) -> list[Segment]:
@@ -41,6 +55,7 @@ def list_segments(folder: str, fresh: Collection[str] = ()) -> list[Segment]:
             int(name["rows"]),
             entry.size,
             path in fresh,
+            name["checksum"],
         )
         for entry in files.entries(folder)
         if (name := _NAME.fullmatch(entry.base_name))

@@ -1,5 +1,6 @@
 """Arrow files: whole tables, and tables dealt into buckets for other tasks to pick up."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -7,21 +8,35 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch import files
-from raybatch.errors import RunError
+from raybatch.errors import DamagedError
 from raybatch.passes import IntArray
 
 
-def write_table(path: str, table: pa.Table, *, durable: bool = False) -> None:
-    _write(path, table.schema, table.combine_chunks().to_batches(), durable)
+def write_table(path: str, table: pa.Table) -> None:
+    """For scratch files, which need not survive a power cut."""
+    files.publish(path, serialised(table), durable=False)
+
+
+def serialised(table: pa.Table) -> pa.Buffer:
+    return _serialised(table.schema, table.combine_chunks().to_batches())
+
+
+def checksum_of(content: bytes | pa.Buffer) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
 
 
 def read_table(path: str, *, first_column_only: bool = False) -> pa.Table:
-    options = pa.ipc.IpcReadOptions(included_fields=[0] if first_column_only else None)
     with files.open_file(path) as file:
-        try:
-            return pa.ipc.open_file(file, options=options).read_all()
-        except pa.ArrowInvalid as error:
-            raise RunError(f"{path} is damaged ({error}). Delete it and run again.") from error
+        return _parse(path, file, [0] if first_column_only else None)
+
+
+def read_checked(path: str, checksum: str | None) -> pa.Table:
+    """A file from before checksums has none, and is checked only for being valid Arrow."""
+    with files.open_file(path) as file:
+        content = file.read_buffer()
+    if checksum and checksum != checksum_of(content):
+        raise DamagedError(f"{path} is damaged: it does not match its checksum.")
+    return _parse(path, content, None)
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,8 @@ def scatter(path: str, table: pa.Table, bucket_of_row: IntArray) -> Scattered:
         ordered = table.take(np.argsort(bucket_of_row, kind="stable"))
         rows = pa.record_batch([c.combine_chunks() for c in ordered.columns], schema=table.schema)
         spans = zip(counts.cumsum() - counts, counts, strict=True)
-        _write(path, table.schema, (rows.slice(*span) for span in spans), durable=False)
+        content = _serialised(table.schema, (rows.slice(*span) for span in spans))
+        files.publish(path, content, durable=False)
     return Scattered(path, buckets.astype(np.int32))
 
 
@@ -74,9 +90,23 @@ def gather(partitions: Sequence[Partition]) -> pa.Table:
     return pa.Table.from_batches(batches)
 
 
-def _write(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], durable: bool) -> None:
+def _serialised(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, schema) as writer:
         for batch in batches:
             writer.write_batch(batch)
-    files.publish(path, sink.getvalue(), durable=durable)
+    return sink.getvalue()
+
+
+def _parse(path: str, source: pa.NativeFile | pa.Buffer, columns: list[int] | None) -> pa.Table:
+    try:
+        options = pa.ipc.IpcReadOptions(included_fields=columns)
+        table = pa.ipc.open_file(source, options=options).read_all()
+        table.validate(full=True)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and not isinstance(source, pa.Buffer):
+            # Arrow raises this for bad metadata too. Only a copy in memory tells the two apart.
+            source.seek(0)
+            return _parse(path, source.read_buffer(), columns)
+        raise DamagedError(f"{path} is damaged ({error}).") from error
+    return table

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch.config import Job
-from raybatch.pipeline.report import publish_report
+from raybatch.pipeline.report import draw_page, publish_report
 from raybatch.report import drift, examples, quality
 from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
@@ -62,7 +62,7 @@ class Folder:
 
     def publish(self, day=1, **more):
         report = self.report(day) | more
-        publish_report(report, self.output)
+        publish_report(report, draw_page(report, self.output), self.output)
         drift.record_run(self.output.path("history"), report)
         return report
 

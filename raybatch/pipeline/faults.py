@@ -1,0 +1,83 @@
+"""Keeping a row on which a model raises from ending the run, and its text out of the message."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+
+import pyarrow as pa
+
+from raybatch.errors import RaybatchError
+from raybatch.passes import Outcome, Pass, PassRunner
+
+# No row causes these. Any other might, even a tokenizer's panic, which is no `Exception`.
+NOT_OF_A_ROW = (RaybatchError, OSError, KeyboardInterrupt, SystemExit)
+MESSAGE_CHARACTERS = 1000
+MATCH_CHARACTERS = 12  # so many in a row, in a message and in a text, are taken for that text
+
+_PLAIN_ROW = pa.table({"text": ["Where is my parcel?"]})
+
+
+def outcomes(
+    runner: PassRunner,
+    rows: pa.Table,
+    passes: frozenset[Pass],
+    permute: bool,
+    tracebacks: dict[str, str],
+) -> Iterator[tuple[pa.Table, Outcome]]:
+    """The rows in parts, halved until each one that the model raises on is alone.
+
+    A model that raises on a plain sentence too is broken, and that ends the call. `tracebacks`
+    gains one for each kind of error.
+    """
+    waiting = [rows]
+    while waiting:
+        part = waiting.pop()
+        try:
+            outcome = runner.run(part, passes, permute=permute)
+        except NOT_OF_A_ROW:
+            raise
+        except BaseException as error:  # noqa: BLE001
+            runner.run(_PLAIN_ROW, passes)
+            reason = f"the model raised {type(error).__name__} on this row"
+            _hide_texts(error, part)
+            tracebacks[type(error).__name__] = "".join(traceback.format_exception(error))
+            if len(part) > 1:
+                waiting += [part[len(part) // 2 :], part[: len(part) // 2]]
+                continue
+            outcome = Outcome({}, {0: reason})
+        yield part, outcome
+
+
+@contextmanager
+def texts_hidden(rows: pa.Table) -> Iterator[None]:
+    """Takes the rows' texts out of the messages of an error, and of those that led to it."""
+    try:
+        yield
+    except NOT_OF_A_ROW:
+        raise
+    except BaseException as error:
+        _hide_texts(error, rows)
+        raise
+
+
+def _hide_texts(error: BaseException | None, rows: pa.Table) -> None:
+    columns = {"text", "text_pair"}.intersection(rows.column_names)
+    texts = [text for name in columns for text in rows[name].drop_null().to_pylist()]
+    while error:
+        message = str(error)[:MESSAGE_CHARACTERS]
+        if (hidden := _without(texts, message)) != str(error):
+            error.args = (hidden,)
+        error = error.__cause__ or error.__context__
+
+
+def _without(texts: list[str], message: str) -> str:
+    joined, starts = "\0".join(texts), range(len(message) - MATCH_CHARACTERS + 1)
+    found = [n for n in starts if message[n : n + MATCH_CHARACTERS] in joined]
+    covered = {place for n in found for place in range(n, n + MATCH_CHARACTERS)}
+    runs = groupby(range(len(message)), covered.__contains__)
+    message = "".join("…" if hides else "".join(message[n] for n in run) for hides, run in runs)
+    for text in texts:
+        if 3 < len(text) < MATCH_CHARACTERS:
+            message = message.replace(text, "…")
+    return message
