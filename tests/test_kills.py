@@ -12,6 +12,7 @@ import pytest
 
 import raybatch
 from raybatch.store.output import Output
+from tests.faults import nights
 from tests.jobs import assert_same, command, finish, locally, scores, sentences, write
 
 
@@ -54,3 +55,9 @@ def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_outpu
     assert_same(scores(output), scores(tmp_path / "undisturbed"))
     computed = json.loads((output / "report.json").read_text())["datasets"]["new"]["computed"]
     assert 0 < computed <= 720 - 16 * finished
+
+
+@pytest.mark.slow
+def test_nights_of_random_edits_and_kills_end_as_fresh_runs_do(tmp_path, tiny_members):
+    executors = ["local"] * 6 + ["ray"]
+    assert list(nights(tmp_path, tiny_members[0], executors, seed=0)) == executors
