@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.jobs import command, scores
 from tests.tiny_pretrained import save_classifier_run
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 

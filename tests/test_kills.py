@@ -15,6 +15,8 @@ from raybatch.store.output import Output
 from tests.faults import nights
 from tests.jobs import assert_same, command, finish, locally, scores, sentences, write
 
+pytestmark = pytest.mark.slow
+
 
 def end_when(arguments, reached, number):
     """Signal the command once `reached()`. Returns its status and log once Ray has gone too."""
@@ -31,7 +33,6 @@ def end_when(arguments, reached, number):
     return run.returncode, log
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["local", "ray"])
 def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_output(
     job, tmp_path, executor
@@ -57,7 +58,6 @@ def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_outpu
     assert 0 < computed <= 720 - 16 * finished
 
 
-@pytest.mark.slow
 def test_nights_of_random_edits_and_kills_end_as_fresh_runs_do(tmp_path, tiny_members):
     executors = ["local"] * 6 + ["ray"]
     assert list(nights(tmp_path, tiny_members[0], executors, seed=0)) == executors

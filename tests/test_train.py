@@ -26,6 +26,8 @@ from raybatch.train.spec import Example, TrainingSpec, Validated
 from tests.servers import s3_server, two_nodes
 from tests.tiny import save_tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "say: {text}"
 ROWS = [{"text": f"item {n}", "reference": "ok" + "!" * (n % 3)} for n in range(40)]
 CHECKS = [{"text": "item 77", "reference": "ok"}, {"text": "a {text}", "reference": "ok!!!!!"}]

@@ -3,6 +3,8 @@
 Each command imports what it needs when it is called, so that `--help` answers at once.
 """
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -68,6 +70,9 @@ def main(debug: bool) -> None:
     """
     _log_from(logging.DEBUG if debug else logging.INFO)
     os.environ.setdefault(*SPIN_LESS)
+    # Imports make millions of objects that live to the end. Python need not keep looking at them.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 

@@ -64,7 +64,9 @@ def _folder_name(name: str) -> str:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        defer_build=True, frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
 
     shorthand: ClassVar[str | None] = None  # the key that a bare value stands for
 

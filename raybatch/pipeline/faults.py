@@ -15,8 +15,6 @@ NOT_OF_A_ROW = (RaybatchError, OSError, KeyboardInterrupt, SystemExit)
 MESSAGE_CHARACTERS = 1000
 MATCH_CHARACTERS = 12  # so many in a row, in a message and in a text, are taken for that text
 
-_PLAIN_ROW = pa.table({"text": ["Where is my parcel?"]})
-
 
 def outcomes(
     runner: PassRunner,
@@ -38,7 +36,7 @@ def outcomes(
         except NOT_OF_A_ROW:
             raise
         except BaseException as error:  # noqa: BLE001
-            runner.run(_PLAIN_ROW, passes)
+            runner.run(pa.table({"text": ["Where is my parcel?"]}), passes)
             reason = f"the model raised {type(error).__name__} on this row"
             _hide_texts(error, part)
             tracebacks[type(error).__name__] = "".join(traceback.format_exception(error))

@@ -14,6 +14,8 @@ from raybatch.scores import SCORES
 from tests.jobs import assert_same, locally, scores
 from tests.servers import two_nodes
 
+pytestmark = pytest.mark.slow
+
 ENSEMBLE_SCORES = [name for name, score in SCORES.items() if score.needs[0].ensemble]
 
 

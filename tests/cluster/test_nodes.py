@@ -13,6 +13,8 @@ from raybatch.cluster.session import session
 from tests.jobs import assert_same, locally, scores, sentences, write
 from tests.servers import s3_server, two_nodes
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_job_waits_for_nodes_uses_those_that_join_and_survives_a_lost_one(
     job, tmp_path, monkeypatch

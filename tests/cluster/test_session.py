@@ -19,6 +19,8 @@ from raybatch.cluster.session import session
 from raybatch.errors import JobError, RunError
 from tests.servers import closed_port, two_nodes
 
+pytestmark = pytest.mark.slow
+
 # Ray is imported first on purpose: a calling program may have done so.
 PRELUDE = "import json, os, sys, time, ray\nfrom raybatch.cluster.session import session\n"
 

@@ -117,6 +117,7 @@ def test_files_too_large_to_travel_are_named(job_file, monkeypatch):
         bundle(job_file())
 
 
+@pytest.mark.slow
 def test_an_address_that_is_no_job_server_is_explained(job_file, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "any")
     packed = bundle(job_file())
@@ -129,6 +130,7 @@ def test_an_address_that_is_no_job_server_is_explained(job_file, monkeypatch):
         submit(packed, f"http://127.0.0.1:{mute.getsockname()[1]}")
 
 
+@pytest.mark.slow
 class TestOnACluster:
     @pytest.fixture(scope="class")
     @staticmethod

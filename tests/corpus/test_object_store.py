@@ -9,6 +9,8 @@ from raybatch.errors import JobError
 from tests.corpus.support import FORMATS, load, write
 from tests.servers import s3_server
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):

@@ -11,6 +11,8 @@ import pytest
 from raybatch.runners.ensemble import ENSEMBLE
 from tests.models.reference import BEAMS, SHORT, TEXTS, assert_same, run, spec_of
 
+pytestmark = pytest.mark.slow
+
 SIZE = 3
 STEP = "raybatch.decoding.seq2seq.Decoding.step"
 FAULTS = {

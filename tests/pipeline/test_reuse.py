@@ -201,6 +201,7 @@ def test_weights_that_change_during_a_run_store_nothing(job, tiny_members, tmp_p
     assert not list(Path(job["output"], "store").glob("*/*"))
 
 
+@pytest.mark.slow
 def test_embeddings_follow_the_pooling_when_no_score_reads_them(job):
     job |= {"scores": ["pe_t_mi"], "ensemble": {"dropout": 2}, "embeddings": True}
     raybatch.run(job)
@@ -229,6 +230,7 @@ SETTING_EDITS = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(

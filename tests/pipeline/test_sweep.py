@@ -12,6 +12,8 @@ from raybatch.engine.classifier import Classifier
 from tests.jobs import assert_same, scores
 from tests.tiny_pretrained import save_classifier, save_classifier_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def job(job, tmp_path):
