@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PlainSerializer,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -206,6 +207,43 @@ class Resources(Section):
     verify: bool = False
 
 
+def _one_character(escape: str) -> str:
+    # YAML keeps both backslashes unless they are within double quotes.
+    if len(escape := escape.replace("\\\\", "\\")) != 1 or escape.isspace():
+        raise ValueError("give one character, such as '\\'")
+    return escape
+
+
+class Kept(str):
+    """The name that a kept column has in the output."""
+
+    column: str  # its name in the corpus
+
+
+def _kept(given: Any) -> list[Kept]:
+    """`keep` holds names, mappings of a new name to a column, or both."""
+    kept: dict[str, Kept] = {}
+    for item in given if isinstance(given, list | tuple) else [given]:
+        for name, column in item.items() if isinstance(item, dict) else [(item, item)]:
+            column = getattr(column, "column", name if column is None else column)
+            if not all(isinstance(word, str | int) and word != "" for word in (name, column)):
+                raise ValueError("give column names, or new names as in {their_error: error}")
+            if name in ("id", "error", "flagged", "p_value", "n_tokens", "truncated"):
+                name, column = column, name  # every output has these, so none is a new name
+            name, column = Kept(name), str(column)
+            name.column = column
+            if kept.setdefault(name, name).column != column:
+                raise ValueError(f"two columns would be named `{name}`")
+    return list(kept.values())
+
+
+Keep = Annotated[
+    list[Kept],
+    PlainValidator(_kept),
+    PlainSerializer(lambda kept: [str(k) if k == k.column else {str(k): k.column} for k in kept]),
+]
+
+
 class Corpus(Section):
     shorthand = "path"
 
@@ -218,9 +256,11 @@ class Corpus(Section):
     id: Text | None = None
     label: Text | None = None
     reference: Text | None = None
-    keep: Texts = []
+    keep: Keep = []
+    format: Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json", "text"] | None = None
     delimiter: Text | None = None
     quotes: bool | None = None
+    escape: Annotated[str, AfterValidator(_one_character)] | None = None
     encoding: Text = "utf-8"
     skip_rows: NonNegativeInt | None = None
 
@@ -356,4 +396,4 @@ _PATH_KEYS = MODEL_KEYS | {("model", "vocabulary"), ("detector",), ("data",), ("
 
 
 def names_a_corpus(key: Key) -> bool:
-    return len(key) > 1 and key[-1] in ("path", "top_up")
+    return len(key) == (3 if key[:1] == ("datasets",) else 2) and key[-1] in ("path", "top_up")

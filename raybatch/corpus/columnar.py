@@ -1,16 +1,19 @@
 """Parquet files, and Arrow files and streams."""
 
 import contextlib
+import functools
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
 from raybatch import files
 from raybatch.corpus import limits, streams
-from raybatch.corpus.layout import Columns, CorpusFile, Layout
+from raybatch.corpus.cache import cached
+from raybatch.corpus.layout import Columns, CorpusFile, Layout, Survey
 
 _PARQUET_MAGIC = b"PAR1"
 _ARROW_FILE_MAGIC = b"ARROW1"
@@ -18,46 +21,119 @@ _ARROW_STREAM_END = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
 
 class ParquetReader:
+    """Spark's INT96 timestamps are read as nanoseconds, unless a date is too far for those."""
+
     def __init__(self, file: CorpusFile, layout: Layout) -> None:
         self._file = file
         with _open_seekable(file) as raw:
-            self._schema = parquet.read_schema(raw)
-        self.names = self._schema.names
+            reader = parquet.ParquetFile(raw)
+            coarse = parquet.ParquetFile(
+                raw, metadata=reader.metadata, coerce_int96_timestamp_unit="us"
+            )
+            self._schema, self._coarse = reader.schema_arrow, coarse.schema_arrow
+            self._ranges = _range_indexes(self._schema, lambda: reader.metadata.num_rows)
+        self.names = [*self._schema.names, *self._ranges]
 
-    def type_of(self, name: str) -> pa.DataType:
-        return self._schema.field(name).type
+    def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
+        far = self._far(picked.values())
+        types = {
+            column: [schema.field(name).type for schema in (self._schema, self._coarse)]
+            for column, name in picked.items()
+            if name not in self._ranges
+        }
+        types |= {column: types[column][1:] for column, name in picked.items() if name in far}
+        return _with_indexes(types, picked)
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
-        names = list(dict.fromkeys(picked.values()))
+        stored = [name for name in dict.fromkeys(picked.values()) if name not in self._ranges]
+        batches = self._read(stored, "us" if self._far(stored) else "ns")
+        return _columns(batches, picked, self._ranges)
+
+    def _far(self, names: Iterable[str]) -> list[str]:
+        """Those that have an INT96 date which nanoseconds cannot hold."""
+        stored = [self._schema.field(name) for name in names if name not in self._ranges]
+        return [
+            field.name
+            for field in stored
+            if field.type != self._coarse.field(field.name).type
+            and cached(self._file, field.name, functools.partial(self._overflows, field))
+        ]
+
+    def _overflows(self, field: pa.Field) -> bool:
+        for batch in self._read([field.name], "us"):
+            try:
+                batch[field.name].cast(field.type)
+            except pa.ArrowInvalid:
+                return True
+        return False
+
+    def _read(self, names: list[str], unit: str) -> Iterator[pa.RecordBatch]:
         with _open_seekable(self._file) as raw:
-            # Without a buffer size a row group is read whole, and one may be the whole file.
             reader = parquet.ParquetFile(
-                raw, buffer_size=4 << 20, pre_buffer=False, page_checksum_verification=True
+                raw,
+                buffer_size=4 << 20,  # or a row group is read whole, and one may be the whole file
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit=unit,
             )
             for index in range(reader.num_row_groups):
                 group = reader.metadata.row_group(index)
                 rows = _batch_rows(group.num_rows, group.total_byte_size)
-                for batch in reader.iter_batches(rows, [index], names, use_threads=False):
-                    yield {column: batch[name] for column, name in picked.items()}
+                yield from reader.iter_batches(rows, [index], names, use_threads=False)
 
 
 class ArrowReader:
     def __init__(self, file: CorpusFile, layout: Layout) -> None:
         self._file = file
         with _open_seekable(file) as raw:
-            self._schema, _ = _open_arrow(raw)
-        self.names = self._schema.names
+            self._schema, batches = _open_arrow(raw)
+            self._ranges = _range_indexes(
+                self._schema, lambda: cached(file, (), lambda: sum(map(len, batches)))
+            )
+        self.names = [*self._schema.names, *self._ranges]
 
-    def type_of(self, name: str) -> pa.DataType:
-        return self._schema.field(name).type
+    def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
+        stored = {column: name for column, name in picked.items() if name not in self._ranges}
+        return _with_indexes({c: [self._schema.field(n).type] for c, n in stored.items()}, picked)
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
+        return _columns(self._read(), picked, self._ranges)
+
+    def _read(self) -> Iterator[pa.RecordBatch]:
         with _open_seekable(self._file) as raw:
             for batch in _open_arrow(raw)[1]:
                 rows = _batch_rows(batch.num_rows, batch.nbytes)
-                for start in range(0, batch.num_rows, rows):
-                    part = batch.slice(start, rows)
-                    yield {column: part[name] for column, name in picked.items()}
+                yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
+
+
+def _range_indexes(schema: pa.Schema, count_rows: Callable[[], int]) -> dict[str, range]:
+    """pandas stores an index of evenly spaced numbers only in the metadata.
+
+    Other tools copy the metadata to files with fewer rows, where it means nothing.
+    """
+    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+    ranges = {
+        str(index["name"]): range(index["start"], index["stop"], index["step"])
+        for index in indexes
+        if isinstance(index, dict) and index["name"] not in (None, *schema.names)
+    }
+    return {name: values for name, values in ranges.items() if len(values) == count_rows()}
+
+
+def _with_indexes(stored: dict[str, list[pa.DataType]], picked: Mapping[str, str]) -> Survey:
+    types = {column: stored.get(column, [pa.int64()]) for column in picked}
+    return Survey(types, corrected=len(stored) < len(picked))
+
+
+def _columns(
+    batches: Iterator[pa.RecordBatch], picked: Mapping[str, str], ranges: dict[str, range]
+) -> Iterator[Columns]:
+    done = 0
+    for batch in batches:
+        rows = np.arange(done, done + len(batch))
+        indexes = {name: pa.array(r.start + r.step * rows) for name, r in ranges.items()}
+        yield {c: indexes[name] if name in indexes else batch[name] for c, name in picked.items()}
+        done += len(batch)
 
 
 def _open_arrow(raw: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

@@ -7,6 +7,7 @@ unclosed quote as one long cell, losing the rows inside it.
 import collections
 import csv
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import TextIO
 
@@ -14,11 +15,15 @@ import pyarrow as pa
 
 from raybatch.corpus import limits, streams
 from raybatch.corpus.header import Header, find_header
-from raybatch.corpus.layout import Columns, CorpusFile, Layout
+from raybatch.corpus.layout import Columns, CorpusFile, Layout, Survey
 from raybatch.errors import JobError
 
 # A cell for each column of the header, and then the row's error.
 _Row = list[str | None]
+_STRAY_QUOTE = (
+    'has a stray quote; put the whole cell in quotes and write each quote within it as "", or set '
+    '`escape: \\` if they are written \\", or `quotes: false` if the file quotes nothing'
+)
 
 
 class DelimitedReader:
@@ -27,14 +32,18 @@ class DelimitedReader:
         # The module has one limit for the whole process, of 128 KiB at first.
         csv.field_size_limit(limits.RECORD_CHARACTERS)
         with streams.open_text(file, layout.encoding) as text:
-            _skip(streams.lines(file, text), layout.skip_rows or 0)
+            collections.deque(itertools.islice(streams.lines(text), layout.skip_rows or 0), 0)
             self._header = find_header(file, layout, text.read(limits.HEAD_CHARACTERS))
         if self._header is None and layout.skip_rows:
             raise JobError(f"{file.path} has no header after `skip_rows`. Skip fewer lines.")
         self.names = self._header.names if self._header else []
+        if self._header and layout.escape == self._header.delimiter:
+            raise JobError(f"`escape` is the delimiter of {file.path}. Spark's is a backslash.")
+        if streams.BAD_BYTES in "".join(self.names):
+            raise streams.not_text(file, "its header is not")
 
-    def type_of(self, name: str) -> pa.DataType:
-        return pa.string()
+    def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
+        return Survey({column: [pa.string()] for column in picked})
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
         if self._header is None:
@@ -50,31 +59,21 @@ class DelimitedReader:
 
     def _rows(self, text: TextIO, header: Header) -> Iterator[tuple[_Row, int]]:
         above = (self._layout.skip_rows or 0) + header.end
-        lines = streams.lines(self._file, text)
-        _skip(lines, above)
-        reader = csv.reader(
-            lines,
-            delimiter=header.delimiter,
-            skipinitialspace=header.padded,
-            quoting=csv.QUOTE_NONE if self._layout.quotes is False else csv.QUOTE_MINIMAL,
-            strict=True,
-        )
+        lines = itertools.islice(enumerate(streams.lines(text), start=1), above, None)
         width = len(header.names)
-        while True:
-            line = above + reader.line_num + 1
-            try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                yield self._misquoted(line, above + reader.line_num, error), 0
-                continue
+        for line, spanned, cells in _records(lines, header, self._layout):
             if cells is None:
-                return
-            if above + reader.line_num > line + 1 and self._layout.quotes is None:
+                yield [*[None] * width, f"{self._file.name} line {line} {_STRAY_QUOTE}"], 0
+                continue
+            if spanned > 2 and self._layout.quotes is None:
                 self._refuse_swallowed_rows(line, cells, header)
             content = "".join(cells)
             # With one column, `""` is how a writer tells an empty text from an empty line.
             if (content and not content.isspace()) or (cells and width == 1):
                 row = [*cells, None] if len(cells) == width else self._ragged(line, cells)
+                if fault := streams.fault(self._file, line, content):
+                    sound = (None if streams.fault(self._file, line, c or "") else c for c in row)
+                    row = [*itertools.islice(sound, width), fault]
                 yield row, len(content)
 
     def _ragged(self, line: int, cells: list[str]) -> _Row:
@@ -103,20 +102,42 @@ class DelimitedReader:
                 "Set `quotes: false` if they are, and `quotes: true` if they are one cell."
             )
 
-    def _misquoted(self, first: int, last: int, error: csv.Error) -> _Row:
-        remedy = (
-            'put the whole cell in quotes and write each quote within it as "", '
-            "or set `quotes: false` if the file quotes nothing"
+
+def _records(
+    lines: Iterator[tuple[int, str]], header: Header, layout: Layout
+) -> Iterator[tuple[int, int, list[str] | None]]:
+    """Each row's first line, its count of lines, and its cells; no cells if it is misquoted.
+
+    A quote that is not closed properly spoils its own line. The lines that it took are read again.
+    """
+    taken: list[tuple[int, str]] = []
+    again: collections.deque[tuple[int, str]] = collections.deque()
+    escape = None if layout.escape == '"' else layout.escape
+    # Python drops an escape character wherever it stands, but Spark leaves `C:\temp` as it is.
+    special = f'"{escape}' + (header.delimiter + "\r\n") * (layout.quotes is False)
+    escapes = re.compile(f"{re.escape(escape or '')}([{re.escape(special)}])?")
+
+    def feed() -> Iterator[str]:
+        # A line is read again only as a row of its own, which keeps the work linear.
+        while not (taken and again) and (item := again.popleft() if again else next(lines, None)):
+            taken.append(item)
+            yield escapes.sub(lambda m: m[0] if m[1] else m[0] * 2, item[1]) if escape else item[1]
+
+    while True:
+        reader = csv.reader(
+            feed(),
+            delimiter=header.delimiter,
+            escapechar=escape,
+            skipinitialspace=header.padded,
+            quoting=csv.QUOTE_NONE if layout.quotes is False else csv.QUOTE_MINIMAL,
+            strict=True,
         )
-        if last > first:
-            # Rows may have been taken for part of a cell, and there is no telling how many.
-            raise JobError(
-                f"{self._file.path}: the row on line {first} opens a quote that is not closed "
-                f"properly by line {last} ({error}). To mend it, {remedy}."
-            ) from error
-        message = f"{self._file.name} line {first} has a stray quote; {remedy}"
-        return [*[None] * len(self.names), message]
-
-
-def _skip(lines: Iterator[str], count: int) -> None:
-    collections.deque(itertools.islice(lines, count), maxlen=0)
+        try:
+            for cells in reader:
+                yield taken[0][0], len(taken), cells
+                taken.clear()
+            return
+        except csv.Error:
+            yield taken[0][0], 1, None
+            again.extend(taken[1:])
+            taken.clear()

@@ -6,12 +6,13 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from pyarrow import fs
 
 from raybatch import files
-from raybatch.corpus import formats
+from raybatch.corpus import delta, formats
 from raybatch.corpus.layout import CorpusFile, listing
 from raybatch.errors import JobError
 
@@ -24,52 +25,126 @@ _NOT_DATA = re.compile(
 )
 
 
-def find_files(paths: Sequence[str], *, outside: str | None = None) -> list[CorpusFile]:
+@dataclass
+class _Search:
+    outside: str | None
+    format: str | None
+    # The paths that were passed over, by the reason.
+    unknown: list[str] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)
+
+
+def find_files(
+    paths: Sequence[str], *, outside: str | None = None, format: str | None = None
+) -> list[CorpusFile]:
     """The files that `paths` name, each once: path by path, and by name within a folder.
 
     No folder or glob leads into `outside`, so that a run never reads its own output.
     """
-    found: dict[tuple[str, str], CorpusFile] = {}
-    for path in paths:
-        try:
-            for file in _files_of(path, outside):
-                folder, _, name = file.path.rpartition("/")
-                # Two links to one file stay two files: stores keep equal files in that way.
-                found.setdefault((_identity(folder or "/"), name), file)
-        except OSError as error:
-            raise JobError(f"Cannot list {path}: {error}") from error
+    search = _Search(outside, format)
+    found = _find(paths, search)
+    if unknown := _names(search.unknown, found):
+        logger.warning("Passing over files of no known format: %s", listing(unknown, 5))
     if len({file.name for file in found.values()}) == len(found):
         return list(found.values())
     inner = {f.path: PurePosixPath("/", files.inner_path(f.path)) for f in found.values()}
     shared = posixpath.commonpath([file.parent for file in inner.values()])
-    return [CorpusFile(path, str(file.relative_to(shared))) for path, file in inner.items()]
+    return [replace(f, name=str(inner[f.path].relative_to(shared))) for f in found.values()]
 
 
-def _files_of(path: str, outside: str | None) -> list[CorpusFile]:
+def passed_over(paths: Sequence[str], *, outside: str | None, format: str | None) -> list[str]:
+    """Sentences that name what `find_files` leaves out."""
+    search = _Search(outside, format)
+    found = _find(paths, search)
+    reasons = {
+        "of no known format (`format` reads any name)": _names(search.unknown, found),
+        "hidden, marks or descriptions": _names(search.hidden, found),
+    }
+    return [f"Passed over as {why}: {listing(names)}." for why, names in reasons.items() if names]
+
+
+def _names(paths: list[str], found: dict[tuple[str, str], CorpusFile]) -> list[str]:
+    """Less those that another path names. Checksums come last, as they may be thousands."""
+    left = [files.inner_path(path) for path in dict.fromkeys(paths) if _key(path) not in found]
+    if not left:
+        return []
+    shared = posixpath.commonpath([posixpath.dirname(path) for path in left])
+    names = [path.removeprefix(shared).lstrip("/") for path in left]
+    return sorted(names, key=lambda name: _NOT_DATA.fullmatch(name.split("/")[-1]) is not None)
+
+
+def _find(paths: Sequence[str], search: _Search) -> dict[tuple[str, str], CorpusFile]:
+    found: dict[tuple[str, str], CorpusFile] = {}
+    for path in paths:
+        try:
+            for file in _files_of(path, search):
+                found.setdefault(_key(file.path), file)
+        except OSError as error:
+            raise JobError(f"Cannot list {path}: {error}") from error
+    return found
+
+
+def _key(path: str) -> tuple[str, str]:
+    # Two links to one file stay two files: stores keep equal files in that way.
+    folder, _, name = path.rpartition("/")
+    return _identity(folder or "/"), name
+
+
+def _files_of(path: str, search: _Search) -> list[CorpusFile]:
     kind = _kind(path)
     if kind == fs.FileType.File:
-        if not formats.is_known(path):
+        file = CorpusFile(path, files.inner_path(path).rpartition("/")[2])
+        if not formats.format_of(file, search.format):
             raise formats.unknown_format(path)
-        return [CorpusFile(path, files.inner_path(path).rpartition("/")[2])]
+        return [file]
     root, pattern = (path, []) if kind == fs.FileType.Directory else _split_glob(path)
+    table, below = _enclosing_table(root)
     # `**` can reach a file in more than one way.
-    candidates = list(dict.fromkeys(_walk(root, pattern, outside)))
+    candidates = dict.fromkeys(_walk(table, below + pattern, search))
     start = len(files.inner_path(root).rstrip("/")) + 1
-    named = [CorpusFile(file, files.inner_path(file)[start:]) for file in candidates]
-    known = [file for file in named if formats.is_known(file.path)]
-    others = [file.name for file in named if not formats.is_known(file.path)]
+    named = [replace(file, name=files.inner_path(file.path)[start:]) for file in candidates]
+    known = [file for file in named if formats.format_of(file, search.format)]
+    others = [file for file in named if not formats.format_of(file, search.format)]
     if not known:
         if others:
-            raise JobError(
-                f"{path} holds no corpus file, only {listing(others, 5)}. {formats.KNOWN}"
-            )
+            only = listing([file.name for file in others], 5)
+            raise JobError(f"{path} holds no corpus file, only {only}. {formats.KNOWN}")
         raise JobError(
             f"{path} {'matches' if pattern else 'holds'} no corpus file. Check the path: hidden "
             "files and the output folder are passed over."
         )
-    if others:
-        logger.warning("%s: passing over files of no known format: %s", path, listing(others, 5))
+    search.unknown += [file.path for file in others]
     return sorted(known, key=lambda file: file.name.split("/"))
+
+
+def _enclosing_table(folder: str) -> tuple[str, list[str]]:
+    """The table of which `folder` is a partition or the `data`, and the names down to it."""
+    parts = files.inner_path(folder).rstrip("/").split("/")
+    for depth in range(len(parts) - 1, 1 - files.is_uri(folder), -1):
+        if "=" not in parts[depth] and parts[depth] != "data":
+            break
+        parent = files.sibling(folder, "/".join(parts[:depth]))
+        try:
+            if _table_format(parent, {entry.base_name for entry in files.entries(parent)}):
+                return parent, parts[depth:]
+        except OSError as error:  # access is often granted to one prefix only
+            logger.debug("Cannot look for a table in %s: %s", parent, error)
+            break
+    return folder, []
+
+
+def _table_format(folder: str, names: set[str]) -> str | None:
+    """These folders keep the files of deleted and overwritten rows beside the current ones."""
+    if "_delta_log" in names:
+        return "Delta"
+    if any(name == ".hoodie" or name.startswith(".hoodie_partition_metadata") for name in names):
+        return "Hudi"
+    if {"manifest", "schema", "snapshot"} <= names:
+        return "Paimon"
+    if "metadata" in names and _kind(inner := files.join(folder, "metadata")) != fs.FileType.File:
+        is_iceberg = any(".metadata.json" in entry.base_name for entry in files.entries(inner))
+        return "Iceberg" if is_iceberg else None
+    return None
 
 
 def _kind(path: str) -> fs.FileType:
@@ -89,24 +164,56 @@ def _split_glob(path: str) -> tuple[str, list[str]]:
     raise JobError(f"There is no file or folder {path}. Check the corpus's `path`, and `data`.")
 
 
-def _walk(folder: str, pattern: list[str], outside: str | None) -> Iterator[str]:
+def _walk(folder: str, pattern: list[str], search: _Search) -> Iterator[CorpusFile]:
     """The files below `folder` that match; a folder that matches gives all of its files."""
-    if outside is not None and _identity(folder) == _identity(outside):
+    if search.outside is not None and _identity(folder) == _identity(search.outside):
         return
+    entries = {entry.base_name: entry for entry in files.entries(folder)}
+    table = _table_format(folder, set(entries))
+    if table == "Delta":
+        for name, logged in delta.current_files(folder).items():
+            if _matches(name.split("/"), pattern):
+                yield CorpusFile(files.join(folder, name), name, delta=logged)
+        return
+    for file in _walk_entries(folder, entries, pattern, search):
+        if table:
+            raise JobError(
+                f"{folder} holds a table in the {table} format, which raybatch cannot read: its "
+                "files have deleted and outdated rows too. Export the table to Parquet."
+            )
+        yield file
+
+
+def _walk_entries(
+    folder: str, entries: dict[str, fs.FileInfo], pattern: list[str], search: _Search
+) -> Iterator[CorpusFile]:
     wanted, rest = (pattern[0], pattern[1:]) if pattern else ("*", [])
     if wanted == "**":
-        yield from _walk(folder, rest, outside)
-    for entry in _data_entries(folder, wanted):
+        yield from _walk_entries(folder, entries, rest, search)
+    shown = {entry.base_name: entry for entry in _data_entries(folder, entries, wanted)}
+    for name, entry in entries.items():
         path = files.sibling(folder, entry.path)
-        if entry.type == fs.FileType.Directory:
+        if name not in shown:
+            if not rest and wanted not in entries and fnmatch.fnmatchcase(name, wanted):
+                search.hidden.append(path)
+        elif entry.type == fs.FileType.Directory:
             if wanted != "**" or rest:
-                yield from _walk(path, pattern if wanted == "**" else rest, outside)
+                yield from _walk(path, pattern if wanted == "**" else rest, search)
         elif not rest:
-            yield path
+            yield CorpusFile(path, path)
 
 
-def _data_entries(folder: str, wanted: str) -> list[fs.FileInfo]:
-    entries = {entry.base_name: entry for entry in files.entries(folder)}
+def _matches(names: list[str], pattern: list[str]) -> bool:
+    """Whether the pattern matches a path, or one of its folders."""
+    if not (names and pattern):
+        return not pattern
+    if pattern[0] == "**":
+        return any(_matches(names[depth:], pattern[1:]) for depth in range(len(names)))
+    is_match = names[0] == pattern[0] or fnmatch.fnmatchcase(names[0], pattern[0])
+    return is_match and _matches(names[1:], pattern[1:])
+
+
+def _data_entries(folder: str, entries: dict[str, fs.FileInfo], wanted: str) -> list[fs.FileInfo]:
     if wanted in entries and wanted != "*":
         return [entries[wanted]]
     for link in () if files.is_uri(folder) else Path(folder).iterdir():

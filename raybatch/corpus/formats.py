@@ -8,28 +8,34 @@ from raybatch import files
 from raybatch.corpus import streams
 from raybatch.corpus.columnar import ArrowReader, ParquetReader
 from raybatch.corpus.delimited import DelimitedReader
+from raybatch.corpus.delta import MappedReader
 from raybatch.corpus.json_reader import JsonReader
-from raybatch.corpus.layout import KEEP, CorpusFile, FileReader, Layout, fold, match, missing_column
+from raybatch.corpus.layout import CorpusFile, FileReader, Layout, fold, match, missing_column
 from raybatch.corpus.plain import PlainReader
 from raybatch.corpus.tables import TableReader
 from raybatch.errors import JobError
 
 _READERS: dict[str, Callable[[CorpusFile, Layout], FileReader]] = {
-    ".parquet": ParquetReader,
-    ".pq": ParquetReader,
-    ".arrow": ArrowReader,
-    ".arrows": ArrowReader,
-    ".feather": ArrowReader,
-    ".ipc": ArrowReader,
-    ".csv": DelimitedReader,
-    ".tsv": DelimitedReader,
-    ".json": JsonReader,
-    ".jsonl": JsonReader,
-    ".ndjson": JsonReader,
-    ".txt": PlainReader,
-    ".text": PlainReader,
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "csv": DelimitedReader,
+    "tsv": DelimitedReader,
+    "jsonl": JsonReader,
+    "json": JsonReader,
+    "text": PlainReader,
+    # No job names these.
+    "table": TableReader,
+    "mapped": MappedReader,
 }
-KNOWN = f"A corpus file ends in {', '.join(_READERS)}, and then perhaps in .gz, .zst or the like."
+_EXTENSIONS = {
+    **{f".{name}": name for name in ("parquet", "arrow", "csv", "tsv", "jsonl", "json", "text")},
+    **dict.fromkeys([".arrows", ".feather", ".ipc"], "arrow"),
+    **{".pq": "parquet", ".ndjson": "jsonl", ".txt": "text"},
+}
+KNOWN = (
+    f"A corpus file ends in {', '.join(_EXTENSIONS)}, and then perhaps in .gz, .zst or the like. "
+    "For other names, set the corpus's `format` to parquet, arrow, csv, tsv, jsonl, json or text."
+)
 
 
 @dataclass(frozen=True)
@@ -41,31 +47,33 @@ class OpenedFile:
     partitions: dict[str, str | None]  # values that its path holds, as in `lang=de/part-0.parquet`
 
 
-def is_known(path: str) -> bool:
-    return streams.suffixes(path)[0] in _READERS
+def format_of(file: CorpusFile, given: str | None) -> str | None:
+    if file.table is not None:
+        return "table"
+    if file.delta:
+        return "mapped" if file.delta.mapped else "parquet"
+    return given or _EXTENSIONS.get(streams.suffixes(file.path)[0])
 
 
 def unknown_format(path: str) -> JobError:
-    return JobError(f"The name of {path} shows no known format. {KNOWN} Rename or convert it.")
+    return JobError(f"The name of {path} shows no known format. {KNOWN}")
 
 
 def open_reader(file: CorpusFile, layout: Layout) -> OpenedFile:
-    if file.table is None and not is_known(file.path):
+    if (name := format_of(file, layout.format)) is None:
         raise unknown_format(file.path)
-    reader = TableReader if file.table is not None else _READERS[streams.suffixes(file.path)[0]]
-    if reader not in (ParquetReader, ArrowReader, TableReader):
-        streams.check_encoding(file, layout.encoding)
-    source = reader(file, layout)
-    in_path = _partitions(file.path)
+    source = _READERS[name](file, layout)
+    logged = file.delta.partitions.items() if file.delta else ()
+    in_path = {fold(key): value for key, value in logged} | _partitions(file.path)
     picked, partitions = {}, {}
     for column, name in layout.wanted.items():
-        optional = column.startswith(KEEP) or (column == "id" and layout.id is None)
-        optional |= column in layout.optional
         if (found := match(file, name, source.names)) is not None:
             picked[column] = found
         elif column != "text" and fold(name) in in_path:
             partitions[column] = in_path[fold(name)]
-        elif source.names and not optional:
+        elif isinstance(source, JsonReader) and (column != "id" or layout.id):
+            picked[column] = name  # it may first appear after the head
+        elif source.names and layout.needs(column):
             raise missing_column(file, column, name, source.names)
     return OpenedFile(source, picked, partitions)
 

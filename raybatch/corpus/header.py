@@ -9,7 +9,7 @@ import csv
 import io
 from dataclasses import dataclass
 
-from raybatch.corpus import limits
+from raybatch.corpus import limits, streams
 from raybatch.corpus.layout import CorpusFile, Layout, fold, missing_column
 from raybatch.errors import JobError
 
@@ -46,7 +46,7 @@ def find_header(file: CorpusFile, layout: Layout, head: str) -> Header | None:
         raise _no_header(file, layout, [[_parse(lines, n, d) for n in starts] for d in delimiters])
     # A lone `Text` may be the title of a table below.
     rival = next((h for h in headers if h.width > 1), None) if header.width == 1 else None
-    if rival or not _is_title(lines[: header.start], header):
+    if rival or not _is_below_a_title(layout, lines, header):
         other = rival or header
         raise JobError(
             f"{file.path}: the header could be line {starts[0] + 1} ({lines[starts[0]][:80]!r}) "
@@ -94,13 +94,20 @@ def _parse(lines: list[str], start: int, delimiter: str) -> Header:
     return Header(next(reader), delimiter, padded, start, start + reader.line_num)
 
 
-def _is_title(above: list[str], header: Header) -> bool:
-    """Comments, or lines narrower than the table. Above a single column, a gap must follow."""
-    rows = csv.reader((x for x in above if not x.startswith("# ")), delimiter=header.delimiter)
-    widths = [_width(row) for row in rows]
+def _is_below_a_title(layout: Layout, lines: list[str], header: Header) -> bool:
+    """Whether the lines above the header cannot be the start of the table."""
+    if len({*map(fold, layout.wanted.values())} & {*map(fold, header.names)}) > 1:
+        return True  # no row holds the names of two of the job's columns
+    above = [line for line in lines[: header.start] if not line.startswith("# ")]
+    if not header.padded:  # in prose, a space follows a comma
+        above = [line.replace(f"{header.delimiter} ", " ") for line in above]
+    widths = [_width(row) for row in csv.reader(above, delimiter=header.delimiter)]
     if not widths:
         return True
-    return widths[-1] == 0 if header.width == 1 else max(widths) < header.width
+    if header.width == 1:
+        return widths[-1] == 0
+    is_spaced_out = not "".join(lines[header.end : header.end + 1]).strip()
+    return max(widths) < header.width or (widths[-1] == 0 and not is_spaced_out)
 
 
 def _no_header(file: CorpusFile, layout: Layout, readings: list[list[Header]]) -> JobError:
@@ -113,6 +120,8 @@ def _no_header(file: CorpusFile, layout: Layout, readings: list[list[Header]]) -
         if {len(row.names) for row in rows[n:]} == {rows[n].width} != {1}
     ]
     likeliest = max(tables or [rows[0] for rows in readings], key=lambda h: h.width)
+    if streams.BAD_BYTES in "".join(likeliest.names):
+        return streams.not_text(file, "its header is not")
     error = missing_column(file, "text", layout.text, likeliest.names)
     return JobError(f"{error} If that is not the header, set `delimiter` or `skip_rows`.")
 

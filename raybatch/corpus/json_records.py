@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from raybatch.corpus import limits, streams
@@ -16,8 +16,11 @@ from raybatch.corpus.layout import CorpusFile, Layout, fold
 from raybatch.errors import JobError
 
 # A raw tab within a string can mean only a tab, and NaN is how Python writes a missing value.
+# A decimal stays the bytes that spell it, until its column shows whether it is a number or a name.
 _DECODER = json.JSONDecoder(
-    strict=False, parse_constant=lambda name: None if name == "NaN" else float(name)
+    strict=False,
+    parse_float=str.encode,
+    parse_constant=lambda name: None if name == "NaN" else name.encode(),
 )
 _BROKEN = (ValueError, RecursionError)
 _SPACE = re.compile(r"\s*")
@@ -27,6 +30,7 @@ _BLOCK = 1 << 20
 @dataclass(frozen=True)
 class Broken:
     reason: str
+    row: dict[str, Any] = field(default_factory=dict)  # what could be read
 
 
 # A row, and about how many characters it took.
@@ -36,12 +40,14 @@ Record = tuple[dict[str, Any] | Broken, int]
 def records(file: CorpusFile, layout: Layout) -> Generator[Record, None, None]:
     with streams.open_text(file, layout.encoding) as text:
         head = text.read(limits.HEAD_CHARACTERS).lstrip()
-    extension, _ = streams.suffixes(file.path)
+    is_json = (
+        layout.format == "json" if layout.format else streams.suffixes(file.path)[0] == ".json"
+    )
     with streams.open_text(file, layout.encoding) as text:
         # A lone bracket is how an indented array starts, and no row of JSON Lines.
-        if re.match(r"\[" if extension == ".json" else r"\[[\r\n]", head):
+        if re.match(r"\[" if is_json else r"\[[\r\n]", head):
             yield from _rows(file, layout, _array(file, text))
-        elif extension == ".json" and head and not _is_lines(file, layout):
+        elif is_json and head and not _is_lines(file, layout):
             yield from _rows(file, layout, _document(file, layout, text))
         else:
             yield from _lines(file, layout, text)
@@ -50,7 +56,7 @@ def records(file: CorpusFile, layout: Layout) -> Generator[Record, None, None]:
 def _is_lines(file: CorpusFile, layout: Layout) -> bool:
     """Many tools name JSON Lines `.json`. In one document, the second line is no whole object."""
     with streams.open_text(file, layout.encoding) as text:
-        filled = (line for line in streams.lines(file, text) if not line.isspace())
+        filled = (line for line in streams.lines(text) if not line.isspace())
         first_two = list(itertools.islice(filled, 2))
     return len(first_two) == 2 and (
         first_two[0].rstrip().endswith("}") or bool(re.match(r"\{.*\}\s*$", first_two[1]))
@@ -58,7 +64,7 @@ def _is_lines(file: CorpusFile, layout: Layout) -> bool:
 
 
 def _lines(file: CorpusFile, layout: Layout, text: TextIO) -> Iterator[Record]:
-    numbered = enumerate(streams.lines(file, text), start=1)
+    numbered = enumerate(streams.lines(text), start=1)
     for number, line in itertools.islice(numbered, layout.skip_rows, None):
         if line.isspace():
             continue
@@ -70,6 +76,8 @@ def _lines(file: CorpusFile, layout: Layout, text: TextIO) -> Iterator[Record]:
             value = Broken(f"{file.name} line {number} is not valid JSON: {reason}")
         if not isinstance(value, dict | Broken):
             value = Broken(f"{file.name} line {number} is not a JSON object")
+        if fault := streams.fault(file, number, line):
+            value = Broken(fault, value if isinstance(value, dict) else {})
         yield value, len(line)
 
 
@@ -173,5 +181,5 @@ def _unwrap(file: CorpusFile, layout: Layout, document: dict[str, Any]) -> list[
 def _invalid(file: CorpusFile, reason: str) -> JobError:
     return JobError(
         f"{file.path} is not valid as JSON rows ({reason}). Mend it, or, if it has one object "
-        "a line, name it .jsonl."
+        "a line, set `format: jsonl`."
     )

@@ -1,15 +1,26 @@
 """What the job says about a corpus, and how its names meet the columns of a file."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from raybatch.errors import JobError
 
 KEEP = "keep."
+
+# These columns have one type in every corpus. The others have the type that the files give them.
+FIXED_TYPES = {
+    "text": pa.string(),
+    "text_pair": pa.string(),
+    "label": pa.string(),
+    "error": pa.string(),
+    "reference": pa.list_(pa.string()),
+}
 
 # Arrays of one length, by their names in the batch. `error` is there if a row could not be parsed.
 Columns = dict[str, pa.Array]
@@ -30,6 +41,16 @@ class Layout:
     text_pair: str | None = None
     label: str | None = None
     optional: frozenset[str] = frozenset()  # of "text_pair" and "label": null where a file lacks it
+    format: str | None = None
+    escape: str | None = None
+    renamed: tuple[tuple[str, str], ...] = ()  # a name in `keep`, and the file's column for it
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """For digests. The newer keys count only if set, so that older score files stay valid."""
+        unset = [key for key in ("format", "escape", "renamed") if not getattr(self, key)]
+        facts = {key: value for key, value in vars(self).items() if key not in unset}
+        return facts | {"optional": sorted(self.optional)}
 
     @property
     def wanted(self) -> dict[str, str]:
@@ -41,8 +62,22 @@ class Layout:
             "label": self.label,
             "reference": self.reference,
         }
-        kept = {KEEP + name: name for name in self.keep}
+        kept = {KEEP + name: dict(self.renamed).get(name, name) for name in self.keep}
         return {column: name for column, name in named.items() if name is not None} | kept
+
+    def needs(self, column: str) -> bool:
+        """Whether every file must have it."""
+        is_default_id = column == "id" and self.id is None
+        return not (column.startswith(KEEP) or column in self.optional or is_default_id)
+
+
+@dataclass(frozen=True)
+class DeltaFile:
+    """What a Delta table's log says about one of its Parquet files."""
+
+    partitions: dict[str, str | None]
+    deleted: np.ndarray  # row numbers from 0, ascending
+    mapped: pa.Schema | None  # the table's, if its files have other names for the columns
 
 
 @dataclass(frozen=True)
@@ -50,6 +85,16 @@ class CorpusFile:
     path: str
     name: str  # short and unique within the corpus, for default ids and messages
     table: pa.Table | None = field(default=None, repr=False, compare=False)  # in place of a file
+    delta: DeltaFile | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a file's columns hold."""
+
+    # By the column's name in a batch: the types that hold all its values, the best first.
+    types: dict[str, list[pa.DataType]]
+    corrected: bool = False  # version 0.1.0 read other values, perhaps of the same type
 
 
 class FileReader(Protocol):
@@ -57,12 +102,14 @@ class FileReader(Protocol):
 
     names: list[str]  # of its columns; none if the file is blank
 
-    def type_of(self, name: str) -> pa.DataType: ...
+    def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
+        """Of the `picked` columns that the file has, within at least its first `rows`."""
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
         """The `picked` columns, in `schema`'s types or in types that cast to them."""
 
 
+@functools.lru_cache(maxsize=4096)  # JSON has the same keys in row after row
 def fold(name: str) -> str:
     """A column's name without what spreadsheets and people vary: case, spaces and separators."""
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()

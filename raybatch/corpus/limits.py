@@ -3,13 +3,16 @@
 # A longer text makes its row an error row.
 TEXT_BYTES = 16 << 20
 
-# A longer line, cell or JSON value stops the reading: the file is not what its name says, or a
-# quote was never closed, and the end of the row might be gigabytes away.
+# A longer line or cell is an error row too, and is not held. A longer value in a JSON document
+# stops the reading, as its end might be gigabytes away.
 RECORD_CHARACTERS = 64 << 20
 
-# How much of a text file is looked at for its header, keys and types.
+# How much of a text file is looked at for its header and keys.
 HEAD_CHARACTERS = 256 << 10
 HEAD_LINES = 50  # the header of a CSV file is among these
+
+# What a pass over a file of this size finds out about its types is cached.
+CACHED_BYTES = 256 << 10
 
 # A batch ends at whichever comes first.
 BATCH_ROWS = 4096

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 
-from raybatch.corpus import limits, streams
-from raybatch.corpus.layout import Columns, CorpusFile, Layout
+from raybatch.corpus import streams
+from raybatch.corpus.layout import Columns, CorpusFile, Layout, Survey
 
 
 class PlainReader:
@@ -18,20 +18,20 @@ class PlainReader:
     def __init__(self, file: CorpusFile, layout: Layout) -> None:
         self._file, self._layout = file, layout
         self.names = list(dict.fromkeys(["id", layout.text]))
-        with streams.open_text(file, layout.encoding) as text:
-            text.read(limits.HEAD_CHARACTERS)  # a wrong encoding shows before any model loads
 
-    def type_of(self, name: str) -> pa.DataType:
-        return pa.string()
+    def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
+        return Survey({column: [pa.string()] for column in picked})
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
         with streams.open_text(self._file, self._layout.encoding) as text:
-            numbered = enumerate(streams.lines(self._file, text), start=1)
+            numbered = enumerate(streams.lines(text), start=1)
             body = itertools.islice(numbered, self._layout.skip_rows, None)
-            rows = (((n, line), len(line)) for n, line in body if not line.isspace())
+            rows = ((self._row(n, line), len(line)) for n, line in body if not line.isspace())
             for chunk in streams.chunks(rows):
-                found = {
-                    "id": pa.array([f"{self._file.name}:{number}" for number, _ in chunk]),
-                    self._layout.text: pa.array([line.rstrip("\r\n") for _, line in chunk]),
-                }
-                yield {column: found[name] for column, name in picked.items()}
+                ids, texts, errors = (pa.array(c, pa.string()) for c in zip(*chunk, strict=True))
+                found = {"id": ids, self._layout.text: texts}
+                yield {column: found[name] for column, name in picked.items()} | {"error": errors}
+
+    def _row(self, number: int, line: str) -> tuple[str, str | None, str | None]:
+        error = streams.fault(self._file, number, line)
+        return f"{self._file.name}:{number}", None if error else line.rstrip("\r\n"), error

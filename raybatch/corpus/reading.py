@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from raybatch.corpus import limits, selection, streams
 from raybatch.corpus.formats import open_reader
 from raybatch.corpus.layout import Columns, CorpusFile, Layout
+from raybatch.corpus.types import plain_values
 from raybatch.errors import JobError
 
 
@@ -48,35 +49,58 @@ def _read_file(file: CorpusFile, layout: Layout, schema: pa.Schema) -> Iterator[
             if "id" not in columns:
                 numbers = pa.array(np.arange(done + 1, done + count + 1)).cast(pa.string())
                 columns["id"] = pc.binary_join_element_wise(file.name, numbers, ":")
-            typed = {
-                field.name: _cast(file, layout, columns[field.name], field)
-                if field.name in columns
-                else pa.nulls(count, field.type)
-                for field in schema
-            }
-            yield pa.RecordBatch.from_pydict(typed | mark_errors(typed), schema=schema)
+            typed = _typed(file, layout, columns, schema)
+            batch = pa.RecordBatch.from_pydict(typed | mark_errors(typed), schema=schema)
+            yield _less_rows(batch, done, file.delta.deleted) if file.delta else batch
             done += count
 
 
-def _cast(file: CorpusFile, layout: Layout, values: pa.Array, field: pa.Field) -> pa.Array:
+def _less_rows(batch: pa.RecordBatch, start: int, deleted: np.ndarray) -> pa.RecordBatch:
+    first, last = np.searchsorted(deleted, [start, start + len(batch)])
+    return batch.take(np.delete(np.arange(len(batch)), deleted[first:last] - start))
+
+
+def _typed(file: CorpusFile, layout: Layout, columns: Columns, schema: pa.Schema) -> Columns:
+    """The columns in the schema's types. A value that its type cannot hold makes an error row."""
+    typed = {field.name: pa.nulls(len(columns["text"]), field.type) for field in schema}
+    for column in sorted(columns, key=lambda name: name != "error"):
+        field, name = schema.field(column), layout.wanted.get(column)
+        try:
+            values = plain_values(columns[column])
+            if column == "reference" and not pa.types.is_nested(values.type):
+                values = _singletons(values)
+            typed[column] = _cast(values, field.type)
+        except pa.ArrowNotImplementedError as error:
+            raise JobError(
+                f"{file.path}: the column {name!r} cannot be read as {field.type} ({error}). "
+                "Write it with that type."
+            ) from error
+        if typed[column].null_count > values.null_count:
+            lost = pc.and_(typed[column].is_null(), values.is_valid())
+            reason = f"the value of {name!r} is no valid {field.type}"
+            typed["error"] = pc.coalesce(typed["error"], pc.if_else(lost, reason, None))
+    return typed
+
+
+def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Null for each value that would be changed, or is not UTF-8."""
     try:
-        if pa.types.is_dictionary(values.type):
-            values = values.dictionary_decode()
-        if field.name == "reference" and not pa.types.is_nested(values.type):
-            values = _singletons(values.cast(pa.string()))
-        values = values.cast(field.type)
-        values.validate(full=True)  # Parquet's reader trusts that strings are UTF-8
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise JobError(
-            f"{file.path}: the column {layout.wanted[field.name]!r} cannot be read as "
-            f"{field.type} without loss ({error}). Write it with that type."
-        ) from error
-    return values
+        cast = values.cast(kind)
+        cast.validate(full=True)  # Parquet's reader trusts that strings are UTF-8
+    except pa.ArrowInvalid:
+        if len(values) <= 1:
+            return pa.nulls(len(values), kind)
+        # They are copied, as a slice of a nested array still holds the other half's values.
+        halves = np.array_split(np.arange(len(values)), 2)
+        return pa.concat_arrays([_cast(values.take(half), kind) for half in halves])
+    return cast
 
 
 def _singletons(texts: pa.Array) -> pa.Array:
     """Each text as a list of one; null for an empty one, which is CSV's only way to say none."""
-    present = pc.not_equal(texts, "").fill_null(False)
+    if not pa.types.is_binary(texts.type):
+        texts = texts.cast(pa.string())
+    present = pc.greater(pc.binary_length(texts), 0).fill_null(False)
     offsets = np.concatenate([[0], np.cumsum(present.to_numpy(zero_copy_only=False))])
     return pa.ListArray.from_arrays(
         pa.array(offsets, pa.int32()), texts.filter(present), mask=pc.invert(present)

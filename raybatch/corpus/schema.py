@@ -1,4 +1,4 @@
-"""The one schema of a corpus, from the heads and footers of its files."""
+"""The one schema of a corpus, from what each of its files holds."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,67 +7,71 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from raybatch.corpus import streams
-from raybatch.corpus.formats import open_reader
-from raybatch.corpus.layout import KEEP, CorpusFile, Layout, missing_column
+from raybatch.corpus.formats import format_of, open_reader
+from raybatch.corpus.json_reader import JsonReader
+from raybatch.corpus.layout import FIXED_TYPES, KEEP, CorpusFile, Layout, match, missing_column
+from raybatch.corpus.types import plain, widen
 from raybatch.errors import JobError
-
-# These columns have one type in every corpus. The others have the type that the files give them.
-_FIXED_TYPES = {
-    "text": pa.string(),
-    "text_pair": pa.string(),
-    "label": pa.string(),
-    "error": pa.string(),
-    "reference": pa.list_(pa.string()),
-}
 
 
 @dataclass(frozen=True)
 class _Head:
     file: CorpusFile
     names: list[str]
-    types: dict[str, pa.DataType]  # by the column's name in a batch
+    types: dict[str, list[pa.DataType]]  # as in a `Survey`
+    corrected: bool
 
 
-def inspect(files: Sequence[CorpusFile], layout: Layout) -> pa.Schema:
-    """Check that every file has the job's columns, and give the schema of the corpus's batches."""
+def inspect(files: Sequence[CorpusFile], layout: Layout, rows: int | None = None) -> pa.Schema:
+    """Check that every file has the job's columns, and give the schema of the corpus's batches.
+
+    `rows` is the most that will be read.
+    """
+    # A lone bad line is taken for a wrong setting only if the corpus has no other file.
+    spared = int(len(files) > 1)
     with ThreadPoolExecutor(max_workers=16) as pool:
-        heads = [head for head in pool.map(lambda f: _read_head(f, layout), files) if head.names]
+        found = pool.map(lambda file: _read_head(file, layout, rows, spared), files)
+        heads = [head for head in found if head.names]
     columns = dict.fromkeys(["id", "text", "error", *layout.wanted])
-    return pa.schema(
-        (column, _FIXED_TYPES[column] if column in _FIXED_TYPES else _shared(heads, layout, column))
-        for column in columns
-    )
+    for column in filter(layout.needs, layout.wanted):
+        if heads and not any(column in head.types for head in heads):
+            raise missing_column(heads[0].file, column, layout.wanted[column], heads[0].names)
+    types = {c: FIXED_TYPES[c] if c in FIXED_TYPES else _shared(heads, layout, c) for c in columns}
+    # The schema is part of a score file's identity, so this has the wrong ones written again.
+    return pa.schema(types, {"corrected": "1"} if any(h.corrected for h in heads) else None)
 
 
-def _read_head(file: CorpusFile, layout: Layout) -> _Head:
+def _read_head(file: CorpusFile, layout: Layout, rows: int | None, spared: int) -> _Head:
     with streams.blaming(file):
+        name = format_of(file, layout.format)
+        if name in ("csv", "tsv", "jsonl", "json", "text"):
+            # A JSON document may have all its rows on one line.
+            most = max(spared, name == "json")
+            streams.check_encoding(file, layout.encoding, most, int(name in ("csv", "tsv")))
         opened = open_reader(file, layout)
-    types = dict.fromkeys(["id", *opened.partitions], pa.string())
+        source = opened.source
+        is_spared = isinstance(source, JsonReader) and source.check_shape(spared)
+        survey = source.survey(opened.picked, rows)
+    types = {column: [pa.string()] for column in opened.partitions}
+    if "id" not in opened.picked:
+        types["id"] = [pa.string()]
+    types |= {column: list(map(plain, kinds)) for column, kinds in survey.types.items()}
     for column, name in opened.picked.items():
-        kind = types[column] = _plain(opened.source.type_of(name))
-        if column == "label" and (pa.types.is_boolean(kind) or pa.types.is_floating(kind)):
-            continue  # pandas writes whole numbers as floats if one is missing
-        if column in _FIXED_TYPES and not _holds_text(kind, _FIXED_TYPES[column]):
+        if column not in types:
+            if layout.needs(column) and not is_spared:
+                raise missing_column(file, column, name, source.names)
+        elif column in FIXED_TYPES and not _holds_text(column, types[column][0]):
             raise JobError(
-                f"{file.path}: the column {name!r} holds {kind}, not text. "
+                f"{file.path}: the column {name!r} holds {types[column][0]}, not text. "
                 f"Set `{column}` to a column of strings."
             )
-    return _Head(file, opened.source.names, types)
+    return _Head(file, source.names, types, survey.corrected)
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
-    """The type without the ways of storing it that writers differ in."""
-    if pa.types.is_dictionary(kind):
-        return _plain(kind.value_type)
-    if kind in (pa.large_string(), pa.string_view()):
-        return pa.string()
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return pa.list_(_plain(kind.value_type))
-    return kind
-
-
-def _holds_text(kind: pa.DataType, target: pa.DataType) -> bool:
-    if pa.types.is_list(kind) and pa.types.is_list(target):
+def _holds_text(column: str, kind: pa.DataType) -> bool:
+    if column == "label" and (pa.types.is_boolean(kind) or pa.types.is_floating(kind)):
+        return True  # pandas writes whole numbers as floats if one is missing
+    if column == "reference" and pa.types.is_list(kind):
         kind = kind.value_type
     textual = (pa.string(), pa.binary(), pa.large_binary(), pa.null())
     return kind in textual or pa.types.is_integer(kind)
@@ -77,12 +81,17 @@ def _shared(heads: list[_Head], layout: Layout, column: str) -> pa.DataType:
     """A type that holds every file's values of `column` without loss."""
     holders = [head for head in heads if column in head.types]
     if heads and not holders:
-        name = column.removeprefix(KEEP)
-        raise missing_column(heads[0].file, "keep", name, heads[0].names)
+        raise _missing_kept(heads[0], column.removeprefix(KEEP), layout.wanted[column])
+    holders = [head for head in holders if head.types[column][0] != pa.null()]
+    if not holders:
+        return pa.string()
+    for kind in holders[0].types[column]:
+        if all(kind in head.types[column] for head in holders):
+            return kind
     first, shared = None, pa.null()
     for head in holders:
-        kind = head.types[column]
-        wider = _widen(shared, kind)
+        kind = head.types[column][0]
+        wider = widen(shared, kind)
         if wider is None:
             raise JobError(
                 f"The column {layout.wanted[column]!r} is {shared} in {first} and {kind} in "
@@ -90,25 +99,11 @@ def _shared(heads: list[_Head], layout: Layout, column: str) -> pa.DataType:
             )
         if wider != shared:
             first, shared = head.file.path, wider
-    return pa.string() if pa.types.is_null(shared) else shared
+    return shared
 
 
-def _widen(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
-    if a == b:
-        return a
-    if all(pa.types.is_integer(kind) or kind == pa.string() for kind in (a, b)):
-        if pa.string() in (a, b):
-            return pa.string()
-        signed = any(pa.types.is_signed_integer(kind) for kind in (a, b))
-        if pa.uint64() in (a, b):
-            return pa.string() if signed else pa.uint64()
-        return pa.int64()
-    if all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in (a, b)):
-        return pa.float64()  # reading refuses an integer that this would round
-    if pa.types.is_decimal(a) != pa.types.is_decimal(b) and pa.null() not in (a, b):
-        return None
-    try:
-        schemas = [pa.schema([("column", kind)]) for kind in (a, b)]
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except (pa.ArrowTypeError, pa.ArrowInvalid):
-        return None
+def _missing_kept(head: _Head, name: str, column: str) -> JobError:
+    error = missing_column(head.file, "keep", column, head.names)
+    if name != column and match(head.file, name, head.names):
+        return JobError(f"{error} The new name comes first: `keep: {{{column}: {name}}}`.")
+    return error

@@ -4,11 +4,12 @@ import codecs
 import contextlib
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
-from typing import IO, TextIO, TypeVar
+from typing import IO, TextIO, TypeVar, cast
 
 import pyarrow as pa
 
@@ -30,13 +31,19 @@ COMPRESSIONS = {
     ".zip": "zip",
 }
 _DAMAGE = (OSError, EOFError, pa.ArrowInvalid, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+_ROTATION = re.compile(r"[._-]\d[\d._:+tz-]*$")  # the number or date that log rotation adds
+
+# These stand in a text for what could not be read. No decoded text holds a surrogate.
+BAD_BYTES, _LONG_LINE = "\udcff", "\udcfe"
+codecs.register_error("raybatch", lambda error: (BAD_BYTES, cast(UnicodeDecodeError, error).end))
 
 
 def suffixes(path: str) -> tuple[str, str | None]:
-    """The extension and the compression: (".csv", "gzip") for `a.CSV.gz`."""
-    name = PurePosixPath(files.inner_path(path).lower())
-    compression = COMPRESSIONS.get(name.suffix)
-    return PurePosixPath(name.stem).suffix if compression else name.suffix, compression
+    """The extension and the compression: (".csv", "gzip") for `a.CSV.gz` and `a.csv.2.gz`."""
+    name = _ROTATION.sub("", PurePosixPath(files.inner_path(path)).name.lower())
+    if compression := COMPRESSIONS.get(PurePosixPath(name).suffix):
+        name = _ROTATION.sub("", PurePosixPath(name).stem)
+    return PurePosixPath(name).suffix, compression
 
 
 @contextlib.contextmanager
@@ -45,27 +52,29 @@ def blaming(file: CorpusFile) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
-        raise JobError(
-            f"{file.path} is not text in the corpus's encoding ({_bad_bytes(error)}). Set "
-            "`encoding`: files from Windows are often in cp1252 or utf-16."
-        ) from error
+        raise not_text(file, str(error)) from error
     except (FileNotFoundError, PermissionError) as error:
         raise JobError(f"Cannot open {file.path}: {error}") from error
     except _DAMAGE as error:
         if "AWS Error" in str(error):
             # The store failed, not the file, so another try may work.
             raise RunError(f"Cannot read {file.path}: {error}") from error
+        if "Frame requires too much memory" in str(error):
+            raise JobError(
+                f"{file.path} was compressed with `zstd --long`, and its window is over 128 MiB. "
+                "Recompress it without that option: zstd -dc --long=31 OLD.zst | zstd -o NEW.zst"
+            ) from error
         raise JobError(
-            f"{file.path} is half-written, damaged or not what its name says ({error}). "
-            "Write it again, or leave it out of the corpus."
+            f"{file.path} is half-written, damaged or not what its name or `format` says "
+            f"({error}). Write it again, or leave it out of the corpus."
         ) from error
 
 
-def _bad_bytes(error: UnicodeError) -> str:
-    if not isinstance(error, UnicodeDecodeError):
-        return str(error)
-    near = bytes(error.object[max(0, error.start - 20) : error.end + 10])
-    return f"{error.encoding} cannot read {repr(near)[1:]}"
+def not_text(file: CorpusFile, sign: str) -> JobError:
+    return JobError(
+        f"{file.path} is not text in the corpus's encoding ({sign}). Set `encoding`: files from "
+        "Windows are often in cp1252 or utf-16."
+    )
 
 
 @contextlib.contextmanager
@@ -106,31 +115,47 @@ def open_text(file: CorpusFile, encoding: str) -> Iterator[TextIO]:
         ) from error
     if codecs.lookup(encoding).name == "utf-8":
         encoding = "utf-8-sig"
-    with open_bytes(file) as stream, io.TextIOWrapper(stream, encoding, newline="") as text:
+    with open_bytes(file) as stream, io.TextIOWrapper(stream, encoding, "raybatch", "") as text:
         yield text
 
 
-def check_encoding(file: CorpusFile, encoding: str) -> None:
-    """Refuse the two mistakes that decode without an error."""
+def check_encoding(file: CorpusFile, encoding: str, spared: int, header_lines: int) -> None:
+    """Refuse a file that is in another encoding, unless at most `spared` lines show it."""
     with open_text(file, encoding) as text:
-        head = text.read(200)
+        head = text.read(limits.HEAD_CHARACTERS)
     if head.startswith(codecs.BOM_UTF8.decode("latin-1")):
         raise JobError(f"{file.path} is marked as UTF-8, but `encoding` is {encoding}. Remove it.")
-    if head.count("\0") > max(2, 0.4 * len(head)):
+    if head.startswith(BAD_BYTES * 2):
+        raise not_text(file, "it may start with UTF-16's mark")
+    if head[:200].count("\0") > max(2, 0.4 * len(head[:200])):
         raise JobError(
             f"Half of {file.path} is zero bytes. Set `encoding` to utf-16-le or utf-16-be."
         )
+    filled = [line for line in re.split(r"[\r\n]+", head) if line.strip()][header_lines:]
+    bad = [line for line in filled if BAD_BYTES in line]
+    if len(bad) > max(spared, len(filled) / 2):
+        raise not_text(file, f"{len(bad):,} of its first {len(filled):,} lines are not")
 
 
-def lines(file: CorpusFile, text: TextIO) -> Iterator[str]:
+def lines(text: TextIO) -> Iterator[str]:
     """The lines with their ends. No line takes more memory than the limit."""
     limit = limits.RECORD_CHARACTERS
-    number = 0
     while line := text.readline(limit + 1):
-        number += 1
         if len(line) > limit:
-            raise too_long(file, f"line {number}")
+            while line and not line.endswith(("\n", "\r")):
+                line = text.readline(limit)
+            line = _LONG_LINE + "\n"
         yield line
+
+
+def fault(file: CorpusFile, number: int, line: str) -> str | None:
+    """Why this line, or a part of it, could not be read."""
+    if _LONG_LINE in line:
+        limit = limits.RECORD_CHARACTERS
+        return f"{file.name} line {number} is longer than the limit of {limit:,} characters"
+    if BAD_BYTES in line:
+        return f"{file.name} line {number} has bytes outside the corpus's `encoding`"
+    return None
 
 
 def too_long(file: CorpusFile, place: str) -> JobError:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from raybatch.corpus import limits
-from raybatch.corpus.layout import Columns, CorpusFile, Layout, fold
+from raybatch.corpus.layout import Columns, CorpusFile, Layout, Survey, fold
 from raybatch.errors import JobError
 
 _ERROR = "\0error"  # a column name that no table has
@@ -26,7 +26,7 @@ def table_file(rows: Any, layout: Layout, name: str) -> CorpusFile:
         if fold(column) in texts:
             arrays[column] = _texts(values, texts[fold(column)], errors)
         elif fold(column) in wanted:
-            arrays[column] = _array(values, column, name)
+            arrays[column] = _array(values, column, errors)
         else:
             arrays[column] = pa.nulls(count)  # its name is for messages
     if layout.id is None and "id" not in map(fold, arrays):
@@ -47,8 +47,8 @@ class TableReader:
         self._table = file.table
         self.names = [name for name in self._table.column_names if name != _ERROR]
 
-    def type_of(self, name: str) -> pa.DataType:
-        return self._table.schema.field(name).type
+    def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
+        return Survey({column: [self._table[name].type] for column, name in picked.items()})
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
         for batch in self._table.to_batches(limits.BATCH_ROWS):
@@ -79,11 +79,19 @@ def _columns(rows: Any, text: str) -> dict[str, Any]:
     return {text: values}
 
 
-def _array(values: Any, column: str, table: str) -> Any:
+def _array(values: Any, column: str, errors: list[str | None]) -> Any:
+    """Values of no one type become text, as they do in JSON."""
     try:
         return values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
-    except (pa.ArrowException, UnicodeError, OverflowError) as error:
-        raise JobError(f"The column {column!r} of {table} has no one type ({error}).") from error
+    except (pa.ArrowException, UnicodeError, OverflowError):
+        return _texts(list(map(_spelled, values)), f"value of {column!r}", errors)
+
+
+def _spelled(value: Any) -> str | None:
+    try:
+        return None if pa.scalar(value, from_pandas=True).type == pa.null() else str(value)
+    except (pa.ArrowException, UnicodeError, OverflowError):
+        return str(value)
 
 
 def _texts(values: Any, role: str, errors: list[str | None]) -> Any:

@@ -201,5 +201,5 @@ def _check_kept_columns(plan: Plan) -> None:
         if clashes := sorted(taken.union(judged).intersection(dataset.keep)):
             raise JobError(
                 f"datasets.{name}.keep: the output has its own column `{clashes[0]}`. "
-                "Leave it out of `keep`, or rename it in the corpus."
+                f"Keep yours under another name: `keep: {{my_{clashes[0]}: {clashes[0]}}}`."
             )

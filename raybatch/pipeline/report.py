@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import cast
 
-from raybatch import files
+from raybatch import corpus, files
 from raybatch.config import Job
 from raybatch.detector.fitted import FittedDetector
 from raybatch.detector.storage import SavedDetector
-from raybatch.errors import JobError, RunError
+from raybatch.errors import JobError, RaybatchError, RunError
 from raybatch.report import Findings, Report, page
 from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
@@ -97,6 +97,13 @@ def _notes(job: Job, detector: FittedDetector) -> list[str]:
             f"The references of {listed(referenced)} are unused, because no score decodes. For "
             "output quality, add one that does, such as msp, to `scores`."
         )
+    for name, given in [("fit", job.fit), ("calibration", job.calibration), *job.datasets.items()]:
+        if given and (paths := given.path + getattr(given, "top_up", [])):
+            try:
+                left_out = corpus.passed_over(paths, outside=job.output, format=given.format)
+            except RaybatchError as error:
+                left_out = [f"Its files have changed since they were read. {error}"]
+            notes += [f"{name}: {sentence}" for sentence in left_out]
     return notes
 
 

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from raybatch import __version__, corpus, files
 from raybatch.config import Corpus, Job, ScoringConfig
+from raybatch.corpus import delta
 from raybatch.corpus.tables import content_hash
 from raybatch.errors import JobError
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
@@ -50,7 +51,7 @@ class Source:
     def digest(self) -> str:
         """Changes whenever the source's shards might."""
         facts = {f.name: getattr(self, f.name) for f in fields(self)}
-        facts["layout"] = vars(self.layout) | {"optional": sorted(self.layout.optional)}
+        facts["layout"] = self.layout.facts
         for name in ("apart_from", "tops_up"):
             facts[name] = [source.digest for source in facts[name]]
         return files.digest(__version__, facts)
@@ -139,7 +140,10 @@ def layout_of(given: Corpus, settings: ScoringConfig, *, labels: bool = False) -
         optional=frozenset(key for key in wanted if wanted[key] and not getattr(given, key)),
         id=given.id,
         reference=given.reference,
-        keep=tuple(given.keep),
+        keep=tuple(map(str, given.keep)),
+        renamed=tuple((str(name), name.column) for name in given.keep if name != name.column),
+        format=given.format,
+        escape=given.escape,
         delimiter=given.delimiter,
         quotes=given.quotes,
         encoding=given.encoding,
@@ -157,14 +161,14 @@ def whole(
             corpus.table_file(given.table.rows, layout, f"{role}.table"),
         )
     else:
-        found = tuple(corpus.find_files(given.path, outside=job.output))
+        found = tuple(corpus.find_files(given.path, outside=job.output, format=given.format))
     # Stamped before anything is read: a file that changes meanwhile is read again next time.
     try:
         with ThreadPoolExecutor(16) as pool:
             stamps = tuple(pool.map(_stamp, found))
     except OSError as error:
         raise JobError(f"Cannot read a file of {role}: {error}") from error
-    schema = corpus.inspect(found, layout)
+    schema = corpus.inspect(found, layout, given.rows)
     return Source(
         role, found, stamps, layout, schema, given.rows, given.sample, settings.seed, job.shard_rows
     )
@@ -173,7 +177,7 @@ def whole(
 def _stamp(file: corpus.CorpusFile) -> str:
     """It begins with the size in bytes."""
     if file.table is None:
-        return files.stamp(file.path)
+        return files.stamp(file.path) + delta.stamp(file)
     return f"{file.table.nbytes}-{content_hash(file.table)}"
 
 

@@ -10,8 +10,9 @@ from raybatch.corpus import Layout, find_files, inspect, read
 
 
 def load(*paths, rows=None, sample=None, seed=0, **layout):
-    files, layout = find_files([str(path) for path in paths]), Layout(**layout)
-    schema = inspect(files, layout)
+    layout = Layout(**layout)
+    files = find_files([str(path) for path in paths], format=layout.format)
+    schema = inspect(files, layout, rows)
     batches = read(files, layout, schema, rows=rows, sample=sample, seed=seed)
     return pa.Table.from_batches(batches, schema)
 

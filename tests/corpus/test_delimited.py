@@ -52,16 +52,43 @@ def test_a_bad_row_keeps_its_place_and_says_why(tmp_path):
     assert quote.startswith("a.csv line 4 has a stray quote")
 
 
-@pytest.mark.parametrize("rest", ["3,c\n", '3,c\n4,"d"\n'])
-def test_an_unclosed_quote_never_swallows_rows(tmp_path, rest):
-    with pytest.raises(JobError, match="line 3 opens a quote"):
-        load(put(tmp_path / "a.csv", 'id,text\n1,a\n2,"b\n' + rest))
+@pytest.mark.parametrize("last", ["4,d\n", '4,"d"\n', '4,"d\n"\n'])
+def test_an_unclosed_quote_spoils_its_own_line_and_swallows_no_row(tmp_path, last):
+    table = load(put(tmp_path / "a.csv", 'id,text\n1,a\n2,"b\n3,c\n' + last))
+    assert table["id"].to_pylist() == ["1", None, "3", "4"]
+    assert [text and text.strip() for text in table["text"].to_pylist()] == ["a", None, "c", "d"]
+    assert table["error"][1].as_py().startswith("a.csv line 3 has a stray quote")
+
+
+def test_lines_that_each_close_and_open_a_quote_are_each_an_error_row(tmp_path):
+    table = load(put(tmp_path / "a.csv", "id,text\n" + 'a","b\n' * 5000))
+    assert (len(table), table["error"].null_count) == (5000, 0)
+
+
+def test_sparks_quotes_are_read_with_the_key_that_the_error_names(tmp_path):
+    lines = [r"id,text", r"1,C:\temp", r'2,"it said \"sent\" today"', r'3,"a, \\ \"b\""', "4,end"]
+    path = put(tmp_path / "a.csv", "\n".join(lines))
+    assert "`escape: \\`" in load(path)["error"][1].as_py()
+    texts = [r"C:\temp", 'it said "sent" today', r'a, \ "b"', "end"]
+    assert load(path, escape="\\")["text"].to_pylist() == texts
+
+
+def test_without_quotes_the_escape_keeps_a_delimiter_in_its_cell(tmp_path):
+    path = put(tmp_path / "a.csv", "id,text\n1,a\\, b\\\nc\n")
+    assert pairs(load(path, escape="\\", quotes=False)) == [("1", "a, b\nc")]
+
+
+@pytest.mark.parametrize(
+    "top",
+    ["Exported,May,2026\nid,text", "Tickets, May 2026\nkey,text", "Exported,May\n\nkey,text"],
+)
+def test_a_title_may_hold_the_delimiter(tmp_path, top):
+    assert load(put(tmp_path / "a.csv", f"{top}\n1,a\n2,b\n"))["text"].to_pylist() == ["a", "b"]
 
 
 @pytest.mark.parametrize(
     ("content", "key", "value"),
     [
-        ("Exported,May\nid,text\n1,a\n", "skip_rows", 1),
         ("Text\nid,text\n1,a\n", "skip_rows", 1),
         ("id,text,a;text;b\n1,a,x\n", "delimiter", ","),
         ("id|text\n1|a\n", "delimiter", "|"),

@@ -1,8 +1,9 @@
+import gzip
 import json
 
 import pytest
 
-from raybatch.corpus import find_files
+from raybatch.corpus import find_files, passed_over
 from raybatch.errors import JobError
 from tests.corpus.support import load, put, write
 
@@ -76,6 +77,45 @@ def test_a_file_of_no_known_format_is_passed_over_with_a_warning(root, caplog):
     put(root / "x/sheet.xlsx", "")
     assert names(root / "x") == ["a.csv", "y/c.jsonl.gz"]
     assert "sheet.xlsx" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "rotated",
+    [".1", ".2.gz", "-20261225.gz", ".2026-12-25_13", "-2026-12-25T10:00:00Z", ".gz.3", "_12"],
+)
+def test_a_rotated_log_is_read(tmp_path, rotated):
+    put(tmp_path / "app.jsonl", '{"text": "new"}')
+    old = b'{"text": "old"}'
+    put(tmp_path / f"app.jsonl{rotated}", gzip.compress(old) if "gz" in rotated else old)
+    assert load(tmp_path)["text"].to_pylist() == ["new", "old"]
+
+
+def test_all_that_is_passed_over_is_named(root):
+    put(root / "x/sheet.xlsx", "")
+    put(root / "_named.csv", "")
+    paths = [str(root), str(root / "_named.csv")]
+    unknown, hidden = passed_over(paths, outside=str(root / "out"), format=None)
+    assert unknown.endswith(": 'sheet.xlsx'.")
+    assert hidden.endswith(": '.git', '_SUCCESS', '_temporary', '.a.csv.crc', 'README.txt'.")
+    assert passed_over([str(root / "x/*.csv")], outside=None, format=None) == []
+
+
+@pytest.mark.parametrize("path", ["", "t", "t/data", "t/data/day=1", "*/data/*/*.parquet", "**"])
+@pytest.mark.parametrize(
+    ("name", "marks"),
+    [
+        ("Iceberg", ["metadata/00001-ab.metadata.json"]),
+        ("Hudi", [".hoodie/hoodie.properties"]),
+        ("Paimon", ["manifest/m", "schema/schema-0", "snapshot/snapshot-1"]),
+    ],
+)
+def test_a_table_of_another_format_is_refused_by_name(tmp_path, path, name, marks):
+    for file in ["data/day=1/a.parquet", *marks]:
+        put(tmp_path / "t" / file, "")
+    with pytest.raises(JobError, match=f"/t holds a table in the {name} format"):
+        names(tmp_path / path)
+    put(tmp_path / "a.csv", "")
+    assert names(tmp_path / "**/*.csv") == ["a.csv"]
 
 
 def test_a_saved_dataset_gives_its_data_files_and_not_its_caches(tmp_path):

@@ -116,11 +116,59 @@ def test_a_text_past_the_limit_is_an_error_row(tmp_path, monkeypatch, extension)
     assert table["error"].to_pylist() == [None, "the text is longer than 10 bytes"]
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-def test_a_line_past_the_limit_stops_the_reading(tmp_path, monkeypatch, name):
+LINES = {"txt": "{}", "csv": "{0},{0}", "jsonl": '{{"id": "{0}", "text": "{0}"}}'}
+
+
+def lines_of(extension, *texts):
+    header = "id,text\n" if extension == "csv" else ""
+    return header + "".join(LINES[extension].format(text) + "\n" for text in texts)
+
+
+@pytest.mark.parametrize("extension", LINES)
+def test_a_line_past_the_limit_is_one_error_row(tmp_path, monkeypatch, extension):
     monkeypatch.setattr(limits, "RECORD_CHARACTERS", 100)
-    with pytest.raises(JobError, match="line 2 is longer than the limit of 100"):
-        load(put(tmp_path / name, '{"text": "a"}\n' + "x" * 200))
+    table = load(put(tmp_path / f"a.{extension}", lines_of(extension, "a", "x" * 350, "b")))
+    assert table["text"].to_pylist() == ["a", None, "b"]
+    assert "is longer than the limit of 100" in table["error"][1].as_py()
+
+
+@pytest.mark.parametrize("extension", LINES)
+def test_a_line_in_another_encoding_is_one_error_row(tmp_path, extension):
+    content = lines_of(extension, "é", "caf?", "b").encode().replace(b"?", b"\xe9")
+    table = load(put(tmp_path / f"a.{extension}", content))
+    assert table["text"].to_pylist() == ["é", None, "b"]
+    line = 3 if extension == "csv" else 2
+    reason = f"a.{extension} line {line} has bytes outside the corpus's `encoding`"
+    assert table["error"].to_pylist() == [None, reason, None]
+
+
+@pytest.mark.parametrize("line", [b'{"text": "caf\xe9"}', b'{"text": "cu', b'{"level": "info"}'])
+def test_a_file_of_one_bad_line_is_an_error_row_among_other_files(tmp_path, line):
+    put(tmp_path / "a.jsonl", '{"text": "a"}')
+    put(tmp_path / "b.jsonl", line)
+    assert load(tmp_path)["error"].is_valid().to_pylist() == [False, True]
+
+
+@pytest.mark.parametrize("extension", ["parquet", "arrow", "csv", "tsv", "jsonl", "json"])
+def test_a_file_with_no_extension_is_read_with_the_key_that_the_message_names(tmp_path, extension):
+    path = write(tmp_path / f"a.{extension}", ROWS).rename(tmp_path / "20261225_101500_00012_x7k")
+    for named in (path, tmp_path):
+        with pytest.raises(JobError, match="`format`"):
+            load(named)
+        assert pairs(load(named, format=extension)) == [("a", "première"), ("b", "二")]
+
+
+def test_a_format_overrides_the_extension_and_not_the_compression(tmp_path):
+    path = put(tmp_path / "a.csv.gz", gzip.compress(b"id,text\n"))
+    assert load(path, format="text")["text"].to_pylist() == ["id,text"]
+
+
+def test_a_long_zstd_window_gets_a_remedy_and_is_not_called_damaged(tmp_path):
+    # From: echo '{"text": "a"}' | zstd --long=31 --no-check
+    frame = bytes.fromhex("28b52ffd00a8710000") + b'{"text": "a"}\n'
+    with pytest.raises(JobError, match=r"Recompress it .*--long=31") as refusal:
+        load(put(tmp_path / "a.jsonl.zst", frame))
+    assert "damaged" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

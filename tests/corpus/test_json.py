@@ -1,8 +1,9 @@
 import json
 
+import pandas as pd
 import pytest
 
-from raybatch.corpus import json_records, limits
+from raybatch.corpus import json_reader, json_records, limits
 from raybatch.errors import JobError
 from tests.corpus.support import load, pairs, put
 
@@ -77,12 +78,95 @@ def test_a_key_gets_a_type_that_loses_nothing(tmp_path, values, expected):
     assert load(path, keep=("x",))["keep.x"].to_pylist() == expected
 
 
-@pytest.mark.parametrize("late", ['"7"', "1.5", "true"])
-def test_a_type_that_changes_after_the_head_is_refused_by_row(tmp_path, monkeypatch, late):
+@pytest.mark.parametrize("late_file", ["a.jsonl", "b.jsonl"])
+@pytest.mark.parametrize(
+    ("early", "late", "expected"),
+    [
+        (', "x": 5', "5.5", [5.0, 5.5]),
+        (', "x": 5', '"7"', ["5", "7"]),
+        (', "x": 5', "true", ["5", "true"]),
+        (', "x": 0.5', "9007199254740993", ["0.5", "9007199254740993"]),
+        (', "x": []', '[{"k": 1}]', ["[]", '[{"k": 1}]']),
+        (', "x": null', "5", [None, 5]),
+        ("", "5", [None, 5]),
+    ],
+)
+def test_a_type_comes_from_the_whole_corpus(
+    tmp_path, monkeypatch, late_file, early, late, expected
+):
     monkeypatch.setattr(limits, "HEAD_CHARACTERS", 50)
-    path = put(tmp_path / "a.jsonl", f"{A}\n" * 20 + f'{{"id": {late}, "text": "z"}}')
-    with pytest.raises(JobError, match=f"row 21 has {late} for 'id'"):
-        load(path)
+    put(tmp_path / "a.jsonl", f'{{"text": "a"{early}}}\n' * 20)
+    with (tmp_path / late_file).open("a") as file:
+        file.write(f'{{"text": "z", "x": {late}}}')
+    kept = load(tmp_path, keep=("x",))["keep.x"].to_pylist()
+    assert repr(kept) == repr([expected[0]] * 20 + [expected[1]])
+
+
+def test_the_text_and_a_named_id_may_first_appear_late(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "HEAD_CHARACTERS", 50)
+    path = put(tmp_path / "a.jsonl", '{"event": "start"}\n' * 20 + '{"n": 7, "text": "z"}')
+    assert pairs(load(path, id="n")) == [(None, None)] * 20 + [(7, "z")]
+
+
+def test_an_unchanged_file_is_not_scanned_again_and_a_changed_one_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CACHED_BYTES", 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    path = put(tmp_path / "a.jsonl", A)
+    load(path)
+    with monkeypatch.context() as patch:
+        patch.delattr(json_reader.JsonReader, "_scan")
+        assert pairs(load(path)) == [(1, "a")]
+    put(path, A + '\n{"id": "x", "text": "b"}')
+    assert pairs(load(path)) == [("1", "a"), ("x", "b")]
+    assert len(list((tmp_path / "cache/raybatch/types").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("a.jsonl", "{}\n{}\n{}\n{}"), ("a.json", "[{},{},{},{}]")]
+)
+def test_a_decimal_id_comes_out_as_it_was_written(tmp_path, name, shape):
+    ids = ["1.1", "1.10", "12345678901234567890.5", "1e3"]
+    rows = (f'{{"id": {n}, "text": "a", "x": {n}, "y": [{n}]}}' for n in ids)
+    table = load(put(tmp_path / name, shape.format(*rows)), keep=("x", "y"))
+    assert table["id"].to_pylist() == ids
+    assert table["keep.x"].to_pylist() == [1.1, 1.1, 12345678901234567890.5, 1000]
+    assert table["keep.y"].to_pylist()[:2] == ["[1.1]", "[1.1]"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        r'"x": "cut \ud83d"',
+        r'"x": {"k": ["cut \ud83d"]}',
+        r'"tags": ["cut \ud83d"]',
+        r'"answer": "cut \ud83d"',
+        '"answer": {"k": 1}',
+        '"answer": ["a", null]',
+        '"X": 1, " x": 2',
+    ],
+)
+def test_a_bad_value_is_one_error_row_that_keeps_its_id(tmp_path, fields):
+    good = '{"id": 1, "text": "a", "x": "x", "tags": ["t"], "answer": "y"}\n'
+    path = put(tmp_path / "a.jsonl", f'{good}{{"id": 2, "text": "b", {fields}}}\n{good}')
+    table = load(path, keep=("x", "tags"), reference="answer")
+    assert pairs(table) == [(1, "a"), (2, None), (1, "a")]
+    assert table["error"].is_valid().to_pylist() == [False, True, False]
+
+
+def test_a_bad_byte_in_an_array_is_one_error_row(tmp_path):
+    table = load(put(tmp_path / "a.json", b'[{"text": "a"}, {"text": "caf\xe9"}]'))
+    assert table["error"].to_pylist() == [
+        None,
+        "the text has bytes outside the corpus's `encoding`",
+    ]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("orient", ["split", "index", "values"])
+def test_pandas_other_shapes_are_told_to_save_records(tmp_path, name, orient):
+    pd.DataFrame({"id": [1, 2], "text": ["a", "b"]}).to_json(tmp_path / name, orient=orient)
+    with pytest.raises(JobError, match='orient="records"'):
+        load(tmp_path)
 
 
 def test_a_kept_key_that_first_appears_after_the_head_is_kept(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import gzip
 
+import deltalake
 import pyarrow as pa
 import pytest
 
@@ -40,6 +41,14 @@ def test_a_folder_in_a_bucket_reads_like_a_local_one(bucket):
 
 def test_a_glob_matches_objects(bucket):
     assert load(f"{bucket}/*/day=?/*.?sv")["text"].to_pylist() == ["csv", "tsv"]
+
+
+def test_a_delta_table_in_a_bucket_is_read_without_its_deleted_rows(bucket, tmp_path):
+    deltalake.write_deltalake(tmp_path, pa.table({"id": [1, 2], "text": ["a", "b"]}))
+    deltalake.DeltaTable(tmp_path).delete("id = 1")
+    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        files.publish(f"{bucket}/table/{path.relative_to(tmp_path)}", path.read_bytes())
+    assert load(f"{bucket}/table")["text"].to_pylist() == ["b"]
 
 
 def test_a_missing_object_is_named(bucket):

@@ -3,8 +3,9 @@ import datetime
 
 import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
-from raybatch.corpus import Layout, find_files, inspect, limits, read
+from raybatch.corpus import Layout, find_files, inspect, limits, read, table_file
 from raybatch.errors import JobError
 from tests.corpus.support import FORMATS, load, pairs, put, write
 
@@ -52,7 +53,7 @@ def test_every_way_of_storing_strings_is_text(tmp_path, kind):
     assert table["error"].to_pylist() == [None, "the text is null"]
 
 
-@pytest.mark.parametrize("values", [[["a"]], [0.5], [b"\xff"]])
+@pytest.mark.parametrize("values", [[["a"]], [0.5]])
 def test_a_column_that_holds_no_text_is_refused(tmp_path, values):
     with pytest.raises(JobError, match=r"a\.parquet: the column 'text'"):
         load(write(tmp_path / "a.parquet", {"text": values}))
@@ -75,14 +76,40 @@ def test_ids_of_two_files_get_a_type_that_holds_both(tmp_path, first, second, ki
     assert (ids.type, ids.to_pylist()) == (kind, expected)
 
 
-@pytest.mark.parametrize(
-    ("first", "second"), [(datetime.date(2024, 5, 1), 3), (0.5, "x"), (0.5, 2**53 + 1)]
-)
+@pytest.mark.parametrize(("first", "second"), [(datetime.date(2024, 5, 1), 3), (0.5, "x")])
 def test_types_that_cannot_be_joined_without_loss_are_refused(tmp_path, first, second):
     write(tmp_path / "a.parquet", {"text": ["a"], "when": [first]})
     write(tmp_path / "b.parquet", {"text": ["b"], "when": [second]})
     with pytest.raises(JobError, match=r"'when'.*b\.parquet|b\.parquet.*'when'"):
         load(tmp_path, keep=("when",))
+
+
+def test_an_integer_that_the_corpuss_floats_would_round_is_one_error_row(tmp_path):
+    write(tmp_path / "a.parquet", {"text": ["a"], "x": [0.5]})
+    write(tmp_path / "b.parquet", {"text": ["b", "c"], "x": [2**53 + 1, 3]})
+    table = load(tmp_path, keep=("x",))
+    assert table["keep.x"].to_pylist() == [0.5, None, 3]
+    assert table["error"].to_pylist() == [None, "the value of 'x' is no valid double", None]
+
+
+@pytest.mark.parametrize("column", ["text", "id", "answer", "tags", "meta"])
+def test_a_value_that_is_not_utf8_is_one_error_row(tmp_path, column):
+    columns = {}
+    for name in ("text", "id", "answer", "tags", "meta"):
+        columns[name] = pa.array([b"a", b"\xe9" if name == column else b"b", b"c"]).view("string")
+    columns["tags"] = pa.ListArray.from_arrays([0, 1, 2, 3], columns["tags"])
+    columns["meta"] = pa.StructArray.from_arrays([columns["meta"]], ["k"])
+    parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
+    table = load(tmp_path, reference="answer", keep=("tags", "meta"))
+    assert table["text"].to_pylist() == ["a", None, "c"]
+    assert table["error"][1].as_py().startswith(f"the value of {column!r} is no valid")
+
+
+def test_a_column_in_memory_with_values_of_no_one_type_becomes_text():
+    layout = Layout()
+    found = [table_file({"id": [1, "x", None, "\ud83d"], "text": list("abcd")}, layout, "t")]
+    table = pa.Table.from_batches(read(found, layout, inspect(found, layout)))
+    assert pairs(table) == [("1", "a"), ("x", "b"), (None, "c"), (None, None)]
 
 
 def test_file_by_file_gives_the_rows_of_the_whole(tmp_path, monkeypatch):
