@@ -95,6 +95,7 @@ def test_all_eight_scores_share_one_visit_to_each_row(job, model_calls):
     assert sum(len(texts) for _, texts in model_calls) == 120 + 39 + 40
 
 
+@pytest.mark.slow
 def test_with_an_ensemble_the_output_is_its_own_and_msp_the_models(job, tiny_members, tmp_path):
     ensemble = {
         "ensemble": {"members": tiny_members},
