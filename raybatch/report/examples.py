@@ -24,7 +24,7 @@ def of_shard(rows: pa.Table, scores: pa.Table, score: str, count: int) -> pa.Tab
     columns = {name: scores[name] for name in (*numbers, "flagged", "truncated")}
     columns |= {name: rows[name] for name in ("key", "id")}
     if not pa.types.is_integer(rows["id"].type):
-        columns["id"] = _shortened(rows["id"].to_pylist())
+        columns["id"] = _shortened(_ids(rows["id"].combine_chunks()))
     for name, table in zip(_TEXTS, (rows, rows, scores), strict=True):
         if name in table.column_names:
             columns[name] = _shortened(table[name].to_pylist())
@@ -76,6 +76,15 @@ def _most_unusual(values: np.ndarray, keys: pa.ChunkedArray, count: int) -> np.n
             break
         first_of.setdefault(keys[position].as_py(), position)
     return np.array(list(first_of.values()), np.int64)
+
+
+def _ids(ids: pa.Array) -> list[Any]:
+    try:
+        return ids.to_pylist()
+    except (ValueError, OverflowError):  # Python's times have no nanoseconds, and end in 9999
+        spelled = (ids[n : n + 1].to_string(skip_new_lines=True) for n in range(len(ids)))
+        valid = ids.is_valid().to_pylist()
+        return [s.strip("[]") if ok else None for s, ok in zip(spelled, valid, strict=True)]
 
 
 def _shortened(values: list[Any]) -> pa.Array:
