@@ -10,7 +10,7 @@ import raybatch
 from raybatch import files
 from raybatch.config import Job, load_job, read_job
 from raybatch.config.schema import Key, names_a_corpus
-from raybatch.corpus import find_files
+from raybatch.corpus import delta, find_files
 from raybatch.errors import JobError
 
 JOB_FILE = "job.json"
@@ -55,7 +55,7 @@ def bundle(job_file: str, overrides: Sequence[str] = (), output: str | None = No
         is_under_data = names_a_corpus(key) and here == files.absolute(path, located.data or "/")
         if is_under_data and written.data and _is_the_clusters(written.data):
             return files.join(written.data, path)
-        found = _find(key, here)
+        found = _find(key, here, located)
         root = next(folder for folder in Path(here).parents if folder.is_dir())
         # Named for the folder it came from, so that like names in two folders stay apart.
         folder = Path("files", files.digest(str(root))[:8])
@@ -84,11 +84,15 @@ def _paths(job: Job) -> list[str]:
     return found
 
 
-def _find(key: Key, path: str) -> list[Path]:
+def _find(key: Key, path: str, job: Job) -> list[Path]:
     """The files of a corpus, a model, a vocabulary or a detector."""
     try:
         if names_a_corpus(key):
-            return [Path(file.path) for file in find_files([path])]
+            given = job.datasets[key[1]] if key[0] == "datasets" else getattr(job, key[0])
+            found = find_files([path], format=given.format)
+            if any(map(delta.stamp, found)):
+                raise JobError(f"The Delta table {path} cannot be read without its log.")
+            return [Path(file.path) for file in found]
         if not Path(path).exists():
             raise JobError(f"There is no file or folder {path}.")
     except JobError as error:

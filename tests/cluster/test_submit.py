@@ -111,6 +111,12 @@ def test_a_wrong_job_is_refused_before_anything_is_sent(job_file, changes, messa
         bundle(job_file(**changes))
 
 
+def test_a_file_with_no_extension_travels_if_its_format_is_given(job_file, tmp_path):
+    path = Path(job_file(datasets={"new": {"path": "export", "format": "text"}}))
+    path.with_name("export").write_text("a row")
+    assert "export" in [file.name for file in bundle(str(path)).contents.values()]
+
+
 def test_files_too_large_to_travel_are_named(job_file, monkeypatch):
     monkeypatch.setattr(bundling, "MAX_BYTES", 100)
     with pytest.raises(JobError, match=r"largest, .*fit\.jsonl"):
