@@ -80,7 +80,7 @@ _debug_option = click.option(
     "--debug",
     is_flag=True,
     expose_value=False,
-    callback=lambda context, option, debug: debug and _log_from(logging.DEBUG),
+    callback=lambda context, option, debug: _log_from(logging.DEBUG) if debug else None,
     help=_DEBUG_HELP,
 )
 for _command in (run, score, plan, submit, status, report, train, *oov.commands.values()):

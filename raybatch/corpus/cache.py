@@ -10,7 +10,7 @@ from raybatch import __version__, files
 from raybatch.corpus import limits
 from raybatch.corpus.layout import CorpusFile
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("raybatch")
 
 
 def cached(file: CorpusFile, question: Any, answer: Callable[[], Any]) -> Any:
@@ -25,10 +25,10 @@ def cached(file: CorpusFile, question: Any, answer: Callable[[], Any]) -> Any:
         if known_stamp == stamp:
             return known
     except (OSError, ValueError) as error:
-        logger.debug("The types of %s are not cached: %s", file.path, error)
+        log.debug("The types of %s are not cached: %s", file.path, error)
     found = answer()
     try:
         files.publish_json(path, [stamp, found])
     except OSError as error:
-        logger.warning("Cannot cache the types of %s, so each run reads it: %s", file.path, error)
+        log.warning("Cannot cache the types of %s, so each run reads it: %s", file.path, error)
     return found

@@ -16,7 +16,7 @@ from raybatch.corpus import delta, formats
 from raybatch.corpus.layout import CorpusFile, listing
 from raybatch.errors import JobError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("raybatch")
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
@@ -35,32 +35,34 @@ class _Search:
 
 
 def find_files(
-    paths: Sequence[str], *, outside: str | None = None, format: str | None = None
+    paths: Sequence[str],
+    *,
+    outside: str | None = None,
+    format: str | None = None,
+    notes: list[str] | None = None,
 ) -> list[CorpusFile]:
     """The files that `paths` name, each once: path by path, and by name within a folder.
 
-    No folder or glob leads into `outside`, so that a run never reads its own output.
+    No folder or glob leads into `outside`, so that a run never reads its own output. `notes` gains
+    sentences that name what was left out.
     """
     search = _Search(outside, format)
     found = _find(paths, search)
     if unknown := _names(search.unknown, found):
-        logger.warning("Passing over files of no known format: %s", listing(unknown, 5))
+        log.warning("Passing over files of no known format: %s", listing(unknown, 5))
+    reasons = {
+        "of no known format (`format` reads any name)": unknown,
+        "hidden, marks or descriptions": _names(search.hidden, found),
+    }
+    if notes is not None:
+        notes += [
+            f"Passed over as {why}: {listing(left)}." for why, left in reasons.items() if left
+        ]
     if len({file.name for file in found.values()}) == len(found):
         return list(found.values())
     inner = {f.path: PurePosixPath("/", files.inner_path(f.path)) for f in found.values()}
     shared = posixpath.commonpath([file.parent for file in inner.values()])
     return [replace(f, name=str(inner[f.path].relative_to(shared))) for f in found.values()]
-
-
-def passed_over(paths: Sequence[str], *, outside: str | None, format: str | None) -> list[str]:
-    """Sentences that name what `find_files` leaves out."""
-    search = _Search(outside, format)
-    found = _find(paths, search)
-    reasons = {
-        "of no known format (`format` reads any name)": _names(search.unknown, found),
-        "hidden, marks or descriptions": _names(search.hidden, found),
-    }
-    return [f"Passed over as {why}: {listing(names)}." for why, names in reasons.items() if names]
 
 
 def _names(paths: list[str], found: dict[tuple[str, str], CorpusFile]) -> list[str]:
@@ -128,7 +130,7 @@ def _enclosing_table(folder: str) -> tuple[str, list[str]]:
             if _table_format(parent, {entry.base_name for entry in files.entries(parent)}):
                 return parent, parts[depth:]
         except OSError as error:  # access is often granted to one prefix only
-            logger.debug("Cannot look for a table in %s: %s", parent, error)
+            log.debug("Cannot look for a table in %s: %s", parent, error)
             break
     return folder, []
 

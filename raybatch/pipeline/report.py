@@ -1,13 +1,15 @@
 """A run's reports: finding what they say, publishing them, and drawing them again later."""
 
 from collections import Counter
+from itertools import chain
 from typing import cast
 
-from raybatch import corpus, files
+from raybatch import files
 from raybatch.config import Job
 from raybatch.detector.fitted import FittedDetector
 from raybatch.detector.storage import SavedDetector
-from raybatch.errors import JobError, RaybatchError, RunError
+from raybatch.errors import JobError, RunError
+from raybatch.pipeline.plan import Plan
 from raybatch.report import Findings, Report, page
 from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
@@ -25,7 +27,7 @@ _FROM_SCORES = {"verdict", "drift", "alerts", "quality", "lost_characters", "exa
 
 
 def findings(
-    job: Job, detector: FittedDetector, scored: dict[str, Scored], output: Output, run: Mapper
+    plan: Plan, detector: FittedDetector, scored: dict[str, Scored], output: Output, run: Mapper
 ) -> Findings:
     config, scores = detector.config, detector.config.settings.scores
     parts = {score: config.parts(score) for score in scores if config.parts(score)}
@@ -37,8 +39,8 @@ def findings(
         config.flag_rate,
         config.settings.seed,
     )
-    found = gather_findings(job, context, scored, output, run)
-    return found | {"notes": _notes(job, detector) + found["notes"]}
+    found = gather_findings(plan.job, context, scored, output, run)
+    return found | {"notes": _notes(plan, detector) + found["notes"]}
 
 
 def draw_page(report: Report, output: Output) -> str:
@@ -84,8 +86,8 @@ def redraw(output: Output) -> Report:
     return report
 
 
-def _notes(job: Job, detector: FittedDetector) -> list[str]:
-    notes = list(detector.notes)
+def _notes(plan: Plan, detector: FittedDetector) -> list[str]:
+    job, notes = plan.job, list(detector.notes)
     for role, counts in detector.rows.items():
         if counts["failed"]:
             notes.append(
@@ -97,13 +99,8 @@ def _notes(job: Job, detector: FittedDetector) -> list[str]:
             f"The references of {listed(referenced)} are unused, because no score decodes. For "
             "output quality, add one that does, such as msp, to `scores`."
         )
-    for name, given in [("fit", job.fit), ("calibration", job.calibration), *job.datasets.items()]:
-        if given and (paths := given.path + getattr(given, "top_up", [])):
-            try:
-                left_out = corpus.passed_over(paths, outside=job.output, format=given.format)
-            except RaybatchError as error:
-                left_out = [f"Its files have changed since they were read. {error}"]
-            notes += [f"{name}: {sentence}" for sentence in left_out]
+    sources = chain(plan.fit, plan.calibration, *plan.datasets.values())
+    notes += dict.fromkeys(note for source in sources for note in source.notes)
     return notes
 
 

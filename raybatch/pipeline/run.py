@@ -168,7 +168,7 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
 
     lease.activity = "reporting"
     with clock.charge(report_s=1):
-        found = findings(plan.job, detector, scored, output, executor.map)
+        found = findings(plan, detector, scored, output, executor.map)
     costs = cost_totals(config, scheduler.computed, plan.earlier.get("costs", {}))
     output.record(costs=costs)
     fit, calibration = (detector.rows[role] for role in ("fit", "calibration"))

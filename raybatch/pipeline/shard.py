@@ -63,6 +63,7 @@ class WorkPlan:
         self._cut(list(self._unfinished_sources()))
         self._left = [*(() if self.detector else self._fit_tasks()), *self._dataset_tasks()]
         self.to_compute: Counter[str] = Counter()  # rows, by role
+        self.tasks: list[ShardTask] = []
         self._match(())
 
     @property

@@ -46,11 +46,12 @@ class Source:
     most: int | None = None  # only the texts in a fit's sample of this size
     # Draw the rows that the first of these lacks to be as large as the largest of the others.
     tops_up: tuple["Source", ...] = ()
+    notes: tuple[str, ...] = ()  # for the report, on the files of its corpus that were passed over
 
     @cached_property
     def digest(self) -> str:
         """Changes whenever the source's shards might."""
-        facts = {f.name: getattr(self, f.name) for f in fields(self)}
+        facts = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "notes"}
         facts["layout"] = self.layout.facts
         for name in ("apart_from", "tops_up"):
             facts[name] = [source.digest for source in facts[name]]
@@ -156,12 +157,15 @@ def whole(
 ) -> Source:
     """A corpus as one source. Checks that its files and columns are there."""
     layout = layout_of(given, settings, labels=labels)
+    notes: list[str] = []
     if given.table:
         found: tuple[corpus.CorpusFile, ...] = (
             corpus.table_file(given.table.rows, layout, f"{role}.table"),
         )
     else:
-        found = tuple(corpus.find_files(given.path, outside=job.output, format=given.format))
+        found = tuple(
+            corpus.find_files(given.path, outside=job.output, format=given.format, notes=notes)
+        )
     # Stamped before anything is read: a file that changes meanwhile is read again next time.
     try:
         with ThreadPoolExecutor(16) as pool:
@@ -170,7 +174,16 @@ def whole(
         raise JobError(f"Cannot read a file of {role}: {error}") from error
     schema = corpus.inspect(found, layout, given.rows)
     return Source(
-        role, found, stamps, layout, schema, given.rows, given.sample, settings.seed, job.shard_rows
+        role,
+        found,
+        stamps,
+        layout,
+        schema,
+        given.rows,
+        given.sample,
+        settings.seed,
+        job.shard_rows,
+        notes=tuple(f"{role.removeprefix('datasets.')}: {note}" for note in notes),
     )
 
 

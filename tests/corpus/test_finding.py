@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from raybatch.corpus import find_files, passed_over
+from raybatch.corpus import find_files
 from raybatch.errors import JobError
 from tests.corpus.support import load, put, write
 
@@ -94,10 +94,12 @@ def test_all_that_is_passed_over_is_named(root):
     put(root / "x/sheet.xlsx", "")
     put(root / "_named.csv", "")
     paths = [str(root), str(root / "_named.csv")]
-    unknown, hidden = passed_over(paths, outside=str(root / "out"), format=None)
+    notes = []
+    find_files(paths, outside=str(root / "out"), notes=notes)
+    find_files([str(root / "x/*.csv")], notes=notes)  # it passes over nothing
+    unknown, hidden = notes
     assert unknown.endswith(": 'sheet.xlsx'.")
     assert hidden.endswith(": '.git', '_SUCCESS', '_temporary', '.a.csv.crc', 'README.txt'.")
-    assert passed_over([str(root / "x/*.csv")], outside=None, format=None) == []
 
 
 @pytest.mark.parametrize("path", ["", "t", "t/data", "t/data/day=1", "*/data/*/*.parquet", "**"])
