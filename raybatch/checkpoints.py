@@ -11,6 +11,7 @@ from pathlib import Path
 
 from raybatch import files
 from raybatch.errors import JobError, RunError
+from raybatch.models import hub
 from raybatch.models.spec import Weights
 
 Hashed = Mapping[str, str]  # the fingerprints of folders that were read before, by their stamps
@@ -68,8 +69,15 @@ def locate_model(name: str, base: str) -> str:
 def resolve(name: str, revision: str | None = None, hashed: Hashed | None = None) -> Checkpoint:
     """`name` is a hub id, or the absolute path or URI of a folder."""
     if not _is_folder(name):
-        commit = _hub_commit(name, revision)
+        commit = hub.commit(name, revision)
         return Checkpoint(name, commit, commit)
+    try:
+        return _resolve_folder(name, hashed)
+    except OSError as error:
+        raise JobError(f"Cannot read the model folder {name}: {error}") from error
+
+
+def _resolve_folder(name: str, hashed: Hashed | None) -> Checkpoint:
     names = _model_files(name)
     if "config.json" not in names or not any(n.endswith(_WEIGHTS) for n in names):
         raise JobError(
@@ -118,7 +126,10 @@ def _epochs_trained(seed: str) -> int:
     """By the record that `raybatch train` leaves in a seed's folder; 0 if it did not write it."""
     record = files.join(seed, "training.json")
     if files.exists(record):
-        return int(files.read_json(record).get("epochs", 0))
+        try:
+            return int(files.read_json(record).get("epochs", 0))
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise JobError(f"Cannot read {record}: {error}. Restore it, or delete it.") from error
     if files.exists(files.join(seed, ".training")):
         raise JobError(f"The training of {seed} has not finished. {_TRAIN_AGAIN}")
     return 0
@@ -131,19 +142,6 @@ def _is_folder(name: str) -> bool:
 def _numbered(folder: str, prefix: str) -> list[int]:
     names = _listing(folder, of_files=False) if _is_folder(folder) else []
     return sorted(int(m[1]) for n in names if (m := re.fullmatch(rf"{prefix}(0|[1-9]\d*)", n)))
-
-
-def _hub_commit(name: str, revision: str | None) -> str:
-    from huggingface_hub import hf_hub_download  # slow to import, and workers never need it
-
-    try:
-        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-    except (OSError, ValueError) as error:
-        wanted = f"{name} (revision {revision})" if revision else name
-        raise JobError(
-            f"The model {wanted} is not a folder, and the hub does not serve it. "
-            f"Check the name. The hub's client said: {' '.join(str(error).split())}"
-        ) from error
 
 
 def _model_files(folder: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Generation settings: the checkpoint's own and the job's, read as `generate` reads them."""
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +93,7 @@ def resolve(
                 f"{config.name_or_path} sets `{name}: {given[name]}`, which is not supported. "
                 f"Set `{name}: null` under `generation`."
             )
+    _check_own(given, config, skipped=_NOT_AFTER_A_PROMPT if continues else ())
     ends = given.get("eos_token_id", [])
     given["eos_token_id"] = (ends,) if isinstance(ends, int) else tuple(ends)
     given["vocabulary"] = config.vocab_size
@@ -152,6 +153,20 @@ def _check_overrides(overrides: Mapping[str, Any], config: PreTrainedConfig) -> 
             raise JobError(
                 f"The generation setting `{name}` is not supported: raybatch's own beam search "
                 "does not read it. Remove it."
+            )
+
+
+def _check_own(
+    given: Mapping[str, Any], config: PreTrainedConfig, skipped: Collection[str]
+) -> None:
+    """Refuse a checkpoint's setting of the wrong kind. Some name tokens that they never write."""
+    harmless = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens")
+    rules = _rules(config.vocab_size) | {name: _rules(2**31)[name] for name in harmless}
+    for name, (accepts, wanted) in rules.items():
+        if given.get(name) and name not in skipped and not accepts(given[name]):
+            raise JobError(
+                f"{config.name_or_path} sets `{name}: {given[name]!r}`, which must be {wanted}. "
+                "Set it under `generation`."
             )
 
 

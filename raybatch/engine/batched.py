@@ -15,6 +15,7 @@ from raybatch.decoding.batching import Budget, run_batches
 from raybatch.decoding.lock_step import LockStep
 from raybatch.engine.cores import Cores
 from raybatch.engine.prefetch import Prefetcher, Text
+from raybatch.models.checkpoint import reading
 from raybatch.models.device import attention_kernels
 from raybatch.models.spec import EngineSpec, Spread
 from raybatch.passes import Outcome, Pass
@@ -59,7 +60,8 @@ class BatchedRunner(ABC):
     ) -> None:
         self.spec, self.device, self.spread = spec, torch.device(device), spread
         self.on_progress = on_progress
-        self._read_model_info()
+        with reading("settings", spec.model):
+            self._read_model_info()
         self._prefetcher = Prefetcher(self._tokenise)
         self._cores = Cores(cores if self._is_safe_in_threads() else 1)
 

@@ -19,16 +19,17 @@ class ModelInfo:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         self.config = checkpoint.read_config(spec.model)
-        self.family = families.identify(self.config, spec.model)
-        self._continues = self.family.kind is Kind.DECODER_ONLY
-        settings.check_names(spec.generation)
-        tokenizer = checkpoint.read_tokenizer(spec.model)
-        self._target = languages.choose(spec, tokenizer)
-        self._window = families.window(
-            self.config, tokenizer, spec.max_input_tokens, continues=self._continues
-        )
-        template = self._target.prefix + spec.prompt
-        self.prompt = Prompt(template, tokenizer, self._window, chat=spec.chat)
+        with checkpoint.reading("settings", spec.model):
+            self.family = families.identify(self.config, spec.model)
+            self._continues = self.family.kind is Kind.DECODER_ONLY
+            settings.check_names(spec.generation)
+            tokenizer = checkpoint.read_tokenizer(spec.model)
+            self._target = languages.choose(spec, tokenizer)
+            self._window = families.window(
+                self.config, tokenizer, spec.max_input_tokens, continues=self._continues
+            )
+            template = self._target.prefix + spec.prompt
+            self.prompt = Prompt(template, tokenizer, self._window, chat=spec.chat)
 
     def settings(self) -> settings.Settings:
         own = checkpoint.read_generation(self._spec.model)

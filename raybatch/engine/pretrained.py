@@ -31,7 +31,8 @@ class PretrainedRunner(BatchedRunner):
     @classmethod
     def check(cls, specs: Sequence[EngineSpec], passes: Collection[Pass]) -> None:
         for spec in specs:
-            cls.inspect(spec)
+            with checkpoint.reading("settings", spec.model):
+                cls.inspect(spec)
 
     def load(self, passes: Collection[Pass]) -> None:
         if self.model is None:

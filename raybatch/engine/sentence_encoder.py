@@ -4,16 +4,13 @@ That library is not used: it imports scikit-learn (2 s), tokenises all of a long
 against 0.1 s), and does not say which texts it cut.
 """
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig
-from transformers.utils import cached_file
 
 from raybatch.engine.pretrained import PretrainedRunner
 from raybatch.errors import JobError
@@ -53,7 +50,7 @@ class SentenceEncoder(PretrainedRunner):
                 "Name one such as sentence-transformers/all-MiniLM-L6-v2."
             )
         _read_poolings(spec.model)
-        settings = _read_json(spec.model, "sentence_bert_config.json") or {}
+        settings = checkpoint.read_json(spec.model, "sentence_bert_config.json")
         tokenizer = checkpoint.read_tokenizer(spec.model)
         tokenizer.model_max_length = settings.get("max_seq_length") or tokenizer.model_max_length
         window = families.window(config, tokenizer, spec.max_input_tokens)
@@ -70,11 +67,11 @@ class SentenceEncoder(PretrainedRunner):
 
 def _read_poolings(weights: Weights) -> list[str]:
     modes = ["mean"]
-    for module in _read_json(weights, "modules.json") or ():
+    for module in checkpoint.read_json(weights, "modules.json", list):
         kind = module["type"].rpartition(".")[2]
         if kind == "Pooling":
             name = f"{module['path']}/config.json"
-            modes = _modes(_read_json(weights, name) or {})
+            modes = _modes(checkpoint.read_json(weights, name))
             if not modes or not set(modes) <= _POOLINGS.keys():
                 raise JobError(
                     f"{weights.location} has no {name} that names a known pooling. Copy the whole "
@@ -97,15 +94,3 @@ def _modes(settings: dict[str, Any]) -> list[str]:
     ]
     names = [named] if isinstance(named, str) else named
     return [name.removesuffix("_tokens").removesuffix("_token") for name in names]
-
-
-def _read_json(weights: Weights, name: str) -> Any:
-    """None if the checkpoint has no such file."""
-    with checkpoint.reading(name, weights):
-        path = cached_file(
-            weights.location,
-            name,
-            revision=weights.revision,
-            _raise_exceptions_for_missing_entries=False,
-        )
-        return path and json.loads(Path(path).read_bytes())

@@ -124,9 +124,12 @@ def _base(model: str) -> Checkpoint:
 
 
 def _check_trainable(base: Checkpoint, spec: TrainingSpec) -> None:
-    from raybatch.train.tasks import TASKS  # torch is slow to import
+    from raybatch.models.checkpoint import reading  # torch is slow to import
+    from raybatch.train.tasks import TASKS
 
-    TASKS[spec.kind](base.fetch(weights=False), spec)
+    weights = base.fetch(weights=False)
+    with reading("settings", weights):
+        TASKS[spec.kind](weights, spec)
 
 
 def _run_on_ray(

@@ -1,0 +1,78 @@
+"""A checkpoint's files on the hub. Only the hub's own "not found" means that one is absent.
+
+transformers takes an optional file that it cannot fetch for an absent one, and goes on with other
+settings. So each file is fetched here first. The hub's client does the retrying.
+"""
+
+import contextlib
+from pathlib import Path
+
+from raybatch.errors import JobError, RaybatchError, RunError
+from raybatch.models.spec import Weights
+
+_REFUSALS = (400, 401, 403, 404, 410)
+
+
+def commit(name: str, revision: str | None) -> str:
+    """The hub's commit, by one request; or in an outage, at once, the one that is cached."""
+    from huggingface_hub import hf_hub_download  # slow to import
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except Exception as error:  # the errors of its HTTP library have no other base
+        raise _failure(f"{name} (revision {revision})" if revision else name, error) from error
+
+
+def find(weights: Weights, name: str) -> Path | None:
+    """A file of a folder or of a hub's checkpoint; None if there is no such file."""
+    repository, revision = weights.location, weights.revision or "main"
+    if Path(repository).is_dir():
+        return path if (path := Path(repository, name)).is_file() else None
+    from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download
+    from huggingface_hub import try_to_load_from_cache as from_cache
+
+    if (cached := from_cache(repository, name, revision=revision)) is not None:
+        return Path(cached) if isinstance(cached, str) else None  # the cache records a "not found"
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a listing
+        if all(file.path != name for file in get_cached_repo_tree(repository, revision=revision)):
+            return None
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        raise _failure(f"{repository} ({name})", error) from error
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether transformers failed for want of the hub, and not for a fault in a file."""
+    if error is None:
+        return False
+    kind = type(error)
+    if kind.__name__ == "LocalEntryNotFoundError" or kind.__module__.startswith("httpx"):
+        return not _is_refusal(error)
+    return is_outage(error.__cause__)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
+    return any(response and response.status_code in _REFUSALS for response in responses)
+
+
+def _failure(model: str, error: Exception) -> RaybatchError:
+    from huggingface_hub.errors import HFValidationError
+
+    if _is_refusal(error) or isinstance(error, HFValidationError):
+        return JobError(
+            f"The model {model} is not a folder, and the hub does not serve it. "
+            f"Check the name. The hub's client said: {one_line(error)}"
+        )
+    return RunError(
+        f"The model {model} is not a folder, is not cached, and cannot be fetched from the hub "
+        f"now. Run the same command again once it can be. The hub's client said: "
+        f"{one_line(error.__cause__ or error)}"
+    )
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
