@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import socket
 import tempfile
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ _WEIGHTS = (".safetensors", ".bin")
 _SETTINGS = (".json", ".model", ".spm", ".txt", ".jinja", ".py")  # configuration, tokenizer, code
 # What trainers leave beside a checkpoint, and loading never reads.
 _BYSTANDERS = {"training_args.bin", "trainer_state.json", "training.json"}
+_REQUEST_BYTES = 32 << 20  # each read of object storage is a request
 _TRAIN_AGAIN = "Run its `raybatch train` command again."
 
 
@@ -34,15 +36,12 @@ class Checkpoint:
         """Where transformers can load it. From object storage it is copied, once a machine."""
         if not files.is_uri(self.name):
             return Weights(self.name, self.revision)
-        folder = self._copy
-        for name in _model_files(self.name):
-            if not (folder / name).exists() and (weights or name.endswith(_SETTINGS)):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                    with files.open_file(files.join(self.name, name)) as source:
-                        source.download(f"{scratch}/draft")
-                    Path(scratch, "draft").replace(folder / name)
-        return Weights(str(folder))
+        for name, size in _model_files(self.name).items():
+            copy = self._copy / name
+            is_whole = copy.is_file() and copy.stat().st_size == size
+            if not is_whole and (weights or name.endswith(_SETTINGS)):
+                _download(files.join(self.name, name), copy)
+        return Weights(str(self._copy))
 
     def confirm(self) -> None:
         """Call after loading. Results of other weights must not be stored under this name."""
@@ -140,24 +139,43 @@ def _is_folder(name: str) -> bool:
 
 
 def _numbered(folder: str, prefix: str) -> list[int]:
-    names = _listing(folder, of_files=False) if _is_folder(folder) else []
+    names = _listing(folder, of_files=False) if _is_folder(folder) else {}
     return sorted(int(m[1]) for n in names if (m := re.fullmatch(rf"{prefix}(0|[1-9]\d*)", n)))
 
 
-def _model_files(folder: str) -> list[str]:
-    names = _listing(folder, of_files=True)
+def _download(path: str, copy: Path) -> None:
+    """Not by pyarrow's `download`, which drops the error of a failed write."""
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
+            with files.open_file(path) as source, Path(scratch, "draft").open("wb") as draft:
+                shutil.copyfileobj(source, draft, _REQUEST_BYTES)
+                draft.flush()
+                os.fsync(draft.fileno())
+            Path(draft.name).replace(copy)
+    except OSError as error:
+        raise RunError(
+            f"Cannot copy {path} to {copy.parent} on {socket.gethostname()}: {error}. "
+            "Once that is mended, run the same command again."
+        ) from error
+
+
+def _model_files(folder: str) -> dict[str, int]:
+    """Those that loading may read, with their sizes."""
+    sizes = _listing(folder, of_files=True)
     for inner in _listing(folder, of_files=False):
         if inner.endswith("_Pooling"):  # a sentence encoder's
-            names += [f"{inner}/{n}" for n in _listing(files.join(folder, inner), of_files=True)]
+            found = _listing(files.join(folder, inner), of_files=True)
+            sizes |= {f"{inner}/{name}": size for name, size in found.items()}
+    names = [n for n in sizes if n.endswith(_WEIGHTS + _SETTINGS) and n not in _BYSTANDERS]
     configs = (files.join(folder, name) for name in names if name.endswith("config.json"))
-    if not any(b'"auto_map"' in files.read_bytes(path) for path in configs):
-        names = [name for name in names if not name.endswith(".py")]  # not the model's own code
-    return [n for n in names if n.endswith(_WEIGHTS + _SETTINGS) and n not in _BYSTANDERS]
+    has_code = any(b'"auto_map"' in files.read_bytes(path) for path in configs)
+    return {name: sizes[name] for name in names if has_code or not name.endswith(".py")}
 
 
-def _listing(folder: str, *, of_files: bool) -> list[str]:
+def _listing(folder: str, *, of_files: bool) -> dict[str, int]:
     try:
-        return [entry.base_name for entry in files.entries(folder) if entry.is_file == of_files]
+        return {e.base_name: e.size for e in files.entries(folder) if e.is_file == of_files}
     except OSError as error:
         raise JobError(f"Cannot read the model folder {folder}: {error}") from error
 

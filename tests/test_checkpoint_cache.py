@@ -1,0 +1,60 @@
+"""A node's copy of a checkpoint in object storage."""
+
+import io
+import resource
+from pathlib import Path
+
+import pytest
+from pyarrow import PythonFile, fs
+
+from raybatch import RunError, checkpoints, files
+
+WEIGHTS = bytes(range(256)) * 4096  # 1 MiB
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A checkpoint at an S3 URI, for which a local folder stands in."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    store = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    monkeypatch.setattr(files, "_connect", lambda *_: store)
+    (tmp_path / "bucket").mkdir()
+    (tmp_path / "bucket" / "config.json").write_text("{}")
+    (tmp_path / "bucket" / "model.safetensors").write_bytes(WEIGHTS)
+    return checkpoints.resolve("s3://bucket")
+
+
+def test_a_failed_write_fails_the_run_and_leaves_no_file(stored, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(WEIGHTS) - 1000, limits[1]))
+    try:
+        with pytest.raises(RunError, match=r"Cannot copy s3://bucket/model\.safetensors"):
+            stored.fetch()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [p.name for p in (tmp_path / "cache").rglob("*") if p.is_file()] == ["config.json"]
+
+
+def test_a_partial_file_in_the_cache_is_copied_again_and_a_whole_one_is_not(stored):
+    folder = Path(stored.fetch().location)
+    (folder / "model.safetensors").write_bytes(WEIGHTS[:1000])
+    whole = (folder / "config.json").stat().st_ino
+    stored.fetch()
+    assert (folder / "model.safetensors").read_bytes() == WEIGHTS
+    assert (folder / "config.json").stat().st_ino == whole
+
+
+def test_weights_come_in_large_requests(stored, monkeypatch):
+    reads, open_file = [], files.open_file
+
+    class Counted(io.BytesIO):
+        def read(self, size=-1):
+            reads.append(len(content := super().read(size)))
+            return content
+
+    def counted(path):
+        return PythonFile(Counted(WEIGHTS), "r") if "safetensors" in path else open_file(path)
+
+    monkeypatch.setattr(files, "open_file", counted)
+    stored.fetch()
+    assert reads[0] == len(WEIGHTS)
