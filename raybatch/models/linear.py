@@ -1,5 +1,8 @@
 """Linear layers through oneDNN, with weights packed once into the layout its kernels read."""
 
+import functools
+import logging
+
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -31,11 +34,22 @@ class PackedLinear(nn.Module):
         return product.to(self._dtype)
 
 
+@functools.cache
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    """The operators are private to torch, so they are tried before they are relied on."""
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
-    in_float32 = dtype == torch.float32 or native_precision("cpu") == "float32"
-    return in_float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    layer = nn.utils.skip_init(nn.Linear, 8, 8, dtype=dtype)
+    for parameter in layer.parameters():
+        nn.init.ones_(parameter)
+    try:
+        product = PackedLinear(layer)(torch.ones(2, 8, dtype=dtype))
+        torch.testing.assert_close(product, torch.full((2, 8), 9, dtype=dtype))
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        logging.getLogger("raybatch").warning("Linear layers run without oneDNN: %s", cause)
+        return False
+    return True
 
 
 def pack_linear_layers(network: nn.Module) -> None:
