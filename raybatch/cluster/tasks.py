@@ -17,23 +17,34 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-# No CPU is reserved, so that these run even while actors hold every one.
-@ray.remote(num_cpus=0, scheduling_strategy="SPREAD")
+# No CPU is reserved, so that these run even while actors hold every one. An OSError is the store's.
+@ray.remote(num_cpus=0, max_retries=3, retry_exceptions=[OSError])  # type: ignore[call-overload]
 def _call(function: Any, item: Any) -> Any:
     return function(item)
 
 
 def run_tasks(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `map`, on the cluster, with about as many calls at a time as it has cores."""
-    at_once = max(1, int(ray.cluster_resources().get("CPU", 1)))
+    """Like `map`, on the cluster, with as many calls at a time on each node as it has cores."""
     shared = ray.put(function)
     running: deque[Any] = deque()
+    places: list[str] = []
     for item in items:
-        if len(running) >= at_once:
+        if not places:  # nodes come and go
+            places = _places()
+            at_once = len(places)
+        while len(running) >= at_once:
             yield fetch(running.popleft())
-        running.append(_call.remote(shared, item))
+        place = NodeAffinitySchedulingStrategy(places.pop(0), soft=True)
+        running.append(_call.options(scheduling_strategy=place).remote(shared, item))
     while running:
         yield fetch(running.popleft())
+
+
+def _places() -> list[str]:
+    """The nodes in turn, each once for each core. Ray would spread to a head with none too."""
+    nodes = live_nodes()
+    cores = sorted((n, name) for name, node in nodes.items() for n in range(int(node.cpus)))
+    return [name for _, name in cores] or list(nodes)[:1]
 
 
 def fetch(reference: Any) -> Any:
