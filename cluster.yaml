@@ -36,6 +36,8 @@ available_node_types:
       InstanceType: m6i.xlarge
       IamInstanceProfile: {Name: REPLACE-raybatch-head}
       <<: &private
+        # Ray's default image is of Ubuntu 18.04, and its driver is too old for torch.
+        ImageId: ami-REPLACE   # with NVIDIA driver 580 or later; docs/cluster.md finds one
         # Name a group of your own: the one that Ray makes opens SSH to the whole internet.
         SecurityGroupIds: [sg-REPLACE]
         SubnetIds: [subnet-REPLACE]   # one that gives no public addresses
@@ -55,14 +57,15 @@ available_node_types:
 # The nodes need raybatch's dependencies. Its own code comes with each job.
 file_mounts:
   ~/raybatch/pyproject.toml: ./pyproject.toml
+  ~/raybatch/constraints.txt: ./constraints.txt
 setup_commands:
   - >-
     python -c 'import sys, tomllib;
     print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")'
     < ~/raybatch/pyproject.toml > /tmp/requirements.txt
-  - pip install --requirement /tmp/requirements.txt
+  - pip install --requirement /tmp/requirements.txt --constraint ~/raybatch/constraints.txt
 head_setup_commands:
-  - pip install boto3   # for the autoscaler
+  - pip install boto3 --constraint ~/raybatch/constraints.txt   # for the autoscaler
 
 head_start_ray_commands:
   - >-

@@ -1,16 +1,21 @@
 """The example clusters, checked without launching them."""
 
+import ast
 import json
 import shlex
 import socket
 import subprocess
 import sys
 import tomllib
+import zoneinfo
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from raybatch.cli import main
@@ -65,9 +70,35 @@ def test_the_nodes_are_given_the_packages_dependencies(config):
     assert listed.splitlines() == tomllib.loads(project)["project"]["dependencies"]
 
 
+def test_every_node_names_its_image_and_installs_the_pinned_versions(config):
+    for node in config["available_node_types"].values():
+        assert node["node_config"]["ImageId"].startswith("ami-"), "Ray's own has an old driver"
+    commands = config["head_setup_commands"] + config["worker_setup_commands"]
+    installs = [shlex.split(command) for command in commands if command.startswith("pip install")]
+    pins = {config["file_mounts"][words[words.index("--constraint") + 1]] for words in installs}
+    assert pins == {"./constraints.txt"}
+
+
+def test_every_library_that_the_source_imports_is_a_dependency():
+    imported = set()
+    for path in (ROOT / "raybatch").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = {canonicalize_name(Requirement(line).name) for line in listed}
+    providers = packages_distributions()
+    libraries = imported - sys.stdlib_module_names - {"raybatch"}
+    assert {
+        n for n in libraries if declared.isdisjoint(map(canonicalize_name, providers[n]))
+    } == set()
+
+
 def test_the_nightly_job_is_a_valid_job_run_by_a_valid_command(tmp_path):
     files, nightly = yaml.safe_load_all((ROOT / "docs" / "rayjob.yaml").read_text())
-    spec = nightly["spec"]["jobTemplate"]
+    spec = nightly["spec"]["jobTemplate"]["spec"]
     head = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
     ((name, text),) = files["data"].items()
     (tmp_path / name).write_text(text)
@@ -76,5 +107,7 @@ def test_the_nightly_job_is_a_valid_job_run_by_a_valid_command(tmp_path):
     given = main.commands[command].make_context(command, arguments).params
 
     assert load_job(tmp_path / name).output.startswith("s3://")
+    assert not load_job(tmp_path / name).resources.wait, "the cluster never grows"
+    assert nightly["spec"]["timeZone"] in zoneinfo.available_timezones()
     assert given["job"] == f"{head['containers'][0]['volumeMounts'][0]['mountPath']}/{name}"
     assert head["volumes"][0]["configMap"]["name"] == files["metadata"]["name"]
