@@ -36,7 +36,7 @@ def plain(work: Workload, batch_rows: int) -> Trial:
                 ((states * mask).sum(1) / mask.sum(1)).cpu()
         return [outputs[row] for row in sorted(outputs)]
 
-    with attention_kernels(model.device):
+    with attention_kernels():
         return measure(work, run)
 
 

@@ -31,14 +31,14 @@ class Actor:
         self._values: dict[str, bytes] = {}
         self._worker: Worker | None = None
 
-    def start(self, threads: int) -> WorkerInfo:
+    def start(self, threads: int, wanted: str) -> WorkerInfo:
         import raybatch.engine.engine  # noqa: F401  (it takes seconds, while the driver is busy too)
-        from raybatch.models.device import default_device, native_precision, use_threads
+        from raybatch.models.device import choose_device, native_precision, use_threads
 
         use_threads(threads)
         self._cores = threads
         gpus = ray.get_gpu_ids()
-        self._device = default_device() if gpus else "cpu"
+        self._device = choose_device(wanted) if gpus else "cpu"
         return WorkerInfo(
             host=socket.gethostname(),
             node=ray.get_runtime_context().get_node_id()[:8],

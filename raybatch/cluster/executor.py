@@ -1,10 +1,8 @@
 """The interface of what runs a job's work, and the choice between its two kinds."""
 
-import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from raybatch.cluster.local_executor import LocalExecutor, usable_cores
@@ -14,6 +12,7 @@ from raybatch.cluster.worker import Work
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.config.schema import Resources
 from raybatch.errors import JobError
+from raybatch.models.gpus import visible_gpus
 from raybatch.models.spec import Precision
 from raybatch.passes import Pass
 from raybatch.report.schema import Cluster
@@ -63,7 +62,7 @@ def uses_ray(resources: Resources, address: str | None, members: int, *, is_smal
         return resources.executor == "ray"
     if address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return True
-    machine = [Node(usable_cores(), _gpus())]
+    machine = [Node(usable_cores(), visible_gpus())]
     if resources.device == "gpu" and not machine[0].gpus:
         return False  # torch has the last word
     shape = choose_shape(members, resources, machine)
@@ -85,12 +84,3 @@ def open_executor(
 
     with session(address), closing(RayExecutor(members, resources)) as executor:
         yield executor
-
-
-def _gpus() -> int:
-    """Counted without torch, which a run with nothing to compute never imports."""
-    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return present
-    return min(present, sum(name not in ("", "-1") for name in visible.split(",")))

@@ -18,6 +18,7 @@ from raybatch.cluster.actor import Actor, Heartbeat
 from raybatch.cluster.shape import Shape
 from raybatch.cluster.tasks import cause_of, own_error
 from raybatch.cluster.worker import WorkerInfo
+from raybatch.config.schema import Resources
 
 HEARTBEAT_S = 0.5
 SETUP_FACTOR = 10  # starting and loading give no heartbeat, and may take this many timeouts
@@ -30,8 +31,8 @@ class GangFailure(Exception):
 class Gang:
     """Nothing here blocks: `poll` moves the gang through the calls that were queued for it."""
 
-    def __init__(self, shape: Shape, timeout_s: float) -> None:
-        self._shape, self._timeout_s = shape, timeout_s
+    def __init__(self, shape: Shape, wanted: Resources) -> None:
+        self._shape, self._wanted, self._timeout_s = shape, wanted, wanted.timeout_s
         bundle = {"CPU": shape.cpus} | ({"GPU": shape.gpus} if shape.gpus else {})
         self._group = placement_group([bundle] * shape.actors, strategy="PACK")
         self._actors: list[Any] = []
@@ -95,7 +96,8 @@ class Gang:
             ).remote()
             for bundle in range(self._shape.actors)
         ]
-        calls = [actor.start.remote(max(1, int(self._shape.cpus))) for actor in self._actors]
+        threads = max(1, int(self._shape.cpus))
+        calls = [actor.start.remote(threads, self._wanted.device) for actor in self._actors]
         self._begin(calls, self._timeout_s * SETUP_FACTOR)
 
     def _join(self) -> None:

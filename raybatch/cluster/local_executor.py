@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from raybatch.cluster.worker import Work, Worker, WorkerInfo
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.config.schema import Resources
-from raybatch.errors import JobError, RaybatchError, RunError
+from raybatch.errors import RaybatchError, RunError
 from raybatch.models.spec import Precision
 from raybatch.passes import Pass
 from raybatch.report.schema import Cluster
@@ -107,9 +107,6 @@ class LocalExecutor:
         self._on_rows(rows)
 
     def _device(self) -> str:
-        from raybatch.models.device import default_device
+        from raybatch.models.device import choose_device
 
-        device = "cpu" if self._resources.device == "cpu" else default_device()
-        if self._resources.device == "gpu" and device == "cpu":
-            raise JobError("`resources.device` is gpu, and torch finds no GPU on this machine.")
-        return device
+        return choose_device(self._resources.device)

@@ -1,6 +1,7 @@
 """The executor on Ray: as many gangs as there is room for, rebuilt when they fail."""
 
 import logging
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from raybatch.cluster.gang import Gang, GangFailure
 from raybatch.cluster.queues import Queues
 from raybatch.cluster.shape import choose_shape
 from raybatch.cluster.tasks import check_visible, live_nodes, run_tasks
+from raybatch.cluster.versions import check_versions
 from raybatch.cluster.worker import Work
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.config.schema import Resources
@@ -28,6 +30,7 @@ T = TypeVar("T")
 TRIES = 3
 RECOUNT_S = 1  # how often the nodes are counted
 SAY_WAITING_S = 5
+GROWING_S = 600  # how long a cluster may take to make room for a gang, before that shrinks
 PLACING_S = 2  # free resources are reserved well within this
 
 
@@ -191,7 +194,7 @@ class RayExecutor:
         else:  # a gang that cannot be placed yet is what makes an autoscaler add nodes
             gangs = max(1, self._room + wanted.wait)
         while len(self._assignments) < min(gangs, tasks):
-            self._assignments.append(_Assignment(Gang(self._shape, wanted.timeout_s)))
+            self._assignments.append(_Assignment(Gang(self._shape, wanted)))
             if self._setup:
                 self._assignments[-1].gang.call("load", *self._setup, setup=True)
         self._most = max(self._most, len(self._assignments))
@@ -209,17 +212,35 @@ class RayExecutor:
                 f"The nodes that are left have no room for {self._shape}. "
                 "Set `resources.wait: true` to wait for new ones."
             )
-        if not self._said_waiting and (waited > SAY_WAITING_S or not self._room):
+        if not self._room and waited > GROWING_S:
+            self._shrink()
+        elif not self._said_waiting and (waited > SAY_WAITING_S or not self._room):
             why = "other work holds them" if self._room else "the cluster has to scale up"
             log.info("Waiting for the resources of %s: %s.", self._shape, why)
             self._said_waiting = True
+
+    def _shrink(self) -> None:
+        """A cluster may never have a GPU for each member, and no autoscaler tells its limit."""
+        nodes = list(live_nodes().values())
+        gpus = int(sum(node.gpus for node in nodes)) or math.ceil(self._shape.actors / 2)
+        fewest = 2 if self._resources.verify else 1  # it compares spread members with packed ones
+        smaller = choose_shape(self._members, self._resources, nodes, most_gpus=max(gpus, fewest))
+        self._waiting_since = self._counted = 0.0
+        if smaller.actors < self._shape.actors:
+            log.warning(
+                "No room was made for %s. Packing the members into %s.", self._shape, smaller
+            )
+            self.close()
+            self._shape, self.workers_a_gang = smaller, smaller.actors
 
     def _placed(self) -> list[_Assignment]:
         return [held for held in self._assignments if held.gang.placed]
 
     def _note_start(self, gang: Gang) -> None:
+        for info in gang.workers:
+            check_versions(info.host, info.versions)
         if any(info.gpu and info.device == "cpu" for info in gang.workers):
-            log.warning("Ray assigned a GPU that torch cannot use, so the model runs on the CPU.")
+            log.warning("Ray assigned a GPU on a node with no card, so the CPU is used.")
         shares = zip(gang.workers, Spread(size=len(gang.workers)).held(self._members), strict=True)
         actors = [{"members": members, **asdict(info)} for info, members in shares]
         self._started.append({"backend": gang.backend, "actors": actors})

@@ -38,7 +38,9 @@ class Shape:
         )
 
 
-def choose_shape(members: int, wanted: Resources, nodes: Sequence[Node]) -> Shape:
+def choose_shape(
+    members: int, wanted: Resources, nodes: Sequence[Node], most_gpus: float = math.inf
+) -> Shape:
     """Refuses what can never be placed, unless the job waits for the cluster to grow."""
     cpus, gpus = sum(node.cpus for node in nodes), int(sum(node.gpus for node in nodes))
     limit = math.inf if wanted.actors == "auto" else wanted.actors
@@ -48,7 +50,7 @@ def choose_shape(members: int, wanted: Resources, nodes: Sequence[Node]) -> Shap
     if wanted.members_per_actor != "auto":
         actors = math.ceil(members / wanted.members_per_actor)
     elif on_gpus:
-        devices = min(limit, members if wanted.wait else max(gpus, 1))
+        devices = min(limit, most_gpus, members if wanted.wait else max(gpus, 1))
         actors = math.ceil(members / math.ceil(members / devices))
     else:
         actors = 1

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import pyarrow as pa
 
 from raybatch.checkpoints import Checkpoint
+from raybatch.cluster.versions import installed_versions
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.models.spec import Precision, Spread
 from raybatch.passes import Pass, PassRunner
@@ -33,6 +34,7 @@ class WorkerInfo:
     gpu: str | None  # the one that it was assigned
     device: str  # the one that torch uses
     precision: Precision  # what `auto` means on it
+    versions: dict[str, str] = field(default_factory=installed_versions)
 
 
 class Worker:

@@ -16,7 +16,7 @@ from raybatch.decoding.lock_step import LockStep
 from raybatch.engine.cores import Cores
 from raybatch.engine.prefetch import Prefetcher, Text
 from raybatch.models.checkpoint import reading
-from raybatch.models.device import attention_kernels
+from raybatch.models.device import attention_kernels, avoid_triton_without_compiler
 from raybatch.models.spec import EngineSpec, Spread
 from raybatch.passes import Outcome, Pass
 
@@ -60,6 +60,8 @@ class BatchedRunner(ABC):
     ) -> None:
         self.spec, self.device, self.spread = spec, torch.device(device), spread
         self.on_progress = on_progress
+        if self.device.type == "cuda":
+            avoid_triton_without_compiler()
         with reading("settings", spec.model):
             self._read_model_info()
         self._prefetcher = Prefetcher(self._tokenise)
@@ -107,7 +109,7 @@ class BatchedRunner(ABC):
     def _run_batches(self, inputs: list[Any], passes: Collection[Pass]) -> Iterator[Part]:
         def work(positions: list[int]) -> Outcome:
             rows = [inputs[position] for position in positions]
-            with attention_kernels(self.device):
+            with attention_kernels():
                 parts = self._cores.run(
                     lambda part: self._run_batch(part, passes), rows, self._vectors(rows, passes)
                 )

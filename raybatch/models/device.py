@@ -1,16 +1,73 @@
 """The device that a process computes on."""
 
+import logging
+import os
+import re
+import shutil
+import socket
+import sysconfig
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from raybatch.errors import JobError, RunError
+from raybatch.models.gpus import visible_gpus
 from raybatch.models.spec import Precision
+
+_DRIVERS = {"11": 450, "12": 525, "13": 580}  # the oldest for each major release of CUDA
+_GENERATIONS = {50: "Maxwell", 60: "Pascal", 70: "Volta", 75: "Turing", 80: "Ampere", 90: "Hopper"}
+
+
+def choose_device(wanted: str = "auto") -> str:
+    """`auto` is the CPU only on a machine with no card. A card that torch cannot use is refused."""
+    if wanted == "cpu" or (wanted == "auto" and not (visible_gpus() or torch.cuda.is_available())):
+        return "cpu"
+    try:  # a card of the wrong generation is "available", and fails at its first kernel
+        torch.ones(1, device="cuda").add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        said = str(error).strip().partition("\n")[0].rstrip(".")
+        fault = f"torch {torch.__version__} cannot use a GPU on {socket.gethostname()}: {said}."
+        if "out of memory" in said or "busy" in said:
+            raise RunError(f"{fault} Run again once the GPU is free.") from error
+        raise JobError(
+            f"{fault} {_gpu_needs()} To use the CPU, set `resources.device: cpu`, or start "
+            "raybatch and Ray with an empty CUDA_VISIBLE_DEVICES."
+        ) from error
+    avoid_triton_without_compiler()
+    return "cuda"
 
 
 def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    """For work in the caller's own process, which has all of the cores to fall back on."""
+    try:
+        return choose_device()
+    except JobError as error:
+        logging.getLogger("raybatch").warning("Using the CPU. %s", error)
+        return "cpu"
+
+
+def _gpu_needs() -> str:
+    if not torch.version.cuda:
+        return "This torch was built without CUDA: install one that has it."
+    driver = _DRIVERS.get(torch.version.cuda.partition(".")[0])
+    needs = f"NVIDIA driver {driver} or later" if driver else "an NVIDIA driver for that"
+    if built := sorted(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list())))):
+        oldest = _GENERATIONS.get(built[0], "a recent generation")
+        capability = f"compute capability {built[0] / 10} to {built[-1] / 10}"
+        needs += f", and a card from {oldest} on ({capability})"
+    return f"It was built for CUDA {torch.version.cuda}, and needs {needs}."
+
+
+def avoid_triton_without_compiler() -> None:
+    """torch 2.13 gives some products to Triton, which compiles C. Its usual kernels need not."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not (compiler and Path(sysconfig.get_path("include"), "Python.h").exists()):
+        overrides = getattr(torch.backends, "python_native", None)
+        if overrides and "triton" in overrides.all_dsls:
+            overrides.triton.enabled = False
 
 
 def native_precision(device: str) -> Precision:
@@ -42,7 +99,7 @@ def threads(count: int | None = None) -> Iterator[int]:
         use_threads(own)
 
 
-def attention_kernels(device: torch.device) -> AbstractContextManager[object]:
-    """All but cuDNN's, which builds a plan for each new shape, and so for every decoding step."""
+def attention_kernels() -> AbstractContextManager[object]:
+    """All but cuDNN's, which builds a plan for each new shape of batch or decoding step."""
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    return sdpa_kernel(kernels) if device.type == "cuda" else nullcontext()
+    return sdpa_kernel(kernels)

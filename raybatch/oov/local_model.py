@@ -20,7 +20,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from raybatch.decoding.batching import ENCODER_TOKENS, Budget, run_batches
 from raybatch.errors import JobError
 from raybatch.models import checkpoint, families
-from raybatch.models.device import default_device
+from raybatch.models.device import attention_kernels, default_device
 from raybatch.models.linear import can_pack, pack_linear_layers
 from raybatch.models.prompt import PLACEHOLDER, Prompt
 from raybatch.models.spec import Weights
@@ -85,7 +85,7 @@ class LocalModel:
             return torch.tensor(ended, device=so_far.device)
 
         self._seed += 1
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(), attention_kernels():
             torch.manual_seed(self._seed)
             outputs = model.generate(
                 input_ids=ids,

@@ -4,10 +4,10 @@ import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 
 from raybatch import __version__, files
 from raybatch.cluster.executor import Executor, open_executor
+from raybatch.cluster.versions import installed_versions
 from raybatch.config import Job
 from raybatch.config.loading import JobSource, load_job, named_output
 from raybatch.detector import storage
@@ -30,7 +30,6 @@ from raybatch.store.run_log import run_log
 log = logging.getLogger("raybatch")
 
 REPORT_FORMAT = 1
-_LIBRARIES = ("numpy", "pyarrow", "ray", "scikit-learn", "torch", "transformers")
 
 
 def load_for_run(source: JobSource, overrides: Sequence[str], output: str | None) -> Job:
@@ -63,6 +62,8 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
             report["notes"] += reclaim_results(plan, output, lease, executor.map)
         lease.check()
         report["cluster"] = {**executor.summary(), "agreement": agreement}
+        if actors := [a for gang in report["cluster"]["gangs"] for a in gang["actors"]]:
+            output.record(worker_versions={actor["host"]: actor["versions"] for actor in actors})
         with clock.charge(report_s=1):
             draft = draw_page(report, output)
         report["timing"] = clock.read()
@@ -108,7 +109,7 @@ def _started(
     plan = make_plan(job)
     plan.warn()
     config = plan.config
-    versions = {"raybatch": __version__} | {name: version(name) for name in _LIBRARIES}
+    versions = {"raybatch": __version__} | installed_versions()
     with ExitStack() as stack:
         opening = open_executor(
             plan.uses_ray(address), job.resources, address, config.ensemble_size

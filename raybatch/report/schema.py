@@ -180,6 +180,7 @@ class Actor(TypedDict):
     gpu: str | None
     device: str
     precision: str
+    versions: NotRequired[dict[str, str]]
 
 
 class Gang(TypedDict):

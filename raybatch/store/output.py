@@ -35,6 +35,7 @@ class Manifest(TypedDict, total=False):
     models: dict[str, dict[str, str | None]]  # each one's revision and fingerprint
     hashed: dict[str, str]  # the fingerprints of the model folders, by their files' stamps
     versions: dict[str, str]
+    worker_versions: dict[str, dict[str, str]]  # by host, of the last run that had workers
     precision: str
     passes: dict[str, dict[str, Any]]  # each one's fingerprint fields
     checked: str  # names the models and settings that were found able to run

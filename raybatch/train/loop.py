@@ -10,7 +10,7 @@ from transformers import get_linear_schedule_with_warmup, set_seed
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from raybatch.errors import RunError
-from raybatch.models.device import default_device
+from raybatch.models.device import attention_kernels, choose_device
 from raybatch.models.spec import Weights
 from raybatch.train.spec import Trained, TrainingSpec, Validated
 from raybatch.train.tasks import TASKS, Loss, Tokenised, TrainingTask
@@ -36,11 +36,12 @@ def fine_tune(
     order of the rows, the dropout masks, and the first weights of a new head.
     """
     torch.set_num_threads(threads)
+    device = choose_device()
     task = TASKS[spec.kind](weights, spec)
     training = task.tokenise(spec.training)
     validation = sorted(task.tokenise(spec.validation), key=lambda item: item.tokens)
     set_seed(seed)
-    model = task.load().to(default_device())
+    model = task.load().to(device)
     step = _stepper(task, model)
     history: list[Validated] = []
     rows = 0
@@ -95,7 +96,8 @@ def _losses(task: TrainingTask[Any], model: Any, batch: Batch) -> Iterator[Loss]
     """Of the batch's parts, each small enough for one pass."""
     rows = max(1, task.tokens_a_pass // max(item.tokens for item in batch))
     for part in _batches(batch, rows):
-        loss = task.loss(model, [item.row for item in part])
+        with attention_kernels():
+            loss = task.loss(model, [item.row for item in part])
         if not loss.total.isfinite():
             value = loss.total.item()
             raise RunError(f"Training diverged: the loss is {value}. Lower --learning-rate.")

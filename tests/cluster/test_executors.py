@@ -34,7 +34,7 @@ def test_ray_is_for_more_than_one_actor(
     monkeypatch, cores, gpus, members, wanted, is_small, on_ray
 ):
     monkeypatch.setattr(executor, "usable_cores", lambda: cores)
-    monkeypatch.setattr(executor, "_gpus", lambda: gpus)
+    monkeypatch.setattr(executor, "visible_gpus", lambda: gpus)
     assert executor.uses_ray(Resources(**wanted), None, members, is_small=is_small) == on_ray
 
 

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from raybatch import RunError
+from raybatch import JobError, RunError
 from raybatch.cluster import ray_executor
 from raybatch.cluster.gang import GangFailure
 from raybatch.cluster.shape import Node
+from raybatch.cluster.worker import WorkerInfo
 from raybatch.config.schema import Resources
 
 
@@ -21,7 +22,7 @@ def gangs(monkeypatch):
     class Gang:
         placed, workers, waiting, rows_done, dead, called = True, (), (), 0, False, False
 
-        def __init__(self, shape, timeout_s):
+        def __init__(self, shape, wanted):
             started.append(self)
 
         def call(self, method, *arguments, setup=False):
@@ -85,3 +86,34 @@ def test_each_model_goes_to_one_gang_which_takes_it_through_all_its_shards(gangs
 def test_gangs_that_would_be_idle_share_a_model_with_many_shards(gangs, monkeypatch):
     visits = queues_of_each_gang(gangs, monkeypatch, [0] * 100 + [1] * 100, actors=8)
     assert len(visits) == 8
+
+
+@pytest.mark.parametrize(("nodes", "actors"), [([Node(4, 1)] * 2, [5, 2]), ([], [5, 3, 2, 1])])
+def test_a_gang_that_the_cluster_never_grows_to_hold_is_made_smaller(
+    gangs, monkeypatch, nodes, actors
+):
+    asked = []
+
+    def start(self, shape, wanted):
+        asked.append(shape.actors)
+        assert len(asked) < 10
+        self.placed = shape.actors <= actors[-1]
+
+    monkeypatch.setattr(gangs.kind, "__init__", start)
+    monkeypatch.setattr(gangs.kind, "poll", lambda self: self.placed)
+    monkeypatch.setattr(ray_executor, "live_nodes", lambda: dict(enumerate(nodes)))
+    monkeypatch.setattr(ray_executor, "GROWING_S", 0.01)
+    with closing(ray_executor.RayExecutor(5, Resources(wait=True))) as executor:
+        executor.load(None, frozenset(), tasks=1)
+    assert asked == actors
+
+
+def test_a_worker_is_refused_for_its_transformers_but_not_its_torch_or_a_patch(gangs, monkeypatch):
+    info = WorkerInfo("gpu-7", "node", 1, None, "cpu", "float32")
+    info.versions.update(transformers="5.0.1", torch="2.0.0", numpy=info.versions["numpy"] + "1")
+    monkeypatch.setattr(gangs.kind, "poll", lambda self: setattr(self, "workers", [info]))
+    with (
+        closing(ray_executor.RayExecutor(1, Resources())) as executor,
+        pytest.raises(JobError, match=r"gpu-7 .*results: transformers 5\.0\.1, not [\d.]+ Install"),
+    ):
+        executor.native_precision()

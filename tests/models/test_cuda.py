@@ -57,6 +57,6 @@ def test_the_token_loop_never_drains_the_gpu(checkpoint, monkeypatch, family, on
 @pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
 def test_attention_on_a_gpu_needs_only_fused_kernels(checkpoint, monkeypatch, family):
     fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    monkeypatch.setattr(batched, "attention_kernels", lambda device: sdpa_kernel(fused))
+    monkeypatch.setattr(batched, "attention_kernels", lambda: sdpa_kernel(fused))
     spec = spec_of(checkpoint(family), precision="bfloat16")
     assert len(run(spec, DECODER, device="cuda").output) == len(TEXTS)
