@@ -1,6 +1,6 @@
 """What an ensemble pays for its gang, and whether its memory grows with the output. No Ray.
 
-    python -m benchmarks.gangs [--data DIR]
+    python -m benchmarks.gangs [--data DIR] [--rows N]
 
 DIR holds wmt_en_de. Without it, the weights and the texts are random.
 """
@@ -17,19 +17,20 @@ from torch import distributed
 from benchmarks import trials
 from benchmarks.trials import Trial, apart
 from benchmarks.workloads import SHORT, Bench, Workload
+from raybatch.cluster import SPIN_LESS
 from raybatch.models.device import default_device
 from raybatch.models.spec import Spread
 
 MEMBERS = 2
 
 
-def spread(bench: Bench) -> None:
+def spread(bench: Bench, rows: int) -> None:
     """One member a device, against the same members packed on one such device"""
     devices = torch.cuda.device_count() if bench.device == "cuda" else bench.threads
     if devices < MEMBERS:
         print(f"  Skipped: it needs {MEMBERS} devices.")
         return
-    work = bench.ensemble(replace(bench.workload(SHORT, 32), threads=1), MEMBERS)
+    work = bench.ensemble(replace(bench.workload(SHORT, rows), threads=1), MEMBERS)
     packed = apart(trials.engine, work)
     with trials.processes(MEMBERS) as pool:
         ranks = [pool.submit(_rank, work, rank, bench.scratch) for rank in range(MEMBERS)]
@@ -41,9 +42,9 @@ def spread(bench: Bench) -> None:
     )
 
 
-def memory(bench: Bench) -> None:
+def memory(bench: Bench, rows: int) -> None:
     """Peak memory against the output's length"""
-    work = bench.ensemble(bench.workload(SHORT, 8), MEMBERS)
+    work = bench.ensemble(bench.workload(SHORT, max(1, rows // 4)), MEMBERS)
     for tokens in (16, 64, 256):
         generation = work.generation | {"min_new_tokens": tokens, "max_new_tokens": tokens}
         trial = apart(trials.engine, replace(work, generation=generation))
@@ -73,11 +74,16 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data", type=Path)
-    data = parser.parse_args().data
+    parser.add_argument("--rows", type=int, default=32, help="Memory is measured on a quarter.")
+    given = parser.parse_args()
+    os.environ.setdefault(*SPIN_LESS)  # for the trials' processes, as for an actor
     with tempfile.TemporaryDirectory() as scratch:
         for part in (spread, memory):
             print(part.__doc__, flush=True)
-            part(Bench(data, Path(scratch), default_device(), torch.get_num_threads()))
+            part(
+                Bench(given.data, Path(scratch), default_device(), torch.get_num_threads()),
+                given.rows,
+            )
 
 
 if __name__ == "__main__":
