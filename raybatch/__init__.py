@@ -31,7 +31,8 @@ def run(
     `JobError` if the job or its input is wrong, and `RunError` if the run fails. An alert raises
     nothing: it is in the report's `alerts`.
     """
-    from raybatch.pipeline.run import load_for_run, run_job
+    from raybatch.pipeline.failures import load_for_run
+    from raybatch.pipeline.run import run_job
 
     folder = None if output is None else os.fspath(output)
     return dict(run_job(load_for_run(job, overrides, folder), address=address, reclaim=reclaim))

@@ -21,6 +21,10 @@ class RunError(RaybatchError):
     """The run failed. The same command resumes it."""
 
 
+class StoreError(RunError, OSError):
+    """A disk or an object store failed, and not the file. Another try may work."""
+
+
 def explained(error: Exception) -> RaybatchError:
     """Any failure as one of ours."""
     if isinstance(error, RaybatchError):

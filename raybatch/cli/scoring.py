@@ -32,7 +32,7 @@ def run(
 
     Rows that an earlier run stored in the output folder are not computed again.
     """
-    from raybatch.pipeline.run import load_for_run
+    from raybatch.pipeline.failures import load_for_run
 
     _run(load_for_run(job, overrides, output), address, reclaim)
 
@@ -55,7 +55,7 @@ def score(
     **given: str | None,
 ) -> None:
     """Score CORPUS with no job file."""
-    from raybatch.pipeline.run import load_for_run
+    from raybatch.pipeline.failures import load_for_run
 
     if not (given["model"] or given["detector"]):
         raise click.UsageError("Give --model and --fit, or --detector.")

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import io
 import lzma
 import re
@@ -16,7 +17,7 @@ import pyarrow as pa
 from raybatch import files
 from raybatch.corpus import limits
 from raybatch.corpus.layout import CorpusFile
-from raybatch.errors import JobError, RunError
+from raybatch.errors import JobError, StoreError
 
 T = TypeVar("T")
 
@@ -56,9 +57,8 @@ def blaming(file: CorpusFile) -> Iterator[None]:
     except (FileNotFoundError, PermissionError) as error:
         raise JobError(f"Cannot open {file.path}: {error}") from error
     except _DAMAGE as error:
-        if "AWS Error" in str(error):
-            # The store failed, not the file, so another try may work.
-            raise RunError(f"Cannot read {file.path}: {error}") from error
+        if "AWS Error" in str(error) or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE):
+            raise StoreError(f"Cannot read {file.path}: {error}") from error
         if "Frame requires too much memory" in str(error):
             raise JobError(
                 f"{file.path} was compressed with `zstd --long`, and its window is over 128 MiB. "

@@ -2,16 +2,16 @@
 
 import logging
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from raybatch import __version__, files
 from raybatch.cluster.executor import Executor, open_executor
 from raybatch.cluster.versions import installed_versions
 from raybatch.config import Job
-from raybatch.config.loading import JobSource, load_job, named_output
 from raybatch.detector import storage
-from raybatch.errors import JobError, RunError, explained
+from raybatch.errors import JobError, RunError
+from raybatch.pipeline.failures import logged
 from raybatch.pipeline.fit import fit_detector
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.plan import Plan, make_plan
@@ -25,21 +25,10 @@ from raybatch.report import Report, drift
 from raybatch.report.schema import RowCounts
 from raybatch.store.lease import Lease
 from raybatch.store.output import Output, now
-from raybatch.store.run_log import run_log
 
 log = logging.getLogger("raybatch")
 
 REPORT_FORMAT = 1
-
-
-def load_for_run(source: JobSource, overrides: Sequence[str], output: str | None) -> Job:
-    """As `load_job`, but `status` learns of a refusal."""
-    try:
-        return load_job(source, overrides, output)
-    except JobError as error:
-        if folder := named_output(source, overrides, output):
-            Output(folder).record_refusal(error)
-        raise
 
 
 def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> Report:
@@ -47,7 +36,7 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
     if not job.output:
         raise JobError("The job has no output folder: set `output`, or give -o.")
     output = Output(job.output)
-    with _logged(output) as log_as, _started(job, output, address) as (plan, executor, lease):
+    with logged(output) as log_as, _started(job, output, address) as (plan, executor, lease):
         log_as(lease.run)
         executor.check_visible([lease.path])
         plan = _settle_precision(plan, output, executor)
@@ -72,32 +61,6 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
         if failure:
             raise RunError(failure)
     return report
-
-
-@contextmanager
-def _logged(output: Output) -> Iterator[Callable[[str], None]]:
-    """Gives a function for the run's id, once it holds the folder. Any failure is then logged."""
-    paths = []
-
-    def log_as(run: str) -> None:
-        paths.append(output.log(run))
-        write_to(output.log(run))
-        log.debug("Run %s of raybatch %s.", run, __version__)
-
-    with run_log() as write_to:
-        try:
-            yield log_as
-        except Exception as error:
-            log.debug("The run failed.", exc_info=True)
-            failure = explained(error)
-            if paths:
-                failure.args = (f"{str(failure).rstrip('.')}. The run's log is {paths[0]}",)
-            else:
-                output.record_refusal(failure)
-            if failure is error:
-                raise
-            raise failure from error
-        log.debug("Done.")
 
 
 @contextmanager

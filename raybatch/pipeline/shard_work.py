@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from raybatch.cluster.worker import Worker
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.passes import Outcome, Pass
-from raybatch.pipeline.faults import NOT_OF_A_ROW, outcomes, texts_hidden
+from raybatch.pipeline.bad_rows import NOT_OF_A_ROW, outcomes, texts_hidden
 from raybatch.scores.rows import Rows
 from raybatch.store.keys import KEY, as_numbers
 from raybatch.store.segments import write_segment
