@@ -121,9 +121,8 @@ class Gang:
         if errors:
             # The peers of a member that died raise too; its death is the cause.
             rank = min(errors, key=lambda r: isinstance(errors[r], RayTaskError))
-            raise GangFailure(f"{self._name(rank)} failed: {cause_of(errors[rank])}") from errors[
-                rank
-            ]
+            cause = errors[rank]
+            raise GangFailure(f"{self._name(rank)} failed: {cause_of(cause)}") from cause
 
     def _watch(self) -> None:
         now = time.monotonic()

@@ -80,6 +80,8 @@ def test_a_frozen_member_is_noticed_and_tries_are_bounded(cluster, job, tmp_path
     sabotage(monkeypatch, tmp_path, ["SIGSTOP", "raise"])
     with pytest.raises(raybatch.RunError, match=r"after 2 tries. Actor 1 .* a broken kernel"):
         raybatch.run(job | {"resources": {"timeout_s": 5}})
+    [log] = Path(job["output"], "logs").iterdir()
+    assert "in faulty" in log.read_text(), "the actor's own traceback"
 
 
 def test_a_gang_that_can_never_be_placed_is_refused(cluster, job):

@@ -6,7 +6,7 @@ import pytest
 from pyarrow import parquet
 
 from raybatch.corpus import Layout, find_files, inspect, limits, read, table_file
-from raybatch.errors import JobError
+from raybatch.errors import JobError, RunError
 from tests.corpus.support import FORMATS, load, pairs, put, write
 
 
@@ -171,3 +171,16 @@ def test_every_row_is_as_likely_to_be_sampled(tmp_path, monkeypatch):
     # Binomial(300, 0.2): mean 60, deviation 7.
     assert len(counts) == 10
     assert all(35 < count < 85 for count in counts.values())
+
+
+@pytest.mark.parametrize("fault", [OSError("AWS Error SLOW_DOWN"), OSError(5, "I/O error")])
+def test_a_store_that_fails_is_not_taken_for_a_damaged_file(tmp_path, monkeypatch, fault):
+    (tmp_path / "a.txt").write_text("a row\n")
+
+    def failing(*_):
+        raise fault
+
+    monkeypatch.setattr("raybatch.corpus.reading.open_reader", failing)
+    with pytest.raises(RunError, match="Cannot read") as raised:
+        load(tmp_path)
+    assert isinstance(raised.value, OSError), "which a cluster's tasks try again"
