@@ -41,7 +41,28 @@ def find(weights: Weights, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:
-        raise _failure(f"{repository} ({name})", error) from error
+        if _status(error.__cause__) != 404 or name == "config.json":
+            raise _failure(f"{repository} ({name})", error) from error
+    _record_absent(repository, name, revision)
+    return None
+
+
+def _record_absent(repository: str, name: str, revision: str) -> None:
+    """A mirror's 404 does not say what it lacks, so the client neither believes nor caches it.
+
+    It is the file that is absent if the mirror serves the model's configuration.
+    """
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, "config.json", revision=revision))
+        snapshot = Path(hf_hub_download(repository, "config.json", revision=revision)).parent
+    except Exception as error:
+        raise _failure(repository, error) from error
+    mark = snapshot.parents[1] / ".no_exist" / snapshot.name / name
+    with contextlib.suppress(OSError):  # a cache that is read-only costs a request each time
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
 
 
 def is_outage(error: BaseException | None) -> bool:
@@ -55,8 +76,11 @@ def is_outage(error: BaseException | None) -> bool:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
-    return any(response and response.status_code in _REFUSALS for response in responses)
+    return _status(error) in _REFUSALS or _status(error.__cause__) in _REFUSALS
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _failure(model: str, error: Exception) -> RaybatchError:

@@ -159,6 +159,17 @@ def test_settings_that_the_hub_does_not_have_come_from_the_configuration(hub, tm
     assert checkpoint.read_generation(PINNED)["num_beams"] == 3
 
 
+def test_a_mirrors_bare_404_means_absent_only_while_it_serves_the_model(hub, job, monkeypatch):
+    checkpoints.resolve(NAME)
+    hub.fault = lambda name: 404
+    with pytest.raises(raybatch.JobError, match="does not serve"):
+        checkpoint.read_generation(PINNED)
+    hub.fault = lambda name: None if (hub.folder / name).is_file() else 404
+    assert raybatch.run(on_the_hub(job))["datasets"]["new"]["failed"] == 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert checkpoint.read_tokenizer(PINNED).encode("parcel")
+
+
 def test_shards_are_fetched_and_one_that_is_out_of_reach_fails_the_run(hub, tmp_path):
     model = AutoModelForSeq2SeqLM.from_pretrained(hub.folder)
     hub.folder = tmp_path / "sharded"
