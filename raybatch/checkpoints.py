@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raybatch import files
-from raybatch.errors import JobError, RunError
+from raybatch.errors import JobError, RunError, access_error
 from raybatch.models import hub
 from raybatch.models.spec import Weights
 
@@ -73,7 +73,7 @@ def resolve(name: str, revision: str | None = None, hashed: Hashed | None = None
     try:
         return _resolve_folder(name, hashed)
     except OSError as error:
-        raise JobError(f"Cannot read the model folder {name}: {error}") from error
+        raise access_error(f"Cannot read the model folder {name}", error) from error
 
 
 def _resolve_folder(name: str, hashed: Hashed | None) -> Checkpoint:
@@ -127,7 +127,9 @@ def _epochs_trained(seed: str) -> int:
     if files.exists(record):
         try:
             return int(files.read_json(record).get("epochs", 0))
-        except (OSError, ValueError, TypeError, AttributeError) as error:
+        except OSError as error:
+            raise access_error(f"Cannot read {record}", error) from error
+        except (ValueError, TypeError, AttributeError) as error:
             raise JobError(f"Cannot read {record}: {error}. Restore it, or delete it.") from error
     if files.exists(files.join(seed, ".training")):
         raise JobError(f"The training of {seed} has not finished. {_TRAIN_AGAIN}")
@@ -177,7 +179,7 @@ def _listing(folder: str, *, of_files: bool) -> dict[str, int]:
     try:
         return {e.base_name: e.size for e in files.entries(folder) if e.is_file == of_files}
     except OSError as error:
-        raise JobError(f"Cannot read the model folder {folder}: {error}") from error
+        raise access_error(f"Cannot read the model folder {folder}", error) from error
 
 
 def _hash(path: Path) -> str:

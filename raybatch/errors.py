@@ -1,5 +1,14 @@
 """The two ways a command fails. Each message names the cause and the remedy."""
 
+import errno
+import re
+
+# Arrow names each error of S3. Those that are left out here are answers that would come again.
+_S3_OUTAGE = re.compile(
+    r"AWS Error (?!ACCESS_DENIED|INVALID_|MISSING_|NO_SUCH_|RESOURCE_NOT_FOUND|SIGNATURE_"
+    r"|UNKNOWN \(HTTP status (30\d|40[0134])\))"
+)
+
 
 class RaybatchError(Exception):
     """A failure that is explained by its message alone, with no traceback."""
@@ -23,6 +32,17 @@ class RunError(RaybatchError):
 
 class StoreError(RunError, OSError):
     """A disk or an object store failed, and not the file. Another try may work."""
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether a disk or an object store failed, and not the path, the permissions or the file."""
+    is_broken = getattr(error, "errno", None) in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
+    return is_broken or isinstance(error, StoreError) or bool(_S3_OUTAGE.search(str(error)))
+
+
+def access_error(what: str, error: Exception) -> RaybatchError:
+    """`what` could not be done with a path: exit 1 in an outage, and otherwise exit 2."""
+    return (StoreError if is_outage(error) else JobError)(f"{what}: {error}")
 
 
 def explained(error: Exception) -> RaybatchError:

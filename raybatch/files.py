@@ -18,7 +18,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from raybatch.errors import JobError
+from raybatch.errors import JobError, access_error
 
 _URI = re.compile(r"(?P<scheme>\w[\w+]+)://(?P<path>.*?)(?P<options>\?\w+=.*)?", re.DOTALL)
 
@@ -78,7 +78,7 @@ def _connect(scheme: str, bucket: str, options: str, endpoint: str | None) -> fs
     try:
         return fs.FileSystem.from_uri(f"{scheme}://{bucket}{options}")[0]
     except (OSError, pa.ArrowException) as error:
-        raise JobError(f"Cannot open {scheme}://{bucket}: {error}") from error
+        raise access_error(f"Cannot open {scheme}://{bucket}", error) from error
 
 
 def exists(path: str) -> bool:

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from pyarrow import PythonFile, fs
 
-from raybatch import RunError, checkpoints, files
+from raybatch import RunError, checkpoints, corpus, files
+from raybatch.errors import RaybatchError
 
 WEIGHTS = bytes(range(256)) * 4096  # 1 MiB
 
@@ -58,3 +59,31 @@ def test_weights_come_in_large_requests(stored, monkeypatch):
     monkeypatch.setattr(files, "open_file", counted)
     stored.fetch()
     assert reads[0] == len(WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [
+        (OSError("AWS Error SLOW_DOWN during ListObjectsV2"), 1),
+        (OSError("AWS Error UNKNOWN (HTTP status 503) during HeadObject"), 1),
+        (OSError(5, "I/O error"), 1),
+        (OSError("AWS Error ACCESS_DENIED during ListObjectsV2"), 2),
+        (OSError("AWS Error UNKNOWN (HTTP status 301) during HeadObject"), 2),
+        (PermissionError(13, "Permission denied"), 2),
+    ],
+)
+@pytest.mark.parametrize("call", ["entries", "open_file"])
+def test_an_outage_at_planning_is_exit_1_and_a_refusal_is_exit_2(
+    stored, monkeypatch, call, fault, status
+):
+    def failing(*_):
+        raise fault
+
+    def inspect(path):
+        corpus.inspect(corpus.find_files([path]), corpus.Layout())
+
+    monkeypatch.setattr(files, call, failing)
+    for plan in (checkpoints.resolve, inspect):
+        with pytest.raises(RaybatchError) as raised:
+            plan("s3://bucket")
+        assert raised.value.exit_status == status

@@ -14,7 +14,7 @@ from pyarrow import fs
 from raybatch import files
 from raybatch.corpus import delta, formats
 from raybatch.corpus.layout import CorpusFile, listing
-from raybatch.errors import JobError
+from raybatch.errors import JobError, access_error, is_outage
 
 log = logging.getLogger("raybatch")
 
@@ -82,7 +82,7 @@ def _find(paths: Sequence[str], search: _Search) -> dict[tuple[str, str], Corpus
             for file in _files_of(path, search):
                 found.setdefault(_key(file.path), file)
         except OSError as error:
-            raise JobError(f"Cannot list {path}: {error}") from error
+            raise access_error(f"Cannot list {path}", error) from error
     return found
 
 
@@ -130,6 +130,8 @@ def _enclosing_table(folder: str) -> tuple[str, list[str]]:
             if _table_format(parent, {entry.base_name for entry in files.entries(parent)}):
                 return parent, parts[depth:]
         except OSError as error:  # access is often granted to one prefix only
+            if is_outage(error):
+                raise
             log.debug("Cannot look for a table in %s: %s", parent, error)
             break
     return folder, []

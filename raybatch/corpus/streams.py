@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import errno
 import io
 import lzma
 import re
@@ -17,7 +16,7 @@ import pyarrow as pa
 from raybatch import files
 from raybatch.corpus import limits
 from raybatch.corpus.layout import CorpusFile
-from raybatch.errors import JobError, StoreError
+from raybatch.errors import JobError, access_error, is_outage
 
 T = TypeVar("T")
 
@@ -57,8 +56,8 @@ def blaming(file: CorpusFile) -> Iterator[None]:
     except (FileNotFoundError, PermissionError) as error:
         raise JobError(f"Cannot open {file.path}: {error}") from error
     except _DAMAGE as error:
-        if "AWS Error" in str(error) or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE):
-            raise StoreError(f"Cannot read {file.path}: {error}") from error
+        if "AWS Error" in str(error) or is_outage(error):
+            raise access_error(f"Cannot read {file.path}", error) from error
         if "Frame requires too much memory" in str(error):
             raise JobError(
                 f"{file.path} was compressed with `zstd --long`, and its window is over 128 MiB. "

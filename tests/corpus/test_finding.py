@@ -3,8 +3,9 @@ import json
 
 import pytest
 
+from raybatch import files
 from raybatch.corpus import find_files
-from raybatch.errors import JobError
+from raybatch.errors import JobError, RunError
 from tests.corpus.support import load, put, write
 
 
@@ -139,3 +140,16 @@ def test_a_linked_folder_adds_no_rows_and_a_dead_link_is_named(root):
     (root / "x" / "lost.csv").symlink_to(root / "unmounted.csv")
     with pytest.raises(JobError, match=r"lost\.csv is a link that leads nowhere"):
         names(root / "x")
+
+
+def test_an_outage_does_not_hide_the_table_above_a_partition(tmp_path, monkeypatch):
+    partition, entries = put(tmp_path / "day=1/a.parquet", "").parent, files.entries
+
+    def failing(folder):
+        if folder == str(tmp_path):
+            raise OSError("AWS Error SLOW_DOWN")
+        return entries(folder)
+
+    monkeypatch.setattr(files, "entries", failing)
+    with pytest.raises(RunError, match="SLOW_DOWN"):
+        names(partition)
