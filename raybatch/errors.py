@@ -14,6 +14,12 @@ class RaybatchError(Exception):
     """A failure that is explained by its message alone, with no traceback."""
 
     exit_status = 1
+    quoted = ""  # a part of the message that may be a row's content
+
+    @property
+    def recorded(self) -> str:
+        """The message as a file may hold it."""
+        return str(self).replace(self.quoted, "not recorded") if self.quoted else str(self)
 
 
 class JobError(RaybatchError):

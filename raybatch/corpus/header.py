@@ -10,7 +10,7 @@ import io
 from dataclasses import dataclass
 
 from raybatch.corpus import limits, streams
-from raybatch.corpus.layout import CorpusFile, Layout, fold, missing_column
+from raybatch.corpus.layout import CorpusFile, Layout, fold, listing, missing_column
 from raybatch.errors import JobError
 
 _DELIMITERS = (",", ";", "\t")
@@ -49,9 +49,8 @@ def find_header(file: CorpusFile, layout: Layout, head: str) -> Header | None:
     if rival or not _is_below_a_title(layout, lines, header):
         other = rival or header
         raise JobError(
-            f"{file.path}: the header could be line {starts[0] + 1} ({lines[starts[0]][:80]!r}) "
-            f"or line {other.start + 1} ({lines[other.start][:80]!r}). Set `skip_rows` to the "
-            f"number of lines above the header: {starts[0]} or {other.start}."
+            f"{file.path}: the header could be line {starts[0] + 1} or line {other.start + 1}. "
+            f"Set `skip_rows` to the number of lines above the header: {starts[0]} or {other.start}."
         )
     return header
 
@@ -122,8 +121,10 @@ def _no_header(file: CorpusFile, layout: Layout, readings: list[list[Header]]) -
     likeliest = max(tables or [rows[0] for rows in readings], key=lambda h: h.width)
     if streams.BAD_BYTES in "".join(likeliest.names):
         return streams.not_text(file, "its header is not")
-    error = missing_column(file, "text", layout.text, likeliest.names)
-    return JobError(f"{error} If that is not the header, set `delimiter` or `skip_rows`.")
+    missing = missing_column(file, "text", layout.text, likeliest.names)
+    error = JobError(f"{missing} If that is not the header, set `delimiter` or `skip_rows`.")
+    error.quoted = listing(likeliest.names)  # the file may have no header
+    return error
 
 
 def _width(cells: list[str]) -> int:

@@ -20,6 +20,7 @@ _TYPES = [pa.null(), pa.bool_(), pa.int64(), pa.float64(), _STRINGS, pa.string()
 _NULL, _BOOL, _INT, _FLOAT, _LIST, _TEXT = (1 << place for place in range(len(_TYPES)))
 _ANY = 2 * _TEXT - 1
 _ABSENT = object()
+_NOT_TEXT = {bool: "a boolean", list: "a list", dict: "an object"}
 _SAVE_RECORDS = 'From pandas, save records: to_json(orient="records", lines=True).'
 
 
@@ -140,8 +141,8 @@ def _converted(value: Any, column: str, key: str, kind: int) -> Any:
     """The value as Arrow takes it for the column's type, or `Broken`."""
     if value is None or isinstance(value, Broken):
         return value
-    if column in ("text", "text_pair") and isinstance(value, bool | list | dict):
-        return Broken(f"the {column} is not a string: {value!a:.40}")
+    if column in ("text", "text_pair") and type(value) in _NOT_TEXT:
+        return Broken(f"the {column} is not a string but {_NOT_TEXT[type(value)]}")
     if column == "reference":
         if value == "":
             return None

@@ -103,7 +103,7 @@ def test_an_ambiguous_file_names_the_key_that_settles_it(tmp_path, content, key,
 
 @pytest.mark.parametrize("header", ["id,sentence", ",sentence"])
 def test_a_row_that_holds_the_word_text_is_not_taken_for_the_header(tmp_path, header):
-    with pytest.raises(JobError, match="sentence"):
+    with pytest.raises(JobError, match="line 1 or line 2"):
         load(put(tmp_path / "a.csv", f"{header}\n1,text\n2,more\n"))
 
 
@@ -150,3 +150,10 @@ def test_prose_that_spills_into_an_empty_last_column_is_not_cut_silently(tmp_pat
 def test_a_wrong_encoding_that_would_decode_is_refused(tmp_path, saved, named):
     with pytest.raises(JobError, match="`encoding`"):
         load(put(tmp_path / "a.txt", "text\nhello\n".encode(saved)), encoding=named)
+
+
+@pytest.mark.parametrize("second", ["2,bye", "2,text"])
+def test_the_rows_of_a_file_without_a_header_are_not_recorded(tmp_path, second):
+    with pytest.raises(JobError, match="`skip_rows`") as raised:
+        load(put(tmp_path / "a.csv", f"1,my secret\n{second}\n"))
+    assert "secret" not in raised.value.recorded

@@ -180,3 +180,10 @@ def test_nan_is_a_missing_value(tmp_path):
     path = put(tmp_path / "a.jsonl", '{"id": 1, "text": NaN}\n{"id": NaN, "text": "b"}\n')
     table = load(path)
     assert (pairs(table), str(table["id"].type)) == ([(1, None), (None, "b")], "int64")
+
+
+def test_a_text_that_is_no_string_is_named_by_its_type_alone(tmp_path):
+    rows = [{"text": value} for value in (["secret"], {"secret": 1}, True)]
+    assert load(put(tmp_path / "a.json", json.dumps(rows)))["error"].to_pylist() == [
+        f"the text is not a string but {kind}" for kind in ("a list", "an object", "a boolean")
+    ]
