@@ -43,7 +43,8 @@ class DelimitedReader:
             raise streams.not_text(file, "its header is not")
 
     def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
-        return Survey({column: [pa.string()] for column in picked})
+        is_wide = bool(self._header and self._header.has_wide_title)
+        return Survey({column: [pa.string()] for column in picked}, has_wide_title=is_wide)
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
         if self._header is None:

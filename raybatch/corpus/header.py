@@ -7,13 +7,15 @@ they look like a title, since the word `text` may as well be a value under some 
 
 import csv
 import io
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from raybatch.corpus import limits, streams
 from raybatch.corpus.layout import CorpusFile, Layout, fold, listing, missing_column
 from raybatch.errors import JobError
 
 _DELIMITERS = (",", ";", "\t")
+_WORD, _NUMBER = re.compile(r"[^\W\d_]"), re.compile(r"\b\d+\b")
 
 # For a file of one column, where a comma is part of the text. No decoded text holds a surrogate.
 _NO_DELIMITER = "\ud800"
@@ -26,6 +28,7 @@ class Header:
     padded: bool  # a space follows each delimiter
     start: int  # the lines above it
     end: int  # the lines above the first row
+    has_wide_title: bool = False  # a line above it has enough cells to be a row
 
     @property
     def width(self) -> int:
@@ -46,13 +49,15 @@ def find_header(file: CorpusFile, layout: Layout, head: str) -> Header | None:
         raise _no_header(file, layout, [[_parse(lines, n, d) for n in starts] for d in delimiters])
     # A lone `Text` may be the title of a table below.
     rival = next((h for h in headers if h.width > 1), None) if header.width == 1 else None
-    if rival or not _is_below_a_title(layout, lines, header):
+    above = [line for line in lines[: header.start] if not line.startswith("# ")]
+    is_wide = not _is_narrow_title(above, header)
+    if rival or (is_wide and not _is_wide_title(layout, above, header, lines[header.end :])):
         other = rival or header
         raise JobError(
             f"{file.path}: the header could be line {starts[0] + 1} or line {other.start + 1}. "
             f"Set `skip_rows` to the number of lines above the header: {starts[0]} or {other.start}."
         )
-    return header
+    return replace(header, has_wide_title=is_wide)
 
 
 def _delimiters(layout: Layout) -> tuple[str, ...]:
@@ -93,20 +98,35 @@ def _parse(lines: list[str], start: int, delimiter: str) -> Header:
     return Header(next(reader), delimiter, padded, start, start + reader.line_num)
 
 
-def _is_below_a_title(layout: Layout, lines: list[str], header: Header) -> bool:
-    """Whether the lines above the header cannot be the start of the table."""
-    if len({*map(fold, layout.wanted.values())} & {*map(fold, header.names)}) > 1:
-        return True  # no row holds the names of two of the job's columns
-    above = [line for line in lines[: header.start] if not line.startswith("# ")]
-    if not header.padded:  # in prose, a space follows a comma
-        above = [line.replace(f"{header.delimiter} ", " ") for line in above]
+def _is_narrow_title(above: list[str], header: Header) -> bool:
+    """Lines narrower than the table. Above a single column, a gap must follow."""
     widths = [_width(row) for row in csv.reader(above, delimiter=header.delimiter)]
     if not widths:
         return True
-    if header.width == 1:
-        return widths[-1] == 0
-    is_spaced_out = not "".join(lines[header.end : header.end + 1]).strip()
-    return max(widths) < header.width or (widths[-1] == 0 and not is_spaced_out)
+    return widths[-1] == 0 if header.width == 1 else max(widths) < header.width
+
+
+def _is_wide_title(layout: Layout, above: list[str], header: Header, below: list[str]) -> bool:
+    """Whether lines that hold the delimiter are unlike both a header and a row of the table."""
+    delimiter = header.delimiter
+    if delimiter == _NO_DELIMITER:
+        delimiter = max(_DELIMITERS, key="".join(above).count)
+    title, rows = (list(csv.reader(lines, delimiter=delimiter)) for lines in (above, below))
+    if any(_width(row) == header.width and not _WORD.search(row[0]) for row in title):
+        return False  # a row, which starts with its number or date
+    if len({*map(fold, layout.wanted.values())} & {*map(fold, header.names)}) > 1:
+        return True  # no row holds the names of two of the job's columns
+    recurs = any(fold(layout.text) in map(fold, row) for row in rows if row != header.names)
+    if recurs or not all(_WORD.search(name) for name in header.names if name.strip()):
+        return False  # the header is like a row
+    if _width(title[-1]) == 0 and rows and _width(rows[0]):
+        return True  # a gap sets the table apart
+    wide = [row for row in title if _width(row) >= header.width]
+    if len(wide) != 1 or _width(wide[0]) == 1:
+        return False
+    # A header has no number or date among its names, and is no wider than all of its rows.
+    is_too_wide = _width(wide[0]) > max(map(len, [header.names, *rows]))
+    return is_too_wide or any(map(_NUMBER.search, wide[0]))
 
 
 def _no_header(file: CorpusFile, layout: Layout, readings: list[list[Header]]) -> JobError:

@@ -95,6 +95,7 @@ class Survey:
     # By the column's name in a batch: the types that hold all its values, the best first.
     types: dict[str, list[pa.DataType]]
     corrected: bool = False  # version 0.1.0 read other values, perhaps of the same type
+    has_wide_title: bool = False  # a line that was passed over has enough cells to be a row
 
 
 class FileReader(Protocol):

@@ -1,5 +1,6 @@
 """The one schema of a corpus, from what each of its files holds."""
 
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,17 +10,28 @@ import pyarrow as pa
 from raybatch.corpus import streams
 from raybatch.corpus.formats import format_of, open_reader
 from raybatch.corpus.json_reader import JsonReader
-from raybatch.corpus.layout import FIXED_TYPES, KEEP, CorpusFile, Layout, match, missing_column
+from raybatch.corpus.layout import (
+    FIXED_TYPES,
+    KEEP,
+    CorpusFile,
+    Layout,
+    Survey,
+    listing,
+    match,
+    missing_column,
+)
 from raybatch.corpus.types import plain, widen
 from raybatch.errors import JobError
+
+log = logging.getLogger("raybatch")
 
 
 @dataclass(frozen=True)
 class _Head:
     file: CorpusFile
     names: list[str]
-    types: dict[str, list[pa.DataType]]  # as in a `Survey`
-    corrected: bool
+    types: dict[str, list[pa.DataType]]  # as in the survey, but plain, and with those of the path
+    survey: Survey
 
 
 def inspect(files: Sequence[CorpusFile], layout: Layout, rows: int | None = None) -> pa.Schema:
@@ -32,13 +44,20 @@ def inspect(files: Sequence[CorpusFile], layout: Layout, rows: int | None = None
     with ThreadPoolExecutor(max_workers=16) as pool:
         found = pool.map(lambda file: _read_head(file, layout, rows, spared), files)
         heads = [head for head in found if head.names]
+    if titled := [head.file.name for head in heads if head.survey.has_wide_title]:
+        log.warning(
+            "Taking the lines above the header for a title, and not for rows, in %s. "
+            "`skip_rows` confirms it.",
+            listing(titled, 5),
+        )
     columns = dict.fromkeys(["id", "text", "error", *layout.wanted])
     for column in filter(layout.needs, layout.wanted):
         if heads and not any(column in head.types for head in heads):
             raise missing_column(heads[0].file, column, layout.wanted[column], heads[0].names)
     types = {c: FIXED_TYPES[c] if c in FIXED_TYPES else _shared(heads, layout, c) for c in columns}
     # The schema is part of a score file's identity, so this has the wrong ones written again.
-    return pa.schema(types, {"corrected": "1"} if any(h.corrected for h in heads) else None)
+    is_corrected = any(head.survey.corrected for head in heads)
+    return pa.schema(types, {"corrected": "1"} if is_corrected else None)
 
 
 def _read_head(file: CorpusFile, layout: Layout, rows: int | None, spared: int) -> _Head:
@@ -65,7 +84,7 @@ def _read_head(file: CorpusFile, layout: Layout, rows: int | None, spared: int) 
                 f"{file.path}: the column {name!r} holds {types[column][0]}, not text. "
                 f"Set `{column}` to a column of strings."
             )
-    return _Head(file, source.names, types, survey.corrected)
+    return _Head(file, source.names, types, survey)
 
 
 def _holds_text(column: str, kind: pa.DataType) -> bool:

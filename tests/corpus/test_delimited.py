@@ -79,11 +79,42 @@ def test_without_quotes_the_escape_keeps_a_delimiter_in_its_cell(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "top",
-    ["Exported,May,2026\nid,text", "Tickets, May 2026\nkey,text", "Exported,May\n\nkey,text"],
+    "content",
+    [
+        "Exported,May,2026\nid,text\n1,a\n",
+        "Report,Tickets\nBy,Ann\nid,text\n1,a\n",
+        "Tickets, May 2026\nkey,text\n1,a\n",
+        "Exported,May\n\nkey,text\n1,a\n",
+        "Exported,2026-05-01\nno,text\n1,a\n",
+        "Report;Q1;2026\nno;text\n1;a\n",
+        "Report;Sales;North\nno;text\n1;a\n",
+        "Tickets,May 2026\ntext\na\n",
+    ],
 )
-def test_a_title_may_hold_the_delimiter(tmp_path, top):
-    assert load(put(tmp_path / "a.csv", f"{top}\n1,a\n2,b\n"))["text"].to_pylist() == ["a", "b"]
+def test_a_title_may_hold_the_delimiter_and_is_not_passed_over_in_silence(
+    tmp_path, caplog, content
+):
+    assert load(put(tmp_path / "a.csv", content))["text"].to_pylist() == ["a"]
+    assert "'a.csv'. `skip_rows`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "n, kind, body\n1, voice, call me\n2,text,hello there\n3,text,bye\n",
+        "name, kind\nann,text\nbob,voice\n",
+        "name,kind,note\nann,text\nbob,voice,late\n",
+        "name,May 2026\nann,text\nbob,text\n",
+        "name,May 2026\nann,voice\nbob,text\n",
+        "n,kind\n1,voice\n\n2,text\n3,voice\n",
+        "1,sorted first\nid,text\nx,last\n",
+        "body\ntext\nbye\n",
+        "body\nwell, 2 more\ntext\nbye\n",
+    ],
+)
+def test_lines_that_may_be_the_start_of_the_table_are_no_title(tmp_path, content):
+    with pytest.raises(JobError, match="Set `skip_rows`"):
+        load(put(tmp_path / "a.csv", content))
 
 
 @pytest.mark.parametrize(
