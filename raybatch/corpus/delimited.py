@@ -91,6 +91,8 @@ class DelimitedReader:
             f"{self._file.name} line {line} has {len(cells)} cells under a header of {width}; "
             "quote cells that hold the delimiter"
         )
+        if not self._layout.escape and any(c.endswith("\\") or '\\"' in c for c in cells):
+            error += ', or set `escape: \\` if quotes are written \\"'
         return [cells[0], *[None] * (width - 1), error]
 
     def _refuse_swallowed_rows(self, first: int, cells: list[str], header: Header) -> None:

@@ -188,3 +188,9 @@ def test_the_rows_of_a_file_without_a_header_are_not_recorded(tmp_path, second):
     with pytest.raises(JobError, match="`skip_rows`") as raised:
         load(put(tmp_path / "a.csv", f"1,my secret\n{second}\n"))
     assert "secret" not in raised.value.recorded
+
+
+def test_sparks_quote_before_a_delimiter_names_the_key_too(tmp_path):
+    path = put(tmp_path / "a.csv", 'id,text\n1,"size 5\\", 6\\" nails"\n2,well, no\n')
+    assert ["`escape: \\`" in error for error in load(path)["error"].to_pylist()] == [True, False]
+    assert load(path, escape="\\")["text"][0].as_py() == 'size 5", 6" nails'
