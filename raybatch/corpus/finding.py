@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from pyarrow import fs
 
 from raybatch import files
-from raybatch.corpus import delta, formats
+from raybatch.corpus import delta, formats, streams
 from raybatch.corpus.layout import CorpusFile, listing
 from raybatch.errors import JobError, access_error, is_outage
 
@@ -32,6 +32,8 @@ class _Search:
     # The paths that were passed over, by the reason.
     unknown: list[str] = field(default_factory=list)
     hidden: list[str] = field(default_factory=list)
+    # Those that are read, and may repeat rows.
+    rotated: list[str] = field(default_factory=list)
 
 
 def find_files(
@@ -44,20 +46,19 @@ def find_files(
     """The files that `paths` name, each once: path by path, and by name within a folder.
 
     No folder or glob leads into `outside`, so that a run never reads its own output. `notes` gains
-    sentences that name what was left out.
+    sentences that name what was left out, and what may repeat rows.
     """
     search = _Search(outside, format)
     found = _find(paths, search)
     if unknown := _names(search.unknown, found):
         log.warning("Passing over files of no known format: %s", listing(unknown, 5))
-    reasons = {
-        "of no known format (`format` reads any name)": unknown,
-        "hidden, marks or descriptions": _names(search.hidden, found),
+    remarks = {
+        "Passed over as of no known format (`format` reads any name)": unknown,
+        "Passed over as hidden, marks or descriptions": _names(search.hidden, found),
+        "Read as rotated logs (a backup among them would repeat rows)": _names(search.rotated, {}),
     }
     if notes is not None:
-        notes += [
-            f"Passed over as {why}: {listing(left)}." for why, left in reasons.items() if left
-        ]
+        notes += [f"{remark}: {listing(names)}." for remark, names in remarks.items() if names]
     if len({file.name for file in found.values()}) == len(found):
         return list(found.values())
     inner = {f.path: PurePosixPath("/", files.inner_path(f.path)) for f in found.values()}
@@ -116,6 +117,9 @@ def _files_of(path: str, search: _Search) -> list[CorpusFile]:
             "files and the output folder are passed over."
         )
     search.unknown += [file.path for file in others]
+    search.rotated += [
+        f.path for f in known if streams.rotated_from(f.path) and formats.format_of(f, None)
+    ]
     return sorted(known, key=lambda file: file.name.split("/"))
 
 
@@ -237,7 +241,8 @@ def _data_entries(folder: str, entries: dict[str, fs.FileInfo], wanted: str) -> 
 def _is_hidden(name: str, wanted: str) -> bool:
     # Spark and Hadoop start their marks and unfinished files with an underscore.
     marked = name.startswith(".") or (name.startswith("_") and "=" not in name)
-    return (marked and name[0] != wanted[0]) or _NOT_DATA.fullmatch(name) is not None
+    is_not_data = any(map(_NOT_DATA.fullmatch, [name, streams.rotated_from(name) or ""]))
+    return (marked and name[0] != wanted[0]) or is_not_data
 
 
 def _saved_dataset(state: str, present: list[str]) -> list[str]:

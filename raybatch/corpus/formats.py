@@ -52,7 +52,10 @@ def format_of(file: CorpusFile, given: str | None) -> str | None:
         return "table"
     if file.delta:
         return "mapped" if file.delta.mapped else "parquet"
-    return given or _EXTENSIONS.get(streams.suffixes(file.path)[0])
+    named = _EXTENSIONS.get(streams.suffixes(file.path)[0])
+    if named in ("parquet", "arrow") and streams.rotated_from(file.path):
+        return given  # no log has these formats, so it is a backup or a draft
+    return given or named
 
 
 def unknown_format(path: str) -> JobError:

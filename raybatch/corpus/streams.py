@@ -31,7 +31,8 @@ COMPRESSIONS = {
     ".zip": "zip",
 }
 _DAMAGE = (OSError, EOFError, pa.ArrowInvalid, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
-_ROTATION = re.compile(r"[._-]\d[\d._:+tz-]*$")  # the number or date that log rotation adds
+# The number, date or time that log rotation adds. `.001` is a piece of a file that was split.
+_ROTATION = re.compile(r"[._-](?!0\d\d$)\d+([._:+-]\d+)*(t\d+([.:+-]\d+)*z?)?$")
 
 # These stand in a text for what could not be read. No decoded text holds a surrogate.
 BAD_BYTES, _LONG_LINE = "\udcff", "\udcfe"
@@ -40,10 +41,21 @@ codecs.register_error("raybatch", lambda error: (BAD_BYTES, cast(UnicodeDecodeEr
 
 def suffixes(path: str) -> tuple[str, str | None]:
     """The extension and the compression: (".csv", "gzip") for `a.CSV.gz` and `a.csv.2.gz`."""
-    name = _ROTATION.sub("", PurePosixPath(files.inner_path(path)).name.lower())
-    if compression := COMPRESSIONS.get(PurePosixPath(name).suffix):
-        name = _ROTATION.sub("", PurePosixPath(name).stem)
+    name, compression, _ = _name_parts(path)
     return PurePosixPath(name).suffix, compression
+
+
+def rotated_from(path: str) -> str | None:
+    """`a.csv` for `a.csv.2.gz`. None for `a.csv.gz`, and for a name with no extension."""
+    name, _, is_rotated = _name_parts(path)
+    return name if is_rotated and PurePosixPath(name).suffix else None
+
+
+def _name_parts(path: str) -> tuple[str, str | None, bool]:
+    name, outer = _ROTATION.subn("", PurePosixPath(files.inner_path(path)).name.lower())
+    compression = COMPRESSIONS.get(PurePosixPath(name).suffix)
+    name, inner = _ROTATION.subn("", PurePosixPath(name).stem) if compression else (name, 0)
+    return name, compression, bool(outer or inner)
 
 
 @contextlib.contextmanager

@@ -89,6 +89,20 @@ def test_a_rotated_log_is_read(tmp_path, rotated):
     old = b'{"text": "old"}'
     put(tmp_path / f"app.jsonl{rotated}", gzip.compress(old) if "gz" in rotated else old)
     assert load(tmp_path)["text"].to_pylist() == ["new", "old"]
+    find_files([str(tmp_path)], notes=(notes := []))
+    [note] = notes
+    assert note.startswith("Read as rotated logs")
+    assert note.endswith(f": 'app.jsonl{rotated}'.")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["old.csv.7z", "old.csv.zip.001", "a.parquet.20260101", "README.txt.1", "LICENSE.txt.2.gz"],
+)
+def test_what_only_looks_like_a_rotated_log_is_passed_over(tmp_path, name):
+    for file in (name, "license-2026/a.csv"):
+        put(tmp_path / file, "")
+    assert names(tmp_path) == ["license-2026/a.csv"]
 
 
 def test_all_that_is_passed_over_is_named(root):
