@@ -34,6 +34,7 @@ class _Search:
     hidden: list[str] = field(default_factory=list)
     # Those that are read, and may repeat rows.
     rotated: list[str] = field(default_factory=list)
+    streamed: list[str] = field(default_factory=list)
 
 
 def find_files(
@@ -56,6 +57,8 @@ def find_files(
         "Passed over as of no known format (`format` reads any name)": unknown,
         "Passed over as hidden, marks or descriptions": _names(search.hidden, found),
         "Read as rotated logs (a backup among them would repeat rows)": _names(search.rotated, {}),
+        "Read without Spark Structured Streaming's `_spark_metadata`, so files that a failed "
+        "batch never committed may repeat rows": _names(search.streamed, {}),
     }
     if notes is not None:
         notes += [f"{remark}: {listing(names)}." for remark, names in remarks.items() if names]
@@ -151,8 +154,9 @@ def _table_format(folder: str, names: set[str]) -> str | None:
         return "Paimon"
     if "metadata" in names and _kind(inner := files.join(folder, "metadata")) != fs.FileType.File:
         is_iceberg = any(".metadata.json" in entry.base_name for entry in files.entries(inner))
-        return "Iceberg" if is_iceberg else None
-    return None
+        if is_iceberg:
+            return "Iceberg"
+    return "Spark" if "_spark_metadata" in names else None
 
 
 def _kind(path: str) -> fs.FileType:
@@ -184,7 +188,9 @@ def _walk(folder: str, pattern: list[str], search: _Search) -> Iterator[CorpusFi
                 yield CorpusFile(files.join(folder, name), name, delta=logged)
         return
     for file in _walk_entries(folder, entries, pattern, search):
-        if table:
+        if table == "Spark":
+            search.streamed.append(folder)
+        elif table:
             raise JobError(
                 f"{folder} holds a table in the {table} format, which raybatch cannot read: its "
                 "files have deleted and outdated rows too. Export the table to Parquet."
