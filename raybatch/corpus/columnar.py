@@ -13,7 +13,7 @@ from pyarrow import parquet
 from raybatch import files
 from raybatch.corpus import limits, streams
 from raybatch.corpus.cache import cached
-from raybatch.corpus.layout import Columns, CorpusFile, Layout, Survey
+from raybatch.corpus.layout import Columns, CorpusFile, Layout, Survey, fold
 
 _PARQUET_MAGIC = b"PAR1"
 _ARROW_FILE_MAGIC = b"ARROW1"
@@ -111,13 +111,14 @@ def _range_indexes(schema: pa.Schema, count_rows: Callable[[], int]) -> dict[str
 
     Other tools copy the metadata to files with fewer rows, where it means nothing.
     """
-    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
-    ranges = {
-        str(index["name"]): range(index["start"], index["stop"], index["step"])
-        for index in indexes
-        if isinstance(index, dict) and index["name"] not in (None, *schema.names)
-    }
-    return {name: values for name, values in ranges.items() if len(values) == count_rows()}
+    try:
+        [index] = (i for i in schema.pandas_metadata["index_columns"] if isinstance(i, dict))
+        name, values = index["name"], range(index["start"], index["stop"], index["step"])
+        count = len(values)
+    except (ValueError, TypeError, KeyError, OverflowError):  # another index, or none that is sound
+        return {}
+    is_new = name is not None and fold(str(name)) not in map(fold, schema.names)
+    return {str(name): values} if is_new and count == count_rows() else {}
 
 
 def _with_indexes(stored: dict[str, list[pa.DataType]], picked: Mapping[str, str]) -> Survey:

@@ -82,3 +82,21 @@ def test_polars_views_and_categories_are_read_at_any_depth(tmp_path, value, kind
 def test_arrows_other_encodings_give_their_values(tmp_path, values, kind):
     path = write(tmp_path / "a.arrow", {"text": list("abc"), "x": pa.array(values, kind)})
     assert load(path, keep=("x",), sample=3)["keep.x"].to_pylist() == values
+
+
+@pytest.mark.parametrize("extension", ["parquet", "arrow"])
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        "not JSON",
+        b"\xff",
+        "[]",
+        '{"index_columns": null}',
+        '{"index_columns": [{"start": 0, "stop": 1, "step": 1}]}',
+        '{"index_columns": [{"name": "n", "start": 0, "stop": 1, "step": 0}]}',
+        '{"index_columns": [{"name": "id", "start": 0, "stop": 1, "step": 1}]}',
+    ],
+)
+def test_pandas_metadata_neither_spoils_a_file_nor_hides_a_column(tmp_path, extension, metadata):
+    table = pa.table({"ID": ["x"], "text": ["a"]}, metadata={"pandas": metadata})
+    assert load(write(tmp_path / f"a.{extension}", table))["id"].to_pylist() == ["x"]
