@@ -5,6 +5,7 @@ import functools
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -37,12 +38,12 @@ class ParquetReader:
     def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
         far = self._far(picked.values())
         types = {
-            column: [schema.field(name).type for schema in (self._schema, self._coarse)]
+            column: [self._schema.field(name).type]
             for column, name in picked.items()
             if name not in self._ranges
         }
-        types |= {column: types[column][1:] for column, name in picked.items() if name in far}
-        return _with_indexes(types, picked)
+        columns = frozenset(column for column, name in picked.items() if name in far)
+        return replace(_with_indexes(types, picked), far=columns)
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
         stored = [name for name in dict.fromkeys(picked.values()) if name not in self._ranges]

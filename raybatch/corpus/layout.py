@@ -95,6 +95,7 @@ class Survey:
     # By the column's name in a batch: the types that hold all its values, the best first.
     types: dict[str, list[pa.DataType]]
     corrected: bool = False  # version 0.1.0 read other values, perhaps of the same type
+    far: frozenset[str] = frozenset()  # columns with a date that their nanoseconds cannot hold
     has_wide_title: bool = False  # a line that was passed over has enough cells to be a row
 
 

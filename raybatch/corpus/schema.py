@@ -20,7 +20,7 @@ from raybatch.corpus.layout import (
     match,
     missing_column,
 )
-from raybatch.corpus.types import plain, widen
+from raybatch.corpus.types import in_microseconds, plain, widen
 from raybatch.errors import JobError
 
 log = logging.getLogger("raybatch")
@@ -55,6 +55,7 @@ def inspect(files: Sequence[CorpusFile], layout: Layout, rows: int | None = None
         if heads and not any(column in head.types for head in heads):
             raise missing_column(heads[0].file, column, layout.wanted[column], heads[0].names)
     types = {c: FIXED_TYPES[c] if c in FIXED_TYPES else _shared(heads, layout, c) for c in columns}
+    types |= {c: in_microseconds(types[c]) for head in heads for c in head.survey.far}
     # The schema is part of a score file's identity, so this has the wrong ones written again.
     is_corrected = any(head.survey.corrected for head in heads)
     return pa.schema(types, {"corrected": "1"} if is_corrected else None)

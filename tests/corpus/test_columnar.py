@@ -31,6 +31,18 @@ def test_int96_without_far_dates_keeps_its_nanoseconds(tmp_path):
     when = pa.array([1767225600123456789], pa.timestamp("ns"))
     write_int96(tmp_path / "a.parquet", when)
     assert load(tmp_path, keep=("when",))["keep.when"].chunk(0) == when
+    write(tmp_path / "b.parquet", {"text": ["b"], "when": [datetime(2026, 1, 1)]})
+    assert load(tmp_path, keep=("when",))["keep.when"].chunk(0) == when
+
+
+def test_a_far_date_costs_other_files_their_nanoseconds_and_not_their_rows(tmp_path):
+    when = pa.array([1767225600123456789], pa.timestamp("ns"))
+    write_int96(tmp_path / "a.parquet", when)
+    write(tmp_path / "b.parquet", {"text": ["b"], "when": when})
+    write_int96(tmp_path / "c.parquet", FAR)
+    table = load(tmp_path, keep=("when",))
+    assert table["keep.when"].to_pylist() == [datetime(2026, 1, 1, 0, 0, 0, 123456)] * 2 + FAR
+    assert table["error"].null_count == 4
 
 
 @pytest.mark.parametrize("method", ["to_parquet", "to_feather"])
