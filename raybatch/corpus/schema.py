@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
+from pyarrow import parquet
 
 from raybatch.corpus import streams
 from raybatch.corpus.formats import format_of, open_reader
@@ -85,6 +86,12 @@ def _read_head(file: CorpusFile, layout: Layout, rows: int | None, spared: int) 
                 f"{file.path}: the column {name!r} holds {types[column][0]}, not text. "
                 f"Set `{column}` to a column of strings."
             )
+        elif column not in FIXED_TYPES and not _parquet_holds(types[column][0]):
+            raise JobError(
+                f"{file.path}: the column {name!r} holds {types[column][0]}, which the output's "
+                f"Parquet cannot. Write it with another type, or take it out of "
+                f"`{column.partition('.')[0]}`."
+            )
     return _Head(file, source.names, types, survey)
 
 
@@ -95,6 +102,14 @@ def _holds_text(column: str, kind: pa.DataType) -> bool:
         kind = kind.value_type
     textual = (pa.string(), pa.binary(), pa.large_binary(), pa.null())
     return kind in textual or pa.types.is_integer(kind)
+
+
+def _parquet_holds(kind: pa.DataType) -> bool:
+    try:
+        parquet.write_table(pa.table({"column": pa.nulls(0, kind)}), pa.MockOutputStream())
+    except pa.ArrowNotImplementedError:
+        return False
+    return True
 
 
 def _shared(heads: list[_Head], layout: Layout, column: str) -> pa.DataType:

@@ -9,6 +9,7 @@ import pytest
 from pyarrow import parquet
 
 from raybatch.corpus import limits
+from raybatch.errors import JobError
 from tests.corpus.support import load, write
 
 FAR = [datetime(9999, 12, 31), datetime(1, 1, 1)]
@@ -112,3 +113,19 @@ def test_arrows_other_encodings_give_their_values(tmp_path, values, kind):
 def test_pandas_metadata_neither_spoils_a_file_nor_hides_a_column(tmp_path, extension, metadata):
     table = pa.table({"ID": ["x"], "text": ["a"]}, metadata={"pandas": metadata})
     assert load(write(tmp_path / f"a.{extension}", table))["id"].to_pylist() == ["x"]
+
+
+@pytest.mark.parametrize("key", ["id", "keep"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([{}], pa.struct([])),
+        pa.array([[{}]], pa.list_(pa.struct([]))),
+        pa.array([(1, 2, 3)], pa.month_day_nano_interval()),
+        pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1]), pa.array(["a"])]),
+    ],
+)
+def test_a_column_that_parquet_cannot_hold_is_refused_by_name(tmp_path, key, values):
+    path = write(tmp_path / "a.arrow", {"text": ["a"], "x": values})
+    with pytest.raises(JobError, match=f"the column 'x' holds .*Parquet.*`{key}`"):
+        load(path, **{key: ("x",) if key == "keep" else "x"})
