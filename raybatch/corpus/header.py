@@ -55,7 +55,8 @@ def find_header(file: CorpusFile, layout: Layout, head: str) -> Header | None:
         other = rival or header
         raise JobError(
             f"{file.path}: the header could be line {starts[0] + 1} or line {other.start + 1}. "
-            f"Set `skip_rows` to the number of lines above the header: {starts[0]} or {other.start}."
+            "Set `skip_rows` to the number of lines above the header: "
+            f"{starts[0]} or {other.start}."
         )
     return replace(header, has_wide_title=is_wide)
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,15 @@ _STRINGS = pa.list_(pa.string())
 _TYPES = [pa.null(), pa.bool_(), pa.int64(), pa.float64(), _STRINGS, pa.string()]
 _NULL, _BOOL, _INT, _FLOAT, _LIST, _TEXT = (1 << place for place in range(len(_TYPES)))
 _ANY = 2 * _TEXT - 1
+# The common ways to write a value, by the types that hold it.
+_SPELLINGS = {
+    _ANY: "null|NaN",
+    _TEXT | _BOOL: "true|false",
+    _TEXT | _INT | _FLOAT: r"-?\d{1,15}",
+    _TEXT | _INT: r"-?[1-8]?\d{1,18}",
+    _TEXT | _FLOAT: r"-?\d+[.eE][\d.eE+-]+",
+    _TEXT | _LIST: r'\[\s*(?:"(?:[^"\\]++|\\.)*+"[\s,]*+)*+\]',
+}
 _ABSENT = object()
 _NOT_TEXT = {bool: "a boolean", list: "a list", dict: "an object"}
 _SAVE_RECORDS = 'From pandas, save records: to_json(orient="records", lines=True).'
@@ -64,7 +74,13 @@ class JsonReader:
         corrected, most = False, rows and max(rows, len(self._head))
         # Reading ends once no later row could change the answer.
         unsettled = {c: key for c, key in picked.items() if c not in self._layout.optional}
-        with contextlib.closing(records(self._file, self._layout)) as found:
+
+        def sieve(block: str) -> bool:
+            return any(_may_change(block, c, key, holders.get(c)) for c, key in unsettled.items())
+
+        with contextlib.closing(
+            records(self._file, self._layout, None if rows else sieve)
+        ) as found:
             for number, (row, _) in enumerate(itertools.islice(found, most)):
                 for column, key in list(unsettled.items()):
                     value = _value(_values(row), key, _ABSENT)
@@ -135,6 +151,20 @@ def _holders(value: Any) -> int:
     if isinstance(value, bytes):
         return _TEXT | _FLOAT
     return _TEXT | _LIST * (isinstance(value, list) and all(isinstance(v, str) for v in value))
+
+
+def _may_change(block: str, column: str, key: str, holders: int | None) -> bool:
+    """Whether lines may hold a value of the key that one of `holders` cannot. None: any value.
+
+    A search is many times faster than parsing, which is left for the lines where it finds one.
+    """
+    if not re.fullmatch(r"[\w .-]+", key, re.ASCII):
+        return True  # writers differ in what else they escape
+    if column == "id" and holders in (_TEXT, _TEXT | _FLOAT):
+        return True  # how a decimal is written matters too
+    name = r"[ _-]+".join(map(re.escape, fold(key).split()))
+    known = "|".join(s for kinds, s in _SPELLINGS.items() if holders and kinds & holders == holders)
+    return bool(re.search(rf'"[ _-]*+(?i:{name})[ _-]*+"\s*+:(?!\s*+(?:{known})\s*+[,}}])', block))
 
 
 def _converted(value: Any, column: str, key: str, kind: int) -> Any:

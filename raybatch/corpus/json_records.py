@@ -4,10 +4,11 @@ Python's parser is used. Arrow's refuses a whole file for one broken line or a k
 `ijson` refuses NaN and raw tabs, and reads half of a surrogate pair as `?`.
 """
 
+import io
 import itertools
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
@@ -37,7 +38,10 @@ class Broken:
 Record = tuple[dict[str, Any] | Broken, int]
 
 
-def records(file: CorpusFile, layout: Layout) -> Generator[Record, None, None]:
+def records(
+    file: CorpusFile, layout: Layout, sieve: Callable[[str], bool] | None = None
+) -> Generator[Record, None, None]:
+    """Blocks of JSON Lines that fail the `sieve` are left out, also from the count of lines."""
     with streams.open_text(file, layout.encoding) as text:
         head = text.read(limits.HEAD_CHARACTERS).lstrip()
     is_json = (
@@ -50,7 +54,9 @@ def records(file: CorpusFile, layout: Layout) -> Generator[Record, None, None]:
         elif is_json and head and not _is_lines(file, layout):
             yield from _rows(file, layout, _document(file, layout, text))
         else:
-            yield from _lines(file, layout, text)
+            yield from _lines(
+                file, layout, _sifted(text, layout, sieve) if sieve else streams.lines(text)
+            )
 
 
 def _is_lines(file: CorpusFile, layout: Layout) -> bool:
@@ -63,8 +69,15 @@ def _is_lines(file: CorpusFile, layout: Layout) -> bool:
     )
 
 
-def _lines(file: CorpusFile, layout: Layout, text: TextIO) -> Iterator[Record]:
-    numbered = enumerate(streams.lines(text), start=1)
+def _sifted(text: TextIO, layout: Layout, sieve: Callable[[str], bool]) -> Iterator[str]:
+    yield from itertools.islice(streams.lines(text), layout.skip_rows or 0)
+    while block := text.read(limits.HEAD_CHARACTERS) + next(streams.lines(text), ""):
+        if sieve(block):
+            yield from streams.lines(io.StringIO(block, newline=""))
+
+
+def _lines(file: CorpusFile, layout: Layout, lines: Iterator[str]) -> Iterator[Record]:
+    numbered = enumerate(lines, start=1)
     for number, line in itertools.islice(numbered, layout.skip_rows, None):
         if line.isspace():
             continue

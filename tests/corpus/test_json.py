@@ -3,7 +3,7 @@ import json
 import pandas as pd
 import pytest
 
-from raybatch.corpus import json_reader, json_records, limits
+from raybatch.corpus import Layout, find_files, inspect, json_reader, json_records, limits
 from raybatch.errors import JobError
 from tests.corpus.support import load, pairs, put
 
@@ -87,6 +87,9 @@ def test_a_key_gets_a_type_that_loses_nothing(tmp_path, values, expected):
         (', "x": 5', "true", ["5", "true"]),
         (', "x": 0.5', "9007199254740993", ["0.5", "9007199254740993"]),
         (', "x": []', '[{"k": 1}]', ["[]", '[{"k": 1}]']),
+        (', "x": 5', "9223372036854775808", ["5", "9223372036854775808"]),
+        (', "x": true', "5", ["true", "5"]),
+        (', "x": ["a"]', '["b", 1]', ['["a"]', '["b", 1]']),
         (', "x": null', "5", [None, 5]),
         ("", "5", [None, 5]),
     ],
@@ -187,3 +190,15 @@ def test_a_text_that_is_no_string_is_named_by_its_type_alone(tmp_path):
     assert load(put(tmp_path / "a.json", json.dumps(rows)))["error"].to_pylist() == [
         f"the text is not a string but {kind}" for kind in ("a list", "an object", "a boolean")
     ]
+
+
+@pytest.mark.parametrize("value", ["7", "1800000000000000000", "-0.5e3", "true", r'["a", "\"]"]'])
+def test_lines_that_cannot_change_a_type_are_not_parsed_for_it(tmp_path, monkeypatch, value):
+    monkeypatch.setattr(limits, "HEAD_CHARACTERS", 500)
+    line = f'{{"id": 1, "text": "a", "user_n": {value}}}\n'
+    path = put(tmp_path / "a.jsonl", line * 1000 + '{"text": "z", "User N" : "late"}\n' + line)
+    parsed, decode = [], json_records._DECODER.decode
+    monkeypatch.setattr(json_records._DECODER, "decode", lambda s: parsed.append(s) or decode(s))
+    schema = inspect(find_files([str(path)]), Layout(keep=("user_n",)))
+    assert [str(schema.field(name).type) for name in ("id", "keep.user_n")] == ["int64", "string"]
+    assert len(parsed) < 60
