@@ -129,15 +129,16 @@ def reading(part: str, weights: Weights) -> Iterator[None]:
 
 
 def _fetch_tokenizer(weights: Weights) -> bool:
-    """Whether transformers needs nothing more. Without tokenizer.json it may ask the hub."""
+    """Whether transformers needs nothing more. Without a vocabulary it asks the hub for one."""
     own, config = read_json(weights, "tokenizer_config.json"), read_json(weights, "config.json")
     usual = tokenization_auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type"))
     name = own.get("tokenizer_class") or config.get("tokenizer_class") or usual
     kind = (name and tokenization_auto.tokenizer_class_from_name(name)) or TokenizersBackend
     is_whole = bool(hub.find(weights, "tokenizer.json")) and issubclass(kind, TokenizersBackend)
-    for file in (*_TOKENIZER_FILES, *(() if is_whole else kind.vocab_files_names.values())):
+    for file in (*_TOKENIZER_FILES, *own.get("fast_tokenizer_files", ())):
         hub.find(weights, file)
-    return is_whole and "fast_tokenizer_files" not in own
+    found = [] if is_whole else [hub.find(weights, f) for f in kind.vocab_files_names.values()]
+    return is_whole or any(found)
 
 
 def _fetch_weights(weights: Weights) -> None:

@@ -191,6 +191,9 @@ def test_a_vocabulary_in_a_file_of_its_own_is_fetched(hub, tmp_path):
         checkpoint.read_tokenizer(PINNED)
     hub.fault = failing(None)
     assert checkpoint.read_tokenizer(PINNED).encode("parcel") == [2, 6, 3]
+    hub.fault, hub.asked = lambda name: 503, []
+    assert checkpoint.read_tokenizer(PINNED).encode("parcel") == [2, 6, 3]
+    assert not hub.asked
 
 
 @pytest.mark.parametrize("file", ["modules.json", "sentence_bert_config.json"])
