@@ -1,11 +1,14 @@
 """Finding a model, and naming its exact weights, without loading it."""
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import re
 import shutil
 import socket
-import tempfile
+import time
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +25,7 @@ _SETTINGS = (".json", ".model", ".spm", ".txt", ".jinja", ".py")  # configuratio
 # What trainers leave beside a checkpoint, and loading never reads.
 _BYSTANDERS = {"training_args.bin", "trainer_state.json", "training.json"}
 _REQUEST_BYTES = 32 << 20  # each read of object storage is a request
+_LOCKING_S = 60  # a new draft is locked well within this
 _TRAIN_AGAIN = "Run its `raybatch train` command again."
 
 
@@ -36,6 +40,7 @@ class Checkpoint:
         """Where transformers can load it. From object storage it is copied, once a machine."""
         if not files.is_uri(self.name):
             return Weights(self.name, self.revision)
+        _remove_dead_drafts(self._copy.parent)
         for name, size in _model_files(self.name).items():
             copy = self._copy / name
             is_whole = copy.is_file() and copy.stat().st_size == size
@@ -147,19 +152,34 @@ def _numbered(folder: str, prefix: str) -> list[int]:
 
 def _download(path: str, copy: Path) -> None:
     """Not by pyarrow's `download`, which drops the error of a failed write."""
+    draft = copy.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
-            with files.open_file(path) as source, Path(scratch, "draft").open("wb") as draft:
-                shutil.copyfileobj(source, draft, _REQUEST_BYTES)
-                draft.flush()
-                os.fsync(draft.fileno())
-            Path(draft.name).replace(copy)
+        with files.open_file(path) as source, draft.open("wb") as target:
+            with contextlib.suppress(OSError):  # where there are no locks, no draft is removed
+                fcntl.flock(target, fcntl.LOCK_EX)
+            shutil.copyfileobj(source, target, _REQUEST_BYTES)
+            target.flush()
+            os.fsync(target.fileno())
+            draft.replace(copy)
     except OSError as error:
         raise RunError(
             f"Cannot copy {path} to {copy.parent} on {socket.gethostname()}: {error}. "
             "Once that is mended, run the same command again."
         ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _remove_dead_drafts(cache: Path) -> None:
+    """A download locks its draft before it writes, and a killed one loses the lock."""
+    for folder, _, names in os.walk(cache):
+        for draft in (Path(folder, name) for name in names if files.is_draft(name)):
+            with contextlib.suppress(OSError), draft.open("r+b") as file:
+                if (status := draft.stat()).st_size or time.time() - status.st_mtime > _LOCKING_S:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    draft.unlink()
 
 
 def _model_files(folder: str) -> dict[str, int]:

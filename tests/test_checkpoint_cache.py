@@ -1,6 +1,7 @@
 """A node's copy of a checkpoint in object storage."""
 
 import io
+import os
 import resource
 from pathlib import Path
 
@@ -87,3 +88,19 @@ def test_an_outage_at_planning_is_exit_1_and_a_refusal_is_exit_2(
         with pytest.raises(RaybatchError) as raised:
             plan("s3://bucket")
         assert raised.value.exit_status == status
+
+
+def test_the_draft_of_a_killed_download_is_removed_and_that_of_a_live_one_is_not(
+    stored, tmp_path, monkeypatch
+):
+    cache, sync = tmp_path / "cache/raybatch/checkpoints", os.fsync
+    (cache / "older").mkdir(parents=True)
+    (cache / "older/.killed.tmp").write_bytes(WEIGHTS)
+
+    def fetch_meanwhile(descriptor):
+        monkeypatch.setattr(os, "fsync", sync)
+        stored.fetch()
+
+    monkeypatch.setattr(os, "fsync", fetch_meanwhile)
+    stored.fetch()
+    assert {p.name for p in cache.rglob("*") if p.is_file()} == {"config.json", "model.safetensors"}
