@@ -2,7 +2,7 @@
 
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import ray
@@ -11,10 +11,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raybatch import files
 from raybatch.cluster.shape import Node
-from raybatch.errors import JobError, RaybatchError, RunError
+from raybatch.cluster.versions import check_versions, installed_versions
+from raybatch.errors import JobError, RaybatchError, RunError, StoreError, is_outage
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_checked: set[str] = set()  # the nodes whose libraries were compared with the driver's
 
 
 # No CPU is reserved, so that these run even while actors hold every one. An OSError is the store's.
@@ -31,6 +34,7 @@ def run_tasks(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     for item in items:
         if not places:  # nodes come and go
             places = _places()
+            _check_nodes(set(places) - _checked, ())
             at_once = len(places)
         while len(running) >= at_once:
             yield fetch(running.popleft())
@@ -75,28 +79,37 @@ def live_nodes() -> dict[str, Node]:
 
 
 def check_visible(paths: Sequence[str]) -> None:
-    """Refuse a path that only the driver can see, before any model loads."""
+    """Refuse a path that only the driver can see, or other libraries, before any model loads."""
+    _check_nodes(live_nodes(), paths)
+
+
+def _check_nodes(nodes: Collection[str], paths: Sequence[str]) -> None:
     looks = [
-        _first_unseen.options(
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)
-        ).remote(paths)
-        for node in live_nodes()
+        _look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)).remote(
+            paths
+        )
+        for node in nodes
     ]
     for look in looks:
-        if problem := fetch(look):
-            raise JobError(
-                f"{problem}. Corpora, model folders and the output must be where every node "
-                "can reach them: on a shared file system, or in S3."
-            )
+        check_versions(*fetch(look))
+    _checked.update(nodes)
 
 
-@ray.remote(num_cpus=0)
-def _first_unseen(paths: Sequence[str]) -> str | None:
-    node = f"The node {socket.gethostname()} ({ray.util.get_node_ip_address()})"
+@ray.remote(num_cpus=0, max_retries=3, retry_exceptions=[OSError])  # type: ignore[call-overload]
+def _look(paths: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """The node's name and its libraries, if it can see the paths."""
+    host = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
+    remedy = (
+        "Corpora, model folders and the output must be where every node can reach them: on a "
+        "shared file system, or in S3."
+    )
     for path in paths:
         try:
             if not files.exists(path):
-                return f"{node} cannot see {path}"
+                raise JobError(f"The node {host} cannot see {path}. {remedy}")
         except OSError as error:
-            return f"{node} cannot read {path}: {error}"
-    return None
+            problem = f"The node {host} cannot read {path}: {error}."
+            raise (
+                StoreError(problem) if is_outage(error) else JobError(f"{problem} {remedy}")
+            ) from error
+    return host, installed_versions()

@@ -1,6 +1,6 @@
 """The libraries that shape results, and the refusal of a worker that has other releases of them."""
 
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from raybatch.errors import JobError
 
@@ -11,7 +11,14 @@ _RECORDED = ("pyarrow", "ray", "torch")
 
 
 def installed_versions() -> dict[str, str]:
-    return {name: version(name) for name in sorted(_MUST_MATCH + _RECORDED)}
+    return {name: _version(name) for name in sorted(_MUST_MATCH + _RECORDED)}
+
+
+def _version(name: str) -> str:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return "missing"
 
 
 def check_versions(host: str, theirs: dict[str, str]) -> None:

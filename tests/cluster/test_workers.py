@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from raybatch import JobError, RunError
 from raybatch.cli.train import train
+from raybatch.cluster import tasks, versions
 from raybatch.cluster.ray_executor import RayExecutor
 from raybatch.cluster.session import session
 from raybatch.cluster.tasks import run_tasks
@@ -68,6 +69,21 @@ def test_a_task_is_tried_again_after_a_store_error_and_only_so_often(cluster, tm
     assert list(run_tasks(flaky, [0, 3])) == [1, 4]
     with pytest.raises(RunError, match="SLOW_DOWN"):
         list(run_tasks(flaky, [4]))
+
+
+def test_a_node_with_other_libraries_gets_no_light_task(cluster, monkeypatch):
+    ours = versions.installed_versions() | {"numpy": "1.0"}
+    monkeypatch.setattr(versions, "installed_versions", lambda: ours)
+    with pytest.raises(JobError, match=r"numpy [\d.]+, not 1\.0"):
+        tasks.check_visible([])
+    monkeypatch.setattr(tasks, "_checked", set())  # as if the node had just joined
+    with pytest.raises(JobError, match="numpy"):
+        next(run_tasks(str, [1]))
+
+
+def test_a_path_that_a_node_cannot_see_is_named(cluster, tmp_path):
+    with pytest.raises(JobError, match=r"^The node .* cannot see .*absent\. Corpora"):
+        tasks.check_visible([str(tmp_path), str(tmp_path / "absent")])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a node whose GPU is only logical")
