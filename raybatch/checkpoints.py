@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raybatch import files
-from raybatch.errors import JobError, RunError, access_error
+from raybatch.errors import JobError, RunError, StoreError, access_error
 from raybatch.models import hub
 from raybatch.models.spec import Weights
 
@@ -77,6 +77,8 @@ def resolve(name: str, revision: str | None = None, hashed: Hashed | None = None
         return Checkpoint(name, commit, commit)
     try:
         return _resolve_folder(name, hashed)
+    except StoreError:  # it names the folder already
+        raise
     except OSError as error:
         raise access_error(f"Cannot read the model folder {name}", error) from error
 

@@ -59,7 +59,7 @@ def test_a_pair_that_is_too_long_or_no_string_makes_an_error_row(tmp_path, monke
     assert table["text_pair"].to_pylist() == [None, None, "12345"]
     assert table["error"].to_pylist() == [
         "the text_pair is longer than 5 bytes",
-        "the text_pair is not a string: ['x']",
+        "the text_pair is not a string but a list",
         None,
     ]
 
