@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -14,9 +14,11 @@ from raybatch.config import Corpus
 from raybatch.config.schema import OTHER_MODELS
 from raybatch.detector import storage
 from raybatch.detector.fitted import FittedDetector
+from raybatch.errors import RaybatchError
 from raybatch.pipeline.shard_work import Computed, LoadedShard, ShardTask, compute
 from raybatch.pipeline.sources import keyed, layout_of
 from raybatch.progress import progress
+from raybatch.store.output import Output
 
 Location = str | os.PathLike[str]
 
@@ -25,13 +27,11 @@ class Detector:
     """Scores texts in this process, with no Ray, as the run that saved it would."""
 
     def __init__(self, fitted: FittedDetector, device: str | None = None) -> None:
-        from raybatch.models.device import default_device, thread_count  # imports torch
+        from raybatch.models.device import default_device  # imports torch
 
         self._fitted, config = fitted, fitted.config
-        self._on_rows: Callable[[int], None] = lambda rows: None
-        self._worker = Worker(
-            config, device or default_device(), lambda n: self._on_rows(n), cores=thread_count()
-        )
+        self._columns: dict[str, str] = {}  # the keys `text` and `text_pair` that `fit` was given
+        self._worker = Worker(config, device or default_device(), lambda rows: None)
         self._worker.load([name for name in config.passes if name.model == "model"])
 
     @classmethod
@@ -44,18 +44,25 @@ class Detector:
         """
         from raybatch import run
 
+        job = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in job.items()}
         job["fit"] = {**(job.get("fit") or {}), **_corpus(train)}
+        columns = {key: job["fit"][key] for key in ("text", "text_pair") if key in job["fit"]}
         if job.get("calibration") is not None:
-            job["calibration"] = _corpus(job["calibration"])
+            job["calibration"] = columns | _corpus(job["calibration"])
         job["resources"] = {"executor": "local", **(job.get("resources") or {})}
         with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
-            output = os.fspath(job.pop("output", None) or scratch)
-            run(job, output)
-            return cls.load(
-                files.join(output, "detector"),
-                device="cpu" if job["resources"].get("device") == "cpu" else None,
-                trust_remote_code=job.get("trust_remote_code", False),
-            )
+            output = files.absolute(job.pop("output", None) or scratch, ".")
+            try:
+                run(job, output)
+            except RaybatchError as error:  # a log in the scratch folder is about to go
+                error.args = (str(error).partition(f" The run's log is {scratch}")[0],)
+                raise
+            trust = {"trust_remote_code": job.get("trust_remote_code", False)}
+            saved = storage.SavedDetector.open(files.join(output, "detector"))
+            fitted = saved.restore(trust, Output(output).manifest()["hashed"])
+        detector = cls(fitted, "cpu" if job["resources"].get("device") == "cpu" else None)
+        detector._columns = columns
+        return detector
 
     @classmethod
     def load(
@@ -87,20 +94,29 @@ class Detector:
         storage.save(self._fitted, files.absolute(os.fspath(path), "."))
 
     def score(
-        self, texts: Any, *, pairs: Iterable[str | None] | None = None, text: str = "text"
+        self,
+        texts: Any,
+        *,
+        pairs: Iterable[str | None] | None = None,
+        text: str | None = None,
+        text_pair: str | None = None,
     ) -> pa.Table:
         """One row for each text, or for each row of a table, with the columns of a run's scores.
 
-        `id` is the table's own, or else the row's position. `text` names a table's column of
-        texts. `pairs` holds each text's second one, as a corpus's `text_pair` does.
+        `id` is the table's own, or else the row's position. `text` and `text_pair` name a table's
+        columns, by default as `fit` did. `pairs` holds the second texts of a list.
         """
         config = self._fitted.config
+        text = text or self._columns.get("text", "text")
+        text_pair = text_pair or self._columns.get("text_pair")
         if pairs is not None:
-            texts = {text: _listed(texts), "text_pair": _listed(pairs)}
+            if isinstance(texts, Mapping) or hasattr(texts, "columns"):
+                raise TypeError("Name a table's second texts with `text_pair`, not `pairs`.")
+            text_pair = "text_pair"
+            texts = {text: _listed(texts), text_pair: _listed(pairs)}
             if len(set(counts := list(map(len, texts.values())))) > 1:
                 raise ValueError(f"There are {counts[0]} texts and {counts[1]} pairs.")
-        given = Corpus(table=texts, text=text, text_pair=None if pairs is None else "text_pair")
-        layout = layout_of(given, config.settings)
+        layout = layout_of(Corpus(table=[], text=text, text_pair=text_pair), config.settings)
         found = [corpus.table_file(texts, layout, "the table")]
         schema = corpus.inspect(found, layout)
         rows = keyed(pa.Table.from_batches(corpus.read(found, layout, schema), schema), None)
@@ -124,7 +140,7 @@ class Detector:
                 advance(done // visits)
 
         with progress("Scoring", total) as advance:
-            self._on_rows = count
+            self._worker.report_to(count)
             compute(shard, self._worker, None)
 
 

@@ -90,6 +90,8 @@ class PassRunner(Protocol):
     Rows have a `text`, and may have a `text_pair`. `permute` shuffles each text's subwords.
     """
 
+    on_progress: Callable[[int], None]  # gets the number of rows whenever some finish
+
     @classmethod
     def check(cls, specs: Sequence[Any], passes: Collection[Pass]) -> None:
         """Raise JobError if these checkpoints cannot run the passes. It reads no weights."""

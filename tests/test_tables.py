@@ -1,7 +1,9 @@
 """Rows that a program holds give what the same rows in a file give."""
 
+import gc
 import math
 import sys
+import weakref
 from pathlib import Path
 
 import datasets
@@ -11,6 +13,7 @@ import pyarrow as pa
 import pytest
 
 import raybatch
+from raybatch.engine.engine import Engine
 from tests.jobs import assert_same, finish, scores, sentences, small_job
 
 TRAIN, DEV, NEW = sentences(120, 1), sentences(39, 2), sentences(40, 3)
@@ -93,6 +96,51 @@ def test_a_job_takes_tables_and_a_rerun_computes_what_changed(on_files, tmp_path
     report = raybatch.run(job, tmp_path)
     assert (report["fit"]["computed"], report["datasets"]["new"]["computed"]) == (0, 1)
     assert finish([sys.executable, "-m", "raybatch", "report", tmp_path]).returncode == 0
+
+
+def test_a_change_within_a_dictionary_is_a_change(on_files, tmp_path):
+    for day in ("2026-01-01", "2026-01-02"):
+        table = pd.DataFrame({"text": NEW, "day": pd.Categorical([day] * 40)})
+        raybatch.run(on_files | {"datasets": {"new": {"table": table, "keep": "day"}}}, tmp_path)
+        assert set(scores(tmp_path)["day"].to_pylist()) == {day}
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_blank_column_that_pandas_read_as_floats_gives_error_rows(detector, count):
+    table = detector.score(pd.DataFrame({"text": pd.Series([math.nan] * count, dtype=float)}))
+    assert table["error"].to_pylist() == ["the text is null"] * count
+
+
+def test_a_column_in_another_letter_case_gives_way(detector):
+    assert detector.score({"Text": [1, 2], "text": NEW[:2]})["error"].null_count == 2
+
+
+def test_the_columns_that_fit_was_told_of_hold_for_later_tables(detector, on_files):
+    def table(texts):
+        halves = [text.partition(" ")[::2] for text in texts]
+        return pd.DataFrame(halves, columns=["body", "more"])
+
+    keys = {key: on_files[key] for key in KEYS} | {"fit": {"text": "body", "text_pair": "more"}}
+    paired = raybatch.Detector.fit(table(TRAIN), calibration=table(DEV), **keys)
+    assert_same(paired.score(table(NEW)), detector.score(NEW))  # the model reads a pair joined
+    with pytest.raises(TypeError, match="text_pair"):
+        paired.score(table(NEW), pairs=NEW)
+
+
+def test_what_is_no_table_is_the_jobs_fault(on_files):
+    with pytest.raises(raybatch.JobError, match="list of texts"):
+        raybatch.Detector.fit(3, model=on_files["model"])
+
+
+def test_a_model_that_is_dropped_is_freed_at_once(on_files, monkeypatch):
+    made, load = [], Engine.load
+    monkeypatch.setattr(Engine, "load", lambda *a: made.append(weakref.ref(a[0])) or load(*a))
+    gc.disable()
+    try:
+        raybatch.Detector.fit(TRAIN, **{key: on_files[key] for key in KEYS}).score(NEW)
+        assert made and not any(runner() for runner in made)
+    finally:
+        gc.enable()
 
 
 def test_a_job_file_cannot_hold_a_table(tmp_path):

@@ -63,6 +63,11 @@ class Worker:
     def in_gang(self) -> bool:
         return self._spread.size > 1
 
+    def report_to(self, on_progress: Callable[[int], None]) -> None:
+        self._options["on_progress"] = on_progress
+        for _, runner, _ in self._held.values():
+            runner.on_progress = on_progress
+
     def share_of(self, passes: Collection[Pass]) -> frozenset[Pass]:
         """The other workers of a gang take part only in the ensemble's passes."""
         return frozenset(name for name in passes if self.is_leader or name.ensemble)

@@ -2,7 +2,7 @@
 
 import contextlib
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -33,14 +33,23 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class InMemory:
     """Holds a `table` as it was given, so that no copy, comparison or message looks inside."""
 
+    STORED = "a table in memory"  # in its place in a manifest
+
     def __init__(self, rows: Any) -> None:
-        self.rows = rows
+        if isinstance(rows, str | bytes | int | float) and rows != InMemory.STORED:
+            raise ValueError("give a list of texts or a table")
+        is_spent_by_reading = isinstance(rows, Iterator)
+        self.rows = list(rows) if is_spent_by_reading and not _is_arrow(rows) else rows
+
+
+def _is_arrow(rows: Any) -> bool:
+    return hasattr(rows, "__arrow_c_stream__")
 
 
 Table = Annotated[
     Any,
     AfterValidator(lambda v: v if v is None or isinstance(v, InMemory) else InMemory(v)),
-    PlainSerializer(lambda v: "a table in memory", when_used="json-unless-none"),
+    PlainSerializer(lambda v: InMemory.STORED, when_used="json-unless-none"),
 ]
 
 

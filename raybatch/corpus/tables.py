@@ -16,6 +16,8 @@ _ERROR = "\0error"  # a column name that no table has
 def table_file(rows: Any, layout: Layout, name: str) -> CorpusFile:
     """The columns that `layout` names, in Arrow. Without an id, a row's is its position."""
     columns, wanted = _columns(rows, layout.text), set(map(fold, layout.wanted.values()))
+    exact = set(layout.wanted.values()).intersection(columns)  # these win over another letter case
+    columns = {n: v for n, v in columns.items() if n in exact or fold(n) not in map(fold, exact)}
     if len(lengths := {len(v) for n, v in columns.items() if fold(n) in wanted}) > 1:
         raise JobError(f"The columns of {name} differ in length: {sorted(lengths)}.")
     count = lengths.pop() if lengths else 0
@@ -37,7 +39,10 @@ def table_file(rows: Any, layout: Layout, name: str) -> CorpusFile:
 def content_hash(table: pa.Table) -> str:
     digest = hashlib.blake2b(digest_size=16)
     for batch in table.to_batches(limits.BATCH_ROWS):
-        digest.update(repr(batch.schema.names).encode() + batch.serialize())
+        stream = pa.BufferOutputStream()  # `batch.serialize` would leave out its dictionaries
+        with pa.ipc.new_stream(stream, batch.schema) as writer:
+            writer.write_batch(batch)
+        digest.update(stream.getvalue())
     return digest.hexdigest()
 
 
@@ -101,7 +106,7 @@ def _texts(values: Any, role: str, errors: list[str | None]) -> Any:
     if isinstance(values, pa.ChunkedArray):
         return values
     try:
-        return pa.array(values, pa.large_string(), from_pandas=True)
+        return pa.array(values, pa.large_string(), from_pandas=True).cast(pa.large_string())
     except (pa.ArrowException, UnicodeError):
         texts = []
         for row, value in enumerate(values):

@@ -23,6 +23,7 @@ from raybatch.runners.classes import CLASSES
 from raybatch.runners.epochs import EPOCHS
 from raybatch.runners.sentence import SENTENCE
 from raybatch.scores.score import Fit
+from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.output import check_format
 
 log = logging.getLogger("raybatch")
@@ -59,7 +60,7 @@ def save(detector: FittedDetector, folder: str) -> None:
         "vocabulary": config.models.vocabulary and asdict(config.models.vocabulary),
         "arrays": arrays_name,
     }
-    files.publish_json(files.join(folder, _INDEX), index)
+    files.publish_json(files.join(folder, _INDEX), with_checksum(index))
     for entry in files.entries(folder):
         if entry.base_name != arrays_name and _ARRAYS.fullmatch(entry.base_name):
             files.remove(files.join(folder, entry.base_name))
@@ -77,10 +78,11 @@ class SavedDetector:
             if not files.exists(path):
                 return None
             index = dict(files.read_json(path))
+            if "format" in index:
+                check_format(index, FORMAT, folder)
+            index = verified(index)
         except (OSError, ValueError, TypeError) as error:
             raise DamagedError(f"Cannot read the detector {path}: {error}.") from error
-        if "format" in index:
-            check_format(index, FORMAT, folder)
         if lacking := [key for key in _KEYS if key not in index]:
             raise DamagedError(f"Cannot read the detector {path}: it has no `{lacking[0]}`.")
         return cls(folder, index)

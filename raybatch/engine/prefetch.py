@@ -1,6 +1,7 @@
 """Tokenising ahead of time, in another thread, so that a GPU does not wait for it."""
 
 import threading
+import weakref
 from collections import ChainMap, deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +9,15 @@ from typing import Any
 import pyarrow as pa
 
 Text = tuple[str, str | None]  # with its pair
+Tokenise = Callable[[Sequence[Text], int | None], list[Any]]
 
 
 class Prefetcher:
     """Remembers its last two preparations: the shard at work, and the next."""
 
-    def __init__(self, tokenise: Callable[[Sequence[Text], int | None], list[Any]]) -> None:
-        self._tokenise = tokenise
+    def __init__(self, tokenise: Tokenise) -> None:
+        # Its runner holds this, and a cycle would keep the weights until a garbage collection.
+        self._tokenise = weakref.WeakMethod(tokenise)
         self._prepared: deque[dict[tuple[Text, int | None], Any]] = deque(maxlen=2)
         self._tokenising = threading.Lock()  # a tokenizer keeps each call's options in itself
 
@@ -28,8 +31,10 @@ class Prefetcher:
         return [known[text, seed] for text in texts]
 
     def _by_text(self, texts: list[Text], seed: int | None) -> dict[tuple[Text, int | None], Any]:
+        tokenise = self._tokenise()
+        assert tokenise
         with self._tokenising:
-            inputs = self._tokenise(texts, seed)
+            inputs = tokenise(texts, seed)
         return {(text, seed): row for text, row in zip(texts, inputs, strict=True)}
 
 

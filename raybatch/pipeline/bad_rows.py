@@ -59,14 +59,20 @@ def texts_hidden(rows: pa.Table) -> Iterator[None]:
         raise
 
 
-def _hide_texts(error: BaseException | None, rows: pa.Table) -> None:
+def _hide_texts(error: BaseException, rows: pa.Table) -> None:
     columns = {"text", "text_pair"}.intersection(rows.column_names)
     texts = [text for name in columns for text in rows[name].drop_null().to_pylist()]
-    while error:
-        message = str(error)[:MESSAGE_CHARACTERS]
-        if (hidden := _without(texts, message)) != str(error):
-            error.args = (hidden,)
-        error = error.__cause__ or error.__context__
+    waiting = [error]
+    while waiting:
+        link = waiting.pop()
+        if (hidden := _without(texts, str(link)[:MESSAGE_CHARACTERS])) != str(link):
+            link.args = (hidden,)
+            if isinstance(link, ImportError | SyntaxError):  # these print `msg`, and not `args`
+                link.msg = hidden
+        if notes := getattr(link, "__notes__", None):
+            link.__notes__ = [_without(texts, note[:MESSAGE_CHARACTERS]) for note in notes]
+        waiting += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        waiting += filter(None, [link.__cause__ or link.__context__])
 
 
 def _without(texts: list[str], message: str) -> str:

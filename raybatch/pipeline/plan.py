@@ -27,6 +27,7 @@ log = logging.getLogger("raybatch")
 
 FILES_CHECKED = 100  # of each corpus, on each node
 SMALL_BYTES = 1 << 20  # of new corpus files: too little for a second actor on CPUs to pay
+DECODING_COST = 16  # against encoding
 WITHOUT_A_MODEL = ("meta", "class_msp", "meta_density", "ppl")  # the default is the first that can
 
 
@@ -79,7 +80,8 @@ class Plan:
         )
         output = Output(self.job.output or "")
         known = output.known_sources(warns=False).shards if is_rerun else {}
-        is_small = sum(s.size for s in sources if s.digest not in known) < SMALL_BYTES
+        cost = DECODING_COST if any(name.decodes for name in self.passes) else 1
+        is_small = cost * sum(s.size for s in sources if s.digest not in known) < SMALL_BYTES
         return uses_ray(self.job.resources, address, self.config.ensemble_size, is_small=is_small)
 
     def result_folders(self, output: Output) -> dict[Pass, str]:

@@ -2,7 +2,7 @@
 
 import logging
 
-from raybatch import files
+from raybatch import corpus, files
 from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.store.lease import Lease
@@ -16,7 +16,7 @@ log = logging.getLogger("raybatch")
 def reclaim_results(plan: Plan, output: Output, lease: Lease, run: Mapper) -> list[str]:
     """Drop the results of other settings, and of rows that no corpus holds. Returns notes."""
     work = WorkPlan(plan, output, files.join(output.scratch(lease.run), "reclaim"), run, "reclaim")
-    if empty := _emptied(plan, work):
+    if empty := _emptied(plan, work, output):
         note = (
             f"Nothing was reclaimed, because {empty} is empty or has no row that can be scored, "
             "as after a failed export. If that is right, take it out of the job."
@@ -34,14 +34,18 @@ def reclaim_results(plan: Plan, output: Output, lease: Lease, run: Mapper) -> li
     return []
 
 
-def _emptied(plan: Plan, work: WorkPlan) -> str | None:
-    """A corpus with no readable row, or one file of it that once had some."""
+def _emptied(plan: Plan, work: WorkPlan, output: Output) -> str | None:
+    """A corpus with no readable row, or such a file that has changed since it was first seen."""
+    first_stamps = output.known_sources().first_stamps
     for role, sources in plan.corpora().items():
         if not work.readable_rows(*sources):
             return f"`{role}`"
         for source in sources:
-            if source.place in work.filled and not work.readable_rows(source):
-                return source.files[0].path
+            for file, path, stamp in source.stamped_files():
+                batches = corpus.read([file], source.layout, source.schema)
+                has_changed = first_stamps.get(path) != stamp
+                if has_changed and not any(batch["error"].null_count for batch in batches):
+                    return file.path
     return None
 
 

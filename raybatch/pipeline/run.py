@@ -102,6 +102,7 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
     lease.activity = "reading the corpora"
     with clock.charge(score_s=1):
         work = WorkPlan(plan, output, output.scratch(lease.run), executor.map)
+        lease.check()
         output.remember_sources(work.to_remember())
         plan.require_calibration(work.calibration_rows())  # now, and not only after the fit
 
@@ -128,12 +129,13 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
             storage.save(detector, output.path("detector"))
 
     with clock.charge(score_s=1):
-        scored = score_datasets(plan, detector, work, scheduler, output)
+        scored = score_datasets(plan, detector, work, scheduler, output, lease)
 
     lease.activity = "reporting"
     with clock.charge(report_s=1):
         found = findings(plan, detector, scored, output, executor.map)
     costs = cost_totals(config, scheduler.computed, plan.earlier.get("costs", {}))
+    lease.check()
     output.record(costs=costs)
     fit, calibration = (detector.rows[role] for role in ("fit", "calibration"))
     return {

@@ -17,14 +17,21 @@ from raybatch.pipeline.shard_work import LoadedShard
 from raybatch.report import examples, quality
 from raybatch.report.findings import Scored
 from raybatch.store.examples import keep_examples_of, write_examples
+from raybatch.store.lease import Lease
 from raybatch.store.output import Output
 from raybatch.store.parts import Parts, provisional, write_part
 
 
 def score_datasets(
-    plan: Plan, detector: FittedDetector, work: WorkPlan, scheduler: Scheduler, output: Output
+    plan: Plan,
+    detector: FittedDetector,
+    work: WorkPlan,
+    scheduler: Scheduler,
+    output: Output,
+    lease: Lease,
 ) -> dict[str, Scored]:
     names = {dataset: work.part_names(dataset) for dataset in work.parts}
+    lease.check()
     # Outdated files go first, so that no reader ever meets a row twice.
     for entry in files.entries(output.path("scores")):
         if entry.base_name not in names:
@@ -41,6 +48,7 @@ def score_datasets(
         written[task.part] = path
         computed[task.role.partition(".")[2]].update(counts)
 
+    lease.check()
     scored = {}
     for dataset, parts in work.parts.items():
         planned = (files.join(parts.folder, name) for name in names[dataset])

@@ -66,15 +66,14 @@ class WorkPlan:
         self.tasks: list[ShardTask] = []
         self._match(())
 
-    @property
-    def filled(self) -> set[str]:
-        """The places of the sources that have rows, or had some in an earlier run."""
-        sources = list(chain(*self._plan.corpora().values()))
-        now = {s.place for s in sources if s.digest in self.known and self.readable_rows(s)}
-        return now | {s.place for s in sources}.intersection(self._remembered.filled)
-
     def to_remember(self) -> KnownSources:
-        return KnownSources(self.known, sorted(self.filled))
+        before, first_stamps = self._remembered, {}
+        lacks_stamps = bool(before.shards) and not before.first_stamps  # as format 1 first did
+        for source in chain(*self._plan.corpora().values()):
+            has_changed = lacks_stamps and source.digest not in before.shards
+            for _, path, stamp in source.stamped_files():
+                first_stamps[path] = "" if has_changed else before.first_stamps.get(path, stamp)
+        return KnownSources(self.known, first_stamps)
 
     def pool(self) -> list[ShardTask]:
         """Shards of the rows to compute, but for those that `tasks` are now left to compute."""
@@ -184,7 +183,8 @@ class WorkPlan:
         passes = {name.name: config.fingerprint(name) for name in config.stored(config.passes)}
         settings = config.settings
         options = sorted(settings.scores), settings.rde.components, settings.seed
-        return files.digest(__version__, passes, options, config.versions, contents)
+        versions = __version__, config.versions, conformal.VERSION
+        return files.digest(versions, passes, options, contents)
 
     def _saved_detector(self, folder: str) -> FittedDetector | None:
         """None if one must be fitted."""

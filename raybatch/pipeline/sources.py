@@ -57,10 +57,10 @@ class Source:
             facts[name] = [source.digest for source in facts[name]]
         return files.digest(__version__, facts)
 
-    @property
-    def place(self) -> str:
-        """Stays the same when its files are edited."""
-        return files.digest(self.role, self.files[0].path, bool(self.tops_up))
+    def stamped_files(self) -> Iterator[tuple[corpus.CorpusFile, str, str]]:
+        """Each file, with digests of its path and of its stamp."""
+        for file, stamp in zip(self.files, self.stamps, strict=True):
+            yield file, files.digest(file.path), files.digest(stamp)
 
     @property
     def size(self) -> int:

@@ -48,7 +48,8 @@ class ReportContext:
     @cached_property
     def threshold(self) -> float | None:
         """None if there are too few calibration rows to flag any row."""
-        return conformal.threshold(self.calibration_of(self.flag_score), self.flag_rate)
+        calibration = conformal.with_ties(self.calibration_of(self.flag_score))
+        return conformal.threshold(calibration, self.flag_rate)
 
     @cached_property
     def calibration_histograms(self) -> dict[str, PercentileHistogram]:

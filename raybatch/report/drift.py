@@ -10,6 +10,7 @@ import numpy as np
 from raybatch import files
 from raybatch.report.context import PercentileHistogram
 from raybatch.report.schema import DatasetHistory, EarlierRun, Flag, Report, Shift
+from raybatch.store.checksums import verified, with_checksum
 
 log = logging.getLogger("raybatch")
 
@@ -88,7 +89,7 @@ def record_run(folder: str, report: Report) -> None:
             flagged_share=figures["flagged_share"],
             mean_percentile={score: shifts[score]["mean_percentile"] for score in shifts},
         )
-    files.publish_json(files.join(folder, f"{report['run']}.json"), history)
+    files.publish_json(files.join(folder, f"{report['run']}.json"), with_checksum(history))
 
 
 def earlier_runs(folder: str, apart_from: str | None) -> list[RunHistory]:
@@ -98,7 +99,7 @@ def earlier_runs(folder: str, apart_from: str | None) -> list[RunHistory]:
     runs = []
     for path in (files.join(folder, name) for name in names[-RUNS_SHOWN:]):
         try:
-            run = files.read_json(path)
+            run = verified(files.read_json(path))
             runs.append(cast(RunHistory, {key: run[key] for key in RunHistory.__annotations__}))
         except (ValueError, KeyError, TypeError):
             log.warning("%s is damaged, so that run is left out of the drift. Delete it.", path)

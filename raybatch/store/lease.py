@@ -120,14 +120,13 @@ class Lease:
         self._renewer.join()
         _remove(self.path)
 
-    @property
-    def lost(self) -> bool:
+    def is_lost(self) -> bool:
+        if self._is_late():  # this process was stopped, or could not reach the folder
+            self._renew()
         return self._lost
 
     def check(self) -> None:
-        if self._is_late():  # this process was stopped, or could not reach the folder
-            self._renew()
-        if self._lost:
+        if self.is_lost():
             raise RunError(f"This run's claim on {self._output} expired, and another run took it.")
 
     def _keep(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict, Unpack, cast
 from raybatch import files
 from raybatch.errors import JobError, RaybatchError
 from raybatch.passes import Pass
+from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.lease import Claim, Lease, in_use, read_claims
 
 log = logging.getLogger("raybatch")
@@ -55,7 +56,7 @@ class KnownSources:
     """`store/sources.json`: what the last run knew of its corpora."""
 
     shards: dict[str, list[list[int]]]  # facts about each source's, by its digest
-    filled: list[str]  # the places of the sources that have had rows
+    first_stamps: dict[str, str]  # digests: of each file's stamp when first seen, by its path
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,7 @@ class Output:
             try:
                 yield lease
             except BaseException as error:
-                if not lease.lost:
-                    self._record_failure(error)
+                self._record_failure(error, lease)
                 raise
             lease.check()
             self._tidy()
@@ -145,15 +145,16 @@ class Output:
 
     def known_sources(self, *, warns: bool = True) -> KnownSources:
         found = self._read("store", "sources.json", warns=warns)
-        return KnownSources(found.get("shards", {}), found.get("filled", []))
+        return KnownSources(found.get("shards", {}), found.get("first_stamps", {}))
 
     def remember_sources(self, known: KnownSources) -> None:
-        files.publish_json(self.path("store", "sources.json"), {"format": FORMAT, **vars(known)})
+        content = with_checksum({"format": FORMAT, **vars(known)})
+        files.publish_json(self.path("store", "sources.json"), content)
 
     def _read(self, *names: str, warns: bool = True) -> dict[str, Any]:
         """Empty if the file is missing or damaged. A run can make any of these again."""
         try:
-            return dict(files.read_json(self.path(*names)))
+            return verified(files.read_json(self.path(*names)))
         except FileNotFoundError:
             return {}
         except (ValueError, TypeError):
@@ -172,11 +173,13 @@ class Output:
     def _holder(self) -> Claim | None:
         return next((c for c in read_claims(self.path(_CLAIMS)).values() if c.is_live()), None)
 
-    def _record_failure(self, error: BaseException) -> None:
+    def _record_failure(self, error: BaseException, lease: Lease) -> None:
         cause = str(error) if isinstance(error, Exception) else "The run was interrupted."
         try:
-            self._tidy()  # first, as it frees space on a full disk
-            self.record(state="failed", ended=now(), error=cause)
+            files.remove(self.scratch(lease.run))  # first, as it frees space on a full disk
+            if not lease.is_lost():
+                self._tidy()
+                self.record(state="failed", ended=now(), error=cause)
         except OSError as second:
             log.warning("Cannot record the failure in %s: %s", self.root, second)
 

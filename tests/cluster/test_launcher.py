@@ -87,7 +87,8 @@ def test_every_library_that_the_source_imports_is_a_dependency():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = project["dependencies"] + project["optional-dependencies"]["delta"]
     declared = {canonicalize_name(Requirement(line).name) for line in listed}
     providers = packages_distributions()
     libraries = imported - sys.stdlib_module_names - {"raybatch"}

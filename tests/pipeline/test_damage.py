@@ -111,18 +111,57 @@ def test_reclaiming_gives_older_results_checksums(tmp_path, model_calls):
     assert model_calls == []
 
 
-@pytest.mark.parametrize("files", [["a"], ["a", "b"]])
-def test_a_file_that_becomes_header_only_stops_a_reclaim(job, tmp_path, files):
-    for seed, name in enumerate(files, 7):
-        write(tmp_path / "logs" / f"{name}.parquet", sentences(5, seed))
+@pytest.mark.parametrize("count", [1, 2, 101])  # so many small files are read in groups
+@pytest.mark.parametrize("role", ["dataset", "first rows", "fit"])
+def test_a_file_that_becomes_header_only_stops_a_reclaim(job, tmp_path, count, role):
+    for number in range(count):
+        write(tmp_path / "logs" / f"{number}.parquet", sentences(2, number + 7))
+    logs = {"path": [str(tmp_path / "logs")]} | ({"rows": 1000} if role == "first rows" else {})
+    if role == "fit":
+        job["fit"], job["calibration"] = {"path": [job["fit"]["path"], *logs["path"]]}, None
+    else:
+        job["datasets"] = {"new": logs}
+    raybatch.run(job)
+    write(tmp_path / "logs" / "0.parquet", [])
+    raybatch.run(job)
+    assert_nothing_is_reclaimed(job)
+
+
+def test_so_does_one_in_a_folder_that_holds_no_stamps(job, tmp_path):
+    for name in "ab":
+        write(tmp_path / "logs" / f"{name}.parquet", sentences(5, ord(name)))
     job["datasets"] = {"new": str(tmp_path / "logs")}
     raybatch.run(job)
+    sources = Path(job["output"], "store/sources.json")
+    released = {key: json.loads(sources.read_text())[key] for key in ("format", "shards")}
+    sources.write_text(json.dumps(released))
     write(tmp_path / "logs" / "a.parquet", [])
-    raybatch.run(job)
+    assert_nothing_is_reclaimed(job)
+
+
+def assert_nothing_is_reclaimed(job):
     stored = contents(next(Path(job["output"]).glob("store/encoder*")))
     notes = raybatch.run(job, reclaim=True)["notes"]
     assert any("Nothing was reclaimed" in note and "empty" in note for note in notes)
     assert contents(next(Path(job["output"]).glob("store/encoder*"))) == stored
+
+
+def test_damage_that_leaves_valid_json_is_found(job, caplog):
+    before = raybatch.run(job)
+    output = Path(job["output"])
+    history = max(output.glob("history/*.json"))
+    for path, sound, damaged in (
+        (output / "detector/detector.json", '"seed": 0', '"seed": 8'),
+        (history, '"threshold"', '"thresholf"'),
+        (output / "store/sources.json", " 16,", " 17,"),
+    ):
+        assert sound in path.read_text()
+        path.write_text(path.read_text().replace(sound, damaged))
+    with pytest.raises(raybatch.JobError, match="checksum"):
+        raybatch.Detector.load(output / "detector")
+    after = raybatch.run(job)
+    assert after["datasets"]["new"]["rows"] == before["datasets"]["new"]["rows"]
+    assert all(name in caplog.text for name in ("detector.json", history.name, "sources.json"))
 
 
 def test_a_file_that_was_always_empty_does_not(job, tmp_path):

@@ -64,6 +64,22 @@ def test_a_row_that_the_model_raises_on_is_one_error_row(job, tmp_path, kind):
     assert "4111" not in log
 
 
+def noted(message):
+    error = ValueError("no good")
+    error.add_note(message)
+    return error
+
+
+@pytest.mark.parametrize(
+    "kind", [noted, ImportError, SyntaxError, lambda text: ExceptionGroup("two", [KeyError(text)])]
+)
+def test_no_kind_of_error_brings_a_text_into_the_log(job, tmp_path, kind):
+    write(tmp_path / "new.parquet", [SECRET, "a sound row"])
+    with raising(kind, SECRET.__eq__):
+        assert raybatch.run(job)["datasets"]["new"]["failed"] == 1
+    assert "4111" not in log_of(job).read_text()
+
+
 @pytest.mark.parametrize("debug", [[], ["--debug"]])
 def test_a_crash_names_a_log_with_its_traceback_and_no_text(job, tmp_path, invoke, debug):
     write(tmp_path / "fit.parquet", [f"{SECRET} {n}" for n in range(20)])

@@ -13,6 +13,7 @@ import pytest
 from raybatch import JobError, RunError, files
 from raybatch.store import lease
 from raybatch.store.lease import Claim, Lease
+from raybatch.store.output import Output
 
 
 def leave_claim(folder, host, pid=1, age=0, namespace=None):
@@ -116,7 +117,7 @@ def test_a_run_that_slept_past_the_expiry_looks_before_it_goes_on(tmp_path, monk
             leave_claim(tmp_path, "elsewhere")
         with pytest.raises(RunError) if has_rival else nullcontext():
             ours.check()
-        assert ours.lost == has_rival
+        assert ours.is_lost() == has_rival
 
 
 def test_a_damaged_claim_holds_until_it_expires(tmp_path):
@@ -126,3 +127,17 @@ def test_a_damaged_claim_holds_until_it_expires(tmp_path):
     os.utime(tmp_path / "other.json", (1, 1))
     with Lease(str(tmp_path), "out") as ours:
         assert list(lease.read_claims(str(tmp_path))) == [ours.path]
+
+
+def test_a_run_that_fails_on_waking_leaves_its_successor_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_S", 1000)
+    output = Output(str(tmp_path))
+    with pytest.raises(FileNotFoundError), output.open():
+        for claim in (tmp_path / ".claims").iterdir():
+            claim.unlink()
+        output.record(run="successor")
+        (tmp_path / "work/successor").mkdir(parents=True)
+        monkeypatch.setattr(lease, "EXPIRY_S", 0)
+        raise FileNotFoundError
+    assert (tmp_path / "work/successor").exists()
+    assert output.manifest()["state"] == "running"
