@@ -19,6 +19,7 @@ from raybatch.errors import JobError, access_error, is_outage
 log = logging.getLogger("raybatch")
 
 _WILDCARD = re.compile(r"[*?\[]")
+_ICEBERG = re.compile(r"(v\d+|\d+-[0-9a-f-]+)(\.gz)?\.metadata\.json")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|.*\.crc|.*_\$folder\$|~\$.*",
     re.IGNORECASE,
@@ -153,7 +154,7 @@ def _table_format(folder: str, names: set[str]) -> str | None:
     if {"manifest", "schema", "snapshot"} <= names:
         return "Paimon"
     if "metadata" in names and _kind(inner := files.join(folder, "metadata")) != fs.FileType.File:
-        is_iceberg = any(".metadata.json" in entry.base_name for entry in files.entries(inner))
+        is_iceberg = any(_ICEBERG.match(entry.base_name) for entry in files.entries(inner))
         if is_iceberg:
             return "Iceberg"
     return "Spark" if "_spark_metadata" in names else None

@@ -1,6 +1,7 @@
 """What a run that fails leaves behind: a log, or for `status` the reason that it was refused."""
 
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -38,8 +39,10 @@ def logged(output: Output) -> Iterator[Callable[[str], None]]:
         try:
             yield log_as
         except Exception as error:
-            log.debug("The run failed.", exc_info=True)
-            failure = explained(error)
+            failure, trace = explained(error), traceback.format_exc()
+            if failure.quoted:
+                trace = trace.replace(failure.quoted, "…")
+            log.debug("The run failed.\n%s", trace)
             if paths:
                 failure.args = (f"{str(failure).rstrip('.')}. The run's log is {paths[0]}",)
             else:

@@ -19,7 +19,7 @@ from raybatch import __version__, corpus, files
 from raybatch.config import Corpus, Job, ScoringConfig
 from raybatch.corpus import delta
 from raybatch.corpus.tables import content_hash
-from raybatch.errors import JobError
+from raybatch.errors import access_error
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
 from raybatch.store.keys import KEY, as_numbers, row_keys
 from raybatch.store.tables import read_table, write_table
@@ -171,7 +171,7 @@ def whole(
         with ThreadPoolExecutor(16) as pool:
             stamps = tuple(pool.map(_stamp, found))
     except OSError as error:
-        raise JobError(f"Cannot read a file of {role}: {error}") from error
+        raise access_error(f"Cannot read a file of {role}", error) from error
     schema = corpus.inspect(found, layout, given.rows)
     return Source(
         role,

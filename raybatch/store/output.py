@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal, TypedDict, Unpack, cast
 
 from raybatch import files
-from raybatch.errors import JobError, RaybatchError
+from raybatch.errors import JobError, RaybatchError, StoreError, access_error
 from raybatch.passes import Pass
 from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.lease import Claim, Lease, in_use, read_claims
@@ -86,7 +86,7 @@ class Output:
             if manifest.get("tool") != "raybatch" and "store" in names:
                 manifest = self._rebuilt_manifest()
         except OSError as error:
-            raise JobError(f"Cannot use {self.root} as the output folder: {error}") from error
+            raise access_error(f"Cannot use {self.root} as the output folder", error) from error
         if manifest.get("tool") != "raybatch":
             raise JobError(
                 f"Cannot use {self.root}: it holds files, and is not a raybatch output folder. "
@@ -126,9 +126,9 @@ class Output:
 
     def record_refusal(self, error: RaybatchError) -> None:
         """For `status`. It lies apart from the manifest, which only a claim's holder may write."""
-        with suppress(JobError):  # the folder is not ours, which a run of a sound job will say
+        with suppress(JobError, StoreError):  # a run of a sound job will report the folder's fault
             if self.manifest() and not self._holder():
-                refusal = {"format": FORMAT, "at": now(), "error": str(error)}
+                refusal = {"format": FORMAT, "at": now(), "error": error.recorded}
                 try:
                     files.publish_json(self.path(_REFUSAL), refusal)
                 except OSError as second:
@@ -174,7 +174,8 @@ class Output:
         return next((c for c in read_claims(self.path(_CLAIMS)).values() if c.is_live()), None)
 
     def _record_failure(self, error: BaseException, lease: Lease) -> None:
-        cause = str(error) if isinstance(error, Exception) else "The run was interrupted."
+        cause = error.recorded if isinstance(error, RaybatchError) else str(error)
+        cause = cause if isinstance(error, Exception) else "The run was interrupted."
         try:
             files.remove(self.scratch(lease.run))  # first, as it frees space on a full disk
             if not lease.is_lost():

@@ -13,7 +13,7 @@ from typing import Any
 from raybatch import checkpoints, files
 from raybatch.checkpoints import Checkpoint
 from raybatch.corpus import Layout
-from raybatch.errors import JobError
+from raybatch.errors import JobError, access_error
 from raybatch.progress import progress
 from raybatch.train.examples import find_labels, hold_out, read_examples
 from raybatch.train.members import Member, MemberFolder, MemberSettings
@@ -71,7 +71,7 @@ def train(
         for folder in left.values():
             folder.claim(run)
     except OSError as error:
-        raise JobError(f"Cannot use the output folder {root}: {error}") from error
+        raise access_error(f"Cannot use the output folder {root}", error) from error
     if len(left) < seeds:
         log.info("%d of %d members are finished already.", seeds - len(left), seeds)
     if left:
