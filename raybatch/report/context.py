@@ -48,8 +48,7 @@ class ReportContext:
     @cached_property
     def threshold(self) -> float | None:
         """None if there are too few calibration rows to flag any row."""
-        calibration = conformal.with_ties(self.calibration_of(self.flag_score))
-        return conformal.threshold(calibration, self.flag_rate)
+        return conformal.threshold(self.calibration_of(self.flag_score), self.flag_rate)
 
     @cached_property
     def calibration_histograms(self) -> dict[str, PercentileHistogram]:

@@ -103,6 +103,9 @@ class Lease:
                 raise JobError(
                     f"Cannot use {self._output} as the output folder: {error}"
                 ) from error
+            except OSError:
+                _remove(self.path)
+                raise
             others = self._others()
             holder = next((claim for claim in others.values() if claim.is_live()), None)
             if holder is None:
