@@ -17,7 +17,7 @@ from raybatch.errors import JobError
 from raybatch.passes import FloatArray
 from raybatch.runners.profile import PROFILE
 from raybatch.scores.density import ROWS_A_DIMENSION, FitOptions
-from raybatch.scores.ood_signals import SIGNALS, Reference
+from raybatch.scores.ood_signals import SIGNALS, Reference, _points
 from raybatch.scores.rows import Rows
 from raybatch.scores.score import Fit, Score
 
@@ -89,6 +89,13 @@ def compute(fitted: Fit, rows: Rows) -> dict[str, FloatArray]:
     total = sum(weights.values())
     terms = [parts[name] / TEMPERATURE + np.log(weight / total) for name, weight in weights.items()]
     return {"ood": TEMPERATURE * np.logaddexp.reduce(terms)} | parts
+
+
+def topic_vectors(fitted: Fit, rows: Rows) -> FloatArray:
+    """[rows, width], unit vectors in float32. Rows on one topic have a high cosine."""
+    density = Reference.from_arrays(fitted.arrays).densities["ood_distance"]
+    points = _points(rows, density)
+    return points.get("ood_meaning", points["ood_topic"])
 
 
 def _log_lengths(rows: Rows) -> FloatArray:
