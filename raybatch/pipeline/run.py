@@ -180,6 +180,7 @@ def _repeat(
             "auroc": values,
             "mean": statistics.fmean(known) if is_whole else None,
             "std": statistics.stdev(known) if is_whole else None,
+            "tpr1": [row["tpr1"] for row in rows],
         }
 
 

@@ -42,6 +42,18 @@ def mean_aurocs(detection: Sequence[DetectionRow]) -> dict[str, float]:
     return dict(sorted(means.items(), key=lambda item: -item[1]))
 
 
+def mean_tpr1(detection: Sequence[DetectionRow], score: str) -> float:
+    """Over the same pairs as its mean AUROC."""
+    found = (row["tpr1"] for row in detection if row["score"] == score)
+    return fmean(share for share in found if share is not None)
+
+
+def tpr1_over_seeds(found: DetectionRow) -> float | None:
+    """The mean over its `repeats`, if each of them has one."""
+    shares = found["repeats"].get("tpr1", [None])
+    return None if None in shares else fmean(share or 0 for share in shares)
+
+
 def pairs_without_figures(detection: Sequence[DetectionRow]) -> dict[tuple[str, str], str]:
     """Each with the reason."""
     measured = {(row["in"], row["out"]) for row in detection if row["auroc"] is not None}

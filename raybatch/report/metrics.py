@@ -18,6 +18,7 @@ CURVE_POINTS = 40
 class Detection:
     auroc: float | None = None
     auroc_std: float | None = None
+    tpr1: float | None = None  # out-of-domain rows caught when at most 1% of the others are flagged
     aupr: float | None = None  # average precision
     fpr95: float | None = None  # in-domain rows flagged when 95% of the others are caught
     reason: str | None = None  # why there are no figures
@@ -37,6 +38,7 @@ def detection(inside: FloatArray, outside: FloatArray, seed: int) -> Detection:
     return Detection(
         auroc=float(np.trapezoid(caught, flagged)),
         auroc_std=_bootstrap_std(inside, outside, seed),
+        tpr1=float(caught[flagged <= 0.01].max()),
         aupr=float((np.diff(caught) * precision)[::-1].sum()),  # in scikit-learn's order
         fpr95=float(flagged[np.searchsorted(caught, 0.95)]),
     )

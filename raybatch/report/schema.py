@@ -38,11 +38,13 @@ class Repeats(TypedDict):
     auroc: list[float | None]
     mean: float | None
     std: float | None
+    tpr1: NotRequired[list[float | None]]  # a folder from an earlier release lacks it
 
 
 class DetectionRow(Pair):
     auroc: float | None
     auroc_std: float | None
+    tpr1: float | None
     aupr: float | None
     fpr95: float | None
     reason: str | None  # why the others are None

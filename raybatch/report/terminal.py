@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Final, Literal
 
 from rich import box
@@ -91,29 +92,39 @@ def _print_detection(report: Report) -> None:
         has_several_pairs, rows = len(detection) > len(means), []
         for score in shown:
             row = grid.rows[score]
-            more = [means[score]] if has_several_pairs else [row[0]["aupr"], row[0]["fpr95"]]
-            rows.append([score, *(_auroc(grid, r) for r in row), *(f"{m:.3f}" for m in more)])
-        headings = ["mean"] if has_several_pairs else ["AUPR", "FPR95"]
-        show_table(["score", *grid.outsides, *headings], rows)
+            if has_several_pairs:
+                more = [f"{means[score]:.3f}", _share(comparison.mean_tpr1(detection, score))]
+            else:
+                more = [f"{row[0]['aupr']:.3f}", f"{row[0]['fpr95']:.3f}"]
+            rows.append([score, *(cell for found in row for cell in _auroc(grid, found)), *more])
+        header = ["score", *(name for outside in grid.outsides for name in (outside, "TPR1"))]
+        show_table(header + (["mean", "TPR1"] if has_several_pairs else ["AUPR", "FPR95"]), rows)
         if repeats := grid.rows[shown[0]][0].get("repeats"):
             say(f"Mean and deviation over {len(repeats['seeds'])} seeds", "bold")
-            over_seeds = ([s, *(_over_seeds(found) for found in grid.rows[s])] for s in shown)
-            show_table(["score", *grid.outsides], over_seeds)
+            show_table(header, ([s, *chain(*map(_over_seeds, grid.rows[s]))] for s in shown))
+    if grids:
+        say("TPR1: the share of out-of-domain rows caught at 1% false alarms.\n")
     if len(shown) < len(means):
         say(f"These are {len(shown)} of {len(means)} scores; the report has them all.\n")
     for (inside, outside), reason in comparison.pairs_without_figures(detection).items():
         say(f"No figures for {inside} against {outside}: {reason}.\n")
 
 
-def _auroc(grid: comparison.Grid, found: DetectionRow) -> str:
+def _auroc(grid: comparison.Grid, found: DetectionRow) -> tuple[str, str]:
     if found["auroc"] is None:
-        return "-"
-    return f"{'*' * grid.is_best(found)}{found['auroc']:.3f} ± {found['auroc_std']:.3f}"
+        return "-", "-"
+    auroc = f"{'*' * grid.is_best(found)}{found['auroc']:.3f} ± {found['auroc_std']:.3f}"
+    return auroc, _share(found["tpr1"])
 
 
-def _over_seeds(found: DetectionRow) -> str:
+def _over_seeds(found: DetectionRow) -> tuple[str, str]:
     repeats = found["repeats"]
-    return "-" if repeats["mean"] is None else f"{repeats['mean']:.3f} ± {repeats['std']:.3f}"
+    auroc = "-" if repeats["mean"] is None else f"{repeats['mean']:.3f} ± {repeats['std']:.3f}"
+    return auroc, _share(comparison.tpr1_over_seeds(found))
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2f}"
 
 
 def _print_quality(report: Report) -> None:

@@ -24,22 +24,37 @@ def test_fpr95_is_taken_where_95_percent_of_the_others_are_caught():
     assert detect(range(1, 21), [5.5, 10.5] + [100] * 18).fpr95 == 0.5
 
 
+@pytest.mark.parametrize("rows", [99, 100, 250, 700])
+@pytest.mark.parametrize("decimals", [0, 1, 9])
+def test_tpr1_is_the_last_point_of_scikit_learns_curve_within_1_percent(rows, decimals):
+    random = np.random.default_rng(rows)
+    inside, outside = (random.normal(mean, 1, rows).round(decimals) for mean in (0, 2))
+    fpr, tpr, _ = roc_curve([0] * rows + [1] * rows, [*inside, *outside], drop_intermediate=False)
+    assert detect(inside, outside).tpr1 == pytest.approx(tpr[fpr <= 0.01][-1])
+
+
+def test_tpr1_allows_exactly_1_percent_of_false_alarms():
+    assert detect(range(1, 201), [197.5, 198.5, 199.5, 300]).tpr1 == 0.75
+
+
 def test_rows_without_a_score_are_left_out():
     assert detect([1, np.nan, 3], [np.nan, 2, 4]) == detect([1, 3], [2, 4])
 
 
 @pytest.mark.parametrize("nothing", [[], [np.nan]])
 def test_a_side_with_no_scored_row_gives_the_reason_and_no_figures(nothing):
-    assert detect(nothing, [1]) == Detection(None, None, None, None, "no in-domain row has a score")
+    assert detect(nothing, [1]) == Detection(reason="no in-domain row has a score")
     assert detect([1], nothing).reason == "no out-of-domain row has a score"
 
 
 def test_a_constant_score_is_chance():
-    assert detect([7] * 30, [7] * 10) == Detection(auroc=0.5, auroc_std=0, aupr=0.25, fpr95=1)
+    chance = Detection(auroc=0.5, auroc_std=0, tpr1=0, aupr=0.25, fpr95=1)
+    assert detect([7] * 30, [7] * 10) == chance
 
 
 def test_perfect_separation_has_no_deviation_even_at_infinity():
-    assert detect([-np.inf, 1], [2, np.inf]) == Detection(auroc=1, auroc_std=0, aupr=1, fpr95=0)
+    perfect = Detection(auroc=1, auroc_std=0, tpr1=1, aupr=1, fpr95=0)
+    assert detect([-np.inf, 1], [2, np.inf]) == perfect
 
 
 scores = st.lists(st.integers(0, 12), min_size=1, max_size=60).map(np.array)
