@@ -190,6 +190,7 @@ class Flag(Section):
 class Alert(Section):
     flagged_share: Share | None = None
     failed_share: Share | None = None
+    group_share: Share | None = None
 
 
 class Report(Section):
@@ -327,6 +328,7 @@ class Job(ScoringConfig):
     calibration: Corpus | None = None
     datasets: dict[Annotated[str, AfterValidator(_folder_name)], Dataset] = {}
     alert: Alert | None = None
+    groups: bool | None = None  # by default, whether the job has `ood`
     report: Report = Report()
     metric: Literal["bleu", "rouge2", "exact_match"] = "bleu"
     repeats: Annotated[int, Field(ge=1, le=100)] = 1

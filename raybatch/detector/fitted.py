@@ -1,12 +1,13 @@
 """From pass results to the output's columns. Batch jobs and `Detector` share this one way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from raybatch.config.resolved import ResolvedConfig
+from raybatch.groups.points import Reference, as_points
 from raybatch.passes import FloatArray, to_arrow
 from raybatch.runners import PASSES
 from raybatch.runners.characters import CHARACTERS
@@ -14,12 +15,14 @@ from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.ensemble import ENSEMBLE
 from raybatch.scores import SCORES, conformal, ranking
+from raybatch.scores.ood import topic_vectors
 from raybatch.scores.rows import Rows
 from raybatch.scores.score import Fit
 
 # The pass that each optional column comes from, in order of preference.
 _OUTPUT = (ENSEMBLE, DECODER)
 _EMBEDDINGS = {"embedding_enc": ENCODER, "embedding_dec": DECODER}
+GROUPS = "groups"  # among the fits, the reference rows of the search for groups
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,16 @@ class FittedDetector:
     @property
     def can_flag(self) -> bool:
         return self.calibration_rows >= conformal.rows_needed(self.config.flag_rate)
+
+    @property
+    def reference(self) -> Reference | None:
+        """None if it was fitted without groups."""
+        return Reference.from_arrays(self.fits.get(GROUPS, Fit()).arrays)
+
+    def points(self, rows: Rows, texts: Sequence[str]) -> pa.Table:
+        """The rows as the search for groups takes them."""
+        vectors = topic_vectors(self.fits["ood"], rows) if texts else np.empty((0, 1))
+        return as_points(vectors, texts)
 
     def schema(self, embeddings: bool = False) -> pa.Schema:
         passes = self.config.passes | {ENCODER}

@@ -5,12 +5,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raybatch import files
 from raybatch.config.resolved import ResolvedConfig
-from raybatch.detector.fitted import FittedDetector
+from raybatch.detector.fitted import GROUPS, FittedDetector
 from raybatch.errors import JobError
+from raybatch.groups.points import MOST_CALIBRATION_ROWS, MOST_ROWS, Reference, sample
 from raybatch.pipeline.infer import Scheduler
+from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.shard_work import LoadedShard, ShardTask
 from raybatch.scores import ranking
@@ -18,10 +21,13 @@ from raybatch.scores.density import FitOptions
 from raybatch.scores.score import Fit
 
 
-def fit_detector(config: ResolvedConfig, work: WorkPlan, scheduler: Scheduler) -> FittedDetector:
+def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDetector:
+    config = plan.config
     fits, fitted_rows = _fit(config, work.of("fit"), scheduler)
     detector = FittedDetector(config, work.identity, fits)
     detector = _calibrated(detector, work.of("calibration"), scheduler)
+    if plan.finds_groups:
+        detector = _with_reference(detector, work, scheduler)
     rows = {}
     for role, scored in (("fit", fitted_rows), ("calibration", detector.calibration_rows)):
         total = sum(task.rows for task in work.of(role))
@@ -67,6 +73,21 @@ def _calibrated(
         calibration={name: np.sort(found) for name, found in values.items()},
         calibration_keys={name: keys[np.argsort(values[name])] for name in config.settings.scores},
     )
+
+
+def _with_reference(
+    detector: FittedDetector, work: WorkPlan, scheduler: Scheduler
+) -> FittedDetector:
+    def sampled(role: str, most: int) -> pa.Table:
+        shards = scheduler.finish("Sampling", work.of(role), partial(_points, detector))
+        return sample((points for _, points in shards), detector.config.settings.seed, most)
+
+    reference = Reference(sampled("calibration", MOST_CALIBRATION_ROWS), sampled("fit", MOST_ROWS))
+    return replace(detector, fits={**detector.fits, GROUPS: Fit(reference.to_arrays())})
+
+
+def _points(detector: FittedDetector, shard: LoadedShard) -> pa.Table:
+    return detector.points(shard.scorable(detector.config), shard.texts()).drop_columns("text")
 
 
 def _rankings(detector: FittedDetector, shard: LoadedShard) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ import logging
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
 
 from raybatch import __version__, files
 from raybatch.cluster.executor import uses_ray
@@ -52,6 +52,24 @@ class Plan:
         fit = frozenset().union(*(config.needs(score.name) for score in config.fitted))
         needs = {"fit": fit, "calibration": config.passes, "datasets": self.passes}
         return {role: config.stored(passes) for role, passes in needs.items()}
+
+    @property
+    def wants_groups(self) -> bool:
+        return self.job.groups is not False and "ood" in self.config.settings.scores
+
+    @property
+    def finds_groups(self) -> bool:
+        """A detector that was fitted without groups cannot."""
+        return self.wants_groups and not (self.detector and self.detector.reference is None)
+
+    @cached_property
+    def group_columns(self) -> dict[str, str]:
+        """By dataset, the name of its column of groups. A kept column comes first."""
+        return {
+            name: next(c for n in count() if (c := "raybatch_" * n + "group") not in dataset.keep)
+            for name, dataset in self.job.datasets.items()
+            if self.wants_groups and dataset.permute is None
+        }
 
     @property
     def checked(self) -> str:
@@ -114,7 +132,8 @@ class Plan:
             log.warning("In `model.prompt`, %s stays as typed: only {text} is filled in.", field)
 
     def at_seed(self, seed: int) -> "Plan":
-        return make_plan(self.job.model_copy(update={"seed": seed}))
+        """For a repeat, of which only the metrics are kept."""
+        return make_plan(self.job.model_copy(update={"seed": seed, "groups": False, "alert": None}))
 
     @property
     def seeds(self) -> list[int]:
@@ -155,6 +174,7 @@ def make_plan(job: Job) -> Plan:
     if detector or not plan.calibration:
         plan.require_calibration(detector.calibration_rows if detector else 0)
     _check_kept_columns(plan)
+    _check_groups(plan)
     return plan
 
 
@@ -192,6 +212,19 @@ def _allowed_scores(config: ResolvedConfig, job: Job) -> list[str]:
         for name, score in SCORES.items()
         if not config.lack(name) and config.needs(name) <= passes and (job.fit or not score.fit)
     ]
+
+
+def _check_groups(plan: Plan) -> None:
+    job = plan.job
+    if job.groups and not plan.wants_groups:
+        raise JobError("`groups` are found among the vectors of `ood`: add it to `scores`.")
+    if job.alert and job.alert.group_share is not None and not plan.finds_groups:
+        cause = (
+            "its detector was fitted without them. Fit a new one"
+            if plan.wants_groups
+            else "they need `ood` among `scores`, and no `groups: false`"
+        )
+        raise JobError(f"`alert.group_share` is set, but the job finds no groups: {cause}.")
 
 
 def _check_kept_columns(plan: Plan) -> None:

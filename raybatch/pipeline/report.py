@@ -8,13 +8,14 @@ from raybatch import files
 from raybatch.config import Job
 from raybatch.detector.fitted import FittedDetector
 from raybatch.detector.storage import SavedDetector
-from raybatch.errors import JobError, RunError
+from raybatch.errors import DamagedError, JobError, RunError
 from raybatch.pipeline.plan import Plan
 from raybatch.report import Findings, Report, page
 from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
 from raybatch.report.schema import DatasetFigures
 from raybatch.report.wording import listed
+from raybatch.store.groups import POINTS, read_found
 from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output, check_format
@@ -23,7 +24,16 @@ from raybatch.store.parts import read_part
 FORMAT = 1
 # A report less these fields is what only its run can know. That holds no user's text.
 _RUN = ("store", "run.json")
-_FROM_SCORES = {"verdict", "drift", "alerts", "quality", "lost_characters", "examples", "roc"}
+_FROM_SCORES = {
+    "verdict",
+    "drift",
+    "alerts",
+    "quality",
+    "lost_characters",
+    "examples",
+    "groups",
+    "roc",
+}
 
 
 def findings(
@@ -75,6 +85,7 @@ def redraw(output: Output) -> Report:
                 detector.index["recipe"]["seed"],
             )
             scored = {name: _scored(output, name, last["datasets"][name]) for name in job.datasets}
+            _check_groups(output)
             found = gather_findings(job, context, scored, output, map, last["run"])
             found["notes"] = list(dict.fromkeys(last["notes"] + found["notes"]))
             pairs = zip(last["detection"], found["detection"], strict=True)
@@ -99,6 +110,16 @@ def _notes(plan: Plan, detector: FittedDetector) -> list[str]:
             f"The references of {listed(referenced)} are unused, because no score decodes. For "
             "output quality, add one that does, such as msp, to `scores`."
         )
+    if plan.group_columns and not plan.finds_groups:
+        notes.append(
+            "The detector was fitted without groups, or by an earlier release, so it finds no "
+            "groups. Fit a new one, or set `groups: false`."
+        )
+    notes += (
+        f"{name} keeps a column `group` of its own, so its rows' groups are in `{column}`."
+        for name, column in plan.group_columns.items()
+        if column != "group"
+    )
     sources = chain(plan.fit, plan.calibration, *plan.datasets.values())
     notes += dict.fromkeys(note for source in sources for note in source.notes)
     return notes
@@ -121,6 +142,15 @@ def _detector(output: Output) -> SavedDetector:
     raise JobError(f"{output.root} has lost its detector. Run the job again.")
 
 
+def _check_groups(output: Output) -> None:
+    try:
+        searches = read_found(output).searches
+    except DamagedError as error:
+        raise JobError(f"{error} Run the job again.") from error
+    if not searches and files.exists(output.path(POINTS.folder)):
+        raise JobError(f"{output.root} has lost its groups. Run the job again.")
+
+
 def _last_run(output: Output) -> Report:
     """Less the fields that come from the scores."""
     path = output.path(*_RUN)
@@ -136,7 +166,9 @@ def _scored(output: Output, name: str, figures: DatasetFigures) -> Scored:
     names = [entry.base_name for entry in files.entries(output.path("scores", name))]
     parts = [output.path("scores", name, part) for part in names if part.endswith(".parquet")]
     for part in damaged_parts(output, parts):
-        raise JobError(f"{part} or its examples are damaged. Run the job again to restore them.")
+        raise JobError(
+            f"{part} or its examples or points are damaged. Run the job again to restore them."
+        )
     rows = sum(len(read_part(part, ["flagged"])) for part in parts)
     if rows != figures["rows"] or not parts:
         raise JobError(

@@ -1,4 +1,4 @@
-"""The whole run: plan, shard, infer, fit, score, report."""
+"""The whole run: plan, shard, infer, fit, score, group, report."""
 
 import logging
 import statistics
@@ -13,6 +13,7 @@ from raybatch.detector import storage
 from raybatch.errors import JobError, RunError
 from raybatch.pipeline.failures import logged
 from raybatch.pipeline.fit import fit_detector
+from raybatch.pipeline.groups import group_datasets
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.plan import Plan, make_plan
 from raybatch.pipeline.reclaim import reclaim_results
@@ -120,7 +121,7 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
             is_whole = work.deliver(scheduler.computed.segments)
 
     with clock.charge(fit_s=1):
-        detector = work.detector or fit_detector(config, work, scheduler)
+        detector = work.detector or fit_detector(plan, work, scheduler)
         if warning := plan.require_calibration(detector.calibration_rows):
             log.warning("%s", warning)
         lease.check()
@@ -129,6 +130,8 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
 
     with clock.charge(score_s=1):
         scored = score_datasets(plan, detector, work, scheduler, output)
+        lease.activity = "looking for new groups"
+        group_datasets(plan, detector, scored, output, executor.map)
 
     lease.activity = "reporting"
     with clock.charge(report_s=1):

@@ -1,6 +1,7 @@
 """Scoring the datasets' shards, and bringing `scores/` in line with the corpora."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 
@@ -16,7 +17,9 @@ from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.shard_work import LoadedShard
 from raybatch.report import examples, quality
 from raybatch.report.findings import Scored
-from raybatch.store.examples import keep_examples_of, write_examples
+from raybatch.scores.rows import Rows
+from raybatch.store.examples import EXAMPLES, write_examples
+from raybatch.store.groups import POINTS
 from raybatch.store.output import Output
 from raybatch.store.parts import Parts, provisional, write_part
 
@@ -35,7 +38,8 @@ def score_datasets(
     computed: dict[str, Counter[str]] = {dataset: Counter() for dataset in names}
     written = {}
     job, whole_fit = plan.job, detector.identity == work.identity
-    writer = _Writer(detector, output, whole_fit, job.embeddings, job.report.examples, job.metric)
+    options = job.embeddings, job.report.examples, job.metric, plan.group_columns, plan.finds_groups
+    writer = _Writer(detector, output, whole_fit, *options)
     ended = scheduler.finish("Scoring", work.of("datasets"), writer.write, release=job.repeats == 1)
     for task, (path, counts) in ended:
         written[task.part] = path
@@ -50,7 +54,9 @@ def score_datasets(
         rows = sum(shard.rows for shard in work.shards(*plan.datasets[dataset]))
         scored[dataset] = Scored(rows, paths, computed[dataset])
     current = chain.from_iterable(found.parts for found in scored.values())
-    keep_examples_of(output, current if plan.job.report.examples else ())
+    EXAMPLES.keep_only(output, current if plan.job.report.examples else ())
+    searched = plan.group_columns if plan.finds_groups else ()
+    POINTS.keep_only(output, (part for dataset in searched for part in scored[dataset].parts))
     return scored
 
 
@@ -62,6 +68,8 @@ class _Writer:
     embeddings: bool
     examples: int
     metric: str
+    group_columns: Mapping[str, str]  # by dataset
+    finds_groups: bool
 
     def write(self, shard: LoadedShard) -> tuple[str, dict[str, int]]:
         """The score file's path, and counts of the rows that this run computed."""
@@ -71,13 +79,24 @@ class _Writer:
         failed = len(new) - new["error"].null_count
         assert shard.task.part
         path = shard.task.part if self.whole_fit and not failed else provisional(shard.task.part)
-        checksum = ""
+        checksum = points_checksum = ""
         if count := self.examples:
             unusual = examples.of_shard(shard.rows, table, self.detector.config.flag_score, count)
             checksum = write_examples(self.output, path, unusual)
-        write_part(path, self._with_row_columns(table, shard.rows), checksum)
+        if column := self.group_columns.get(shard.task.role.partition(".")[2]):
+            table = table.append_column(column, pa.nulls(len(table), pa.int64()))  # filled in later
+            if self.finds_groups:
+                points_checksum = POINTS.write(self.output, path, self._points(shard, rows))
+        write_part(path, self._with_row_columns(table, shard.rows), checksum, points_checksum)
         flagged = pc.sum(new["flagged"]).as_py() or 0
         return path, {"rows": len(new), "failed": failed, "flagged": flagged}
+
+    def _points(self, shard: LoadedShard, rows: Rows) -> pa.Table:
+        points = self.detector.points(rows, shard.texts())
+        if not self.examples:
+            return points.drop_columns("text")
+        ids = shard.rows["id"].combine_chunks().filter(shard.errors().is_null())
+        return points.append_column("id", examples.shown_ids(ids))
 
     def _with_row_columns(self, table: pa.Table, rows: pa.Table) -> pa.Table:
         table = table.add_column(0, "id", rows["id"])

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, count, pairwise
 from typing import Literal
 
-from raybatch import __version__, files
+from raybatch import __version__, files, groups
 from raybatch.detector.fitted import FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import DamagedError, JobError, RunError
@@ -170,9 +170,11 @@ class WorkPlan:
             for path in parts.paths(set(map(self._part_digest, self._plan.datasets[dataset])))
         }
         paths = [] if self._purpose == "reclaim" else list(own)
-        groups = (paths[n : n + PARTS_A_TASK] for n in range(0, len(paths), PARTS_A_TASK))
-        for path in chain.from_iterable(self._run(partial(damaged_parts, output), groups)):
-            log.warning("%s or its examples are damaged, so they are written again.", path)
+        tasks = (paths[n : n + PARTS_A_TASK] for n in range(0, len(paths), PARTS_A_TASK))
+        for path in chain.from_iterable(self._run(partial(damaged_parts, output), tasks)):
+            log.warning(
+                "%s or its examples or points are damaged, so they are written again.", path
+            )
             own[path].discard(path)
 
     def _detector_identity(self) -> str:
@@ -184,7 +186,7 @@ class WorkPlan:
         passes = {name.name: config.fingerprint(name) for name in config.stored(config.passes)}
         settings = config.settings
         options = sorted(settings.scores), settings.rde.components, settings.seed
-        return files.digest(__version__, passes, options, config.versions, contents)
+        return files.digest(__version__, passes, options, config.versions, contents, *self._groups)
 
     def _saved_detector(self, folder: str) -> FittedDetector | None:
         """None if one must be fitted."""
@@ -202,7 +204,12 @@ class WorkPlan:
         passes = config.fingerprint_fields(self._plan.passes)
         columns = config.settings.scores, job.embeddings, job.metric, job.report.examples
         flags = config.flag_score, config.flag_rate, conformal.VERSION
-        return files.digest(self.identity, passes, columns, config.versions, flags)
+        return files.digest(self.identity, passes, columns, config.versions, flags, *self._groups)
+
+    @property
+    def _groups(self) -> list[int]:
+        """For an identity. Without groups it is nothing, so that earlier files stay current."""
+        return [groups.VERSION] if self._plan.wants_groups else []
 
     def _recall(self, source: Source) -> bool:
         if source.digest in self._remembered.shards:

@@ -87,6 +87,13 @@ class LoadedShard:
         labels = sound["label"].to_numpy() if "label" in sound.column_names else None
         return Rows(as_numbers(sound["key"]), config.results(results), labels)
 
+    def texts(self) -> list[str]:
+        """Of the rows that have no error, each with any pair."""
+        sound = self.rows.filter(self.errors().is_null())
+        columns = (sound[name] for name in ("text", "text_pair") if name in sound.column_names)
+        rows = zip(*(column.to_pylist() for column in columns), strict=True)
+        return [" | ".join(filter(None, texts)) for texts in rows]
+
     def is_computed(self) -> np.ndarray:
         """[rows], whether each went through a model in this run."""
         found = (table for tables in self.results.values() for table in tables)

@@ -22,15 +22,18 @@ def of_shard(rows: pa.Table, scores: pa.Table, score: str, count: int) -> pa.Tab
     chosen = _most_unusual(ranking(score, scores), rows["key"], count)
     rows, scores = rows.take(chosen), scores.take(chosen)
     columns = {name: scores[name] for name in (*numbers, "flagged", "truncated")}
-    columns |= {name: rows[name] for name in ("key", "id")}
-    if not pa.types.is_integer(rows["id"].type):
-        columns["id"] = _shortened(_ids(rows["id"].combine_chunks()))
+    columns |= {"key": rows["key"], "id": shown_ids(rows["id"].combine_chunks())}
     for name, table in zip(_TEXTS, (rows, rows, scores), strict=True):
         if name in table.column_names:
             columns[name] = _shortened(table[name].to_pylist())
     if "lost" in scores.column_names:
         columns["lost"] = _lost_in_sight(scores["lost"], columns)
     return pa.table(columns)
+
+
+def shown_ids(ids: pa.Array) -> pa.Array:
+    """As integers or short texts, which JSON can hold."""
+    return ids if pa.types.is_integer(ids.type) else _shortened(_ids(ids))
 
 
 def merge(tables: Sequence[pa.Table | None], score: str, count: int) -> pa.Table | None:

@@ -12,10 +12,12 @@ from raybatch.report import drift, examples, quality, schema
 from raybatch.report.comparison import leading, mean_aurocs
 from raybatch.report.context import ReportContext
 from raybatch.report.distribution import distribution
+from raybatch.report.groups import described
 from raybatch.report.metrics import detection, roc_points
 from raybatch.report.summary import Summariser, Summary
 from raybatch.report.verdict import verdict
 from raybatch.report.wording import counted
+from raybatch.store.groups import Search, read_found
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output
 
@@ -43,7 +45,8 @@ def gather_findings(
     recorded_as: str | None = None,
 ) -> schema.Findings:
     """`recorded_as` is the id of the run that wrote the scores, if it is in the history already."""
-    summaries, notes = _summarise(job, context, scored, output, run)
+    searches = read_found(output).searches
+    summaries, notes = _summarise(job, context, scored, searches, output, run)
     datasets = {
         name: _figures(job.datasets[name].known_domain, summary, scored[name].computed, context)
         for name, summary in summaries.items()
@@ -56,6 +59,11 @@ def gather_findings(
     }
     runs = drift.earlier_runs(output.path("history"), recorded_as)
     pairs = _detection(job, context, summaries)
+    groups = {
+        name: described(searches[name], summaries[name].groups, figures["rows"] - figures["failed"])
+        for name, figures in datasets.items()
+        if name in searches
+    }
     found: schema.Measurements = {
         "scores": context.scores,
         "parts": context.parts,
@@ -66,7 +74,7 @@ def gather_findings(
             name: _drift(summary, datasets[name], context, drift.trend(name, flag, runs))
             for name, summary in summaries.items()
         },
-        "alerts": _alerts(job, datasets),
+        "alerts": _alerts(job, datasets, groups),
         "notes": notes,
         "quality": {
             name: _quality(job.metric, context, summary)
@@ -79,13 +87,19 @@ def gather_findings(
             for name, summary in summaries.items()
             if summary.examples
         },
+        "groups": groups,
         "roc": _roc(pairs, context, summaries),
     }
     return {"verdict": verdict(found), **found}
 
 
 def _summarise(
-    job: Job, context: ReportContext, scored: dict[str, Scored], output: Output, run: Mapper
+    job: Job,
+    context: ReportContext,
+    scored: dict[str, Scored],
+    searches: dict[str, Search],
+    output: Output,
+    run: Mapper,
 ) -> tuple[dict[str, Summary], list[str]]:
     """Each dataset's summary, and notes on what they lack."""
     read = {name: job.datasets[dataset.permute or name] for name, dataset in job.datasets.items()}
@@ -98,7 +112,14 @@ def _summarise(
     for name, found in scored.items():
         share = min(1, most / max(1, found.rows))
         summarisers[name] = Summariser(
-            context, output, job.report.examples, job.metric, read[name].keep, sampled[name], share
+            context,
+            output,
+            job.report.examples,
+            job.metric,
+            read[name].keep,
+            sampled[name],
+            share,
+            searches[name].column if name in searches else None,
         )
         starts = range(0, len(found.parts), PARTS_A_TASK)
         tasks += [(name, found.parts[start : start + PARTS_A_TASK]) for start in starts]
@@ -209,13 +230,22 @@ def _drift(
     }
 
 
-def _alerts(job: Job, datasets: dict[str, schema.DatasetFigures]) -> list[schema.Alert]:
+def _alerts(
+    job: Job, datasets: dict[str, schema.DatasetFigures], groups: dict[str, list[schema.Group]]
+) -> list[schema.Alert]:
+    def share_of(name: str, kind: schema.AlertKind) -> float:
+        figures = datasets[name]
+        if kind != "group_share":
+            return figures[kind] or 0
+        largest = max((group["rows"] for group in groups.get(name, ())), default=0)
+        return largest / max(1, figures["rows"] - figures["failed"])
+
     limits = job.alert.model_dump(exclude_none=True) if job.alert else {}
     return [
         {"dataset": name, "kind": kind, "share": share, "limit": limits[kind]}
         for (name, figures), kind in product(datasets.items(), schema.ALERT_KINDS)
         if figures["domain"] is None and kind in limits
-        if (share := figures[kind] or 0) > limits[kind]
+        if (share := share_of(name, kind)) > limits[kind]
     ]
 
 

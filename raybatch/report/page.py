@@ -105,6 +105,7 @@ def _environment() -> jinja2.Environment:
         "rate": wording.rate,
         "number": wording.number,
         "code_point": wording.code_point,
+        "shortened": shortened,
     }
     return environment
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NotRequired, TypedDict, get_args
 
 Level = Literal["alert", "warning", "ok", "info"]
-AlertKind = Literal["flagged_share", "failed_share"]
+AlertKind = Literal["flagged_share", "failed_share", "group_share"]
 ALERT_KINDS: tuple[AlertKind, ...] = get_args(AlertKind)
 Pair = TypedDict("Pair", {"in": str, "out": str, "score": str})  # `in` is a keyword
 
@@ -134,6 +134,16 @@ class Example(TypedDict):
     percentiles: dict[str, float]
 
 
+class Group(TypedDict):
+    id: int
+    rows: int
+    expected: float
+    p_value: float
+    words: list[str]
+    examples: list[int | str | None]  # rows' ids
+    texts: list[str]  # of those rows
+
+
 class Concern(TypedDict):
     level: Level
     dataset: str
@@ -160,6 +170,7 @@ class Measurements(TypedDict):
     quality: dict[str, Quality]
     lost_characters: dict[str, LostCharacters]
     examples: dict[str, list[Example]]
+    groups: dict[str, list[Group]]
     roc: list[RocCurve]
 
 

@@ -28,6 +28,7 @@ class Summary:
     counts: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)  # the commonest errors
     lost: Counter[str] = field(default_factory=Counter)  # rows, by lost character
+    groups: Counter[int] = field(default_factory=Counter)  # rows, by id
     histograms: dict[str, PercentileHistogram] = field(default_factory=dict)
     examples: pa.Table | None = None
     quality: FloatArray | None = None  # the sums of the metric's terms
@@ -47,11 +48,13 @@ class Summariser:
     kept: Sequence[str]  # the user's own columns, whatever they are called
     sampled_scores: Sequence[str]
     sampled_share: float  # of the rows
+    group_column: str | None
 
     def __call__(self, paths: Sequence[str]) -> Summary:
         optional = "lost", "unpatched", *quality.columns(self.metric)
         columns = ["error", "truncated", "flagged", *(c for c in optional if c not in self.kept)]
         columns += [column for name in self.context.scores for column in column_names(name)]
+        columns += filter(None, [self.group_column])
         total = Summary()
         for path in paths:
             self.add(total, self._summarise(read_part(path, columns)))
@@ -64,6 +67,7 @@ class Summariser:
     def add(self, total: Summary, other: Summary) -> None:
         total.counts.update(other.counts)
         total.lost.update(other.lost)
+        total.groups.update(other.groups)
         total.reasons = Counter(dict((total.reasons + other.reasons).most_common(MOST_REASONS)))
         for name, histogram in other.histograms.items():
             before = total.histograms.get(name)
@@ -85,6 +89,8 @@ class Summariser:
             summary.lost.update("".join(table["lost"].drop_null().to_pylist()))
         for column in {"lost", "unpatched"}.intersection(table.column_names):
             summary.counts[column] = sum(map(bool, table[column].to_pylist()))
+        if self.group_column in table.column_names:
+            summary.groups.update(table[self.group_column].drop_null().to_pylist())
         size = math.ceil(len(table) * self.sampled_share)
         spaced = np.arange(size) * len(table) // max(1, size)
         for name in self.context.scores:

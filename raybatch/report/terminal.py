@@ -11,14 +11,17 @@ from rich.table import Table
 from rich.text import Text
 
 from raybatch.report import comparison
+from raybatch.report.groups import sized
 from raybatch.report.schema import Actor, DetectionRow, Gang, Report
-from raybatch.report.wording import METRICS, code_point, counted, percent, percentile, rate
+from raybatch.report.wording import METRICS, code_point, counted, listed, percent, percentile, rate
 from raybatch.text import printable, shortened
 
 # The page and report.json have it all; a terminal gets what fits on about a screen.
 MOST_AUROC_LINES = 40
 MOST_EXAMPLES = 5
 MOST_DATASETS_WITH_EXAMPLES = 3
+MOST_GROUPS = 5  # of a dataset
+MOST_GROUP_EXAMPLES = 2
 MOST_LOST = 6
 EXAMPLE_CHARACTERS = 100
 
@@ -50,6 +53,7 @@ def print_report(report: Report, output: str) -> None:
     print_datasets(report)
     _print_lost(report)
     _print_examples(report)
+    _print_groups(report)
     if agreement := report["cluster"]["agreement"]:
         _print_gangs(report["cluster"]["gangs"])
         say(
@@ -171,6 +175,25 @@ def _print_examples(report: Report) -> None:
         say()
 
 
+def _print_groups(report: Report) -> None:
+    """In full for the datasets with no domain, and in a line for the others."""
+    found = {name: groups for name, groups in report["groups"].items() if groups}
+    watched = [name for name in found if report["datasets"][name]["domain"] is None]
+    watched.sort(key=lambda name: -found[name][0]["rows"])
+    for name in (shown := watched[:MOST_DATASETS_WITH_EXAMPLES]):
+        say(f"New kinds of rows in {name}", "bold")
+        for group in found[name][:MOST_GROUPS]:
+            words = shortened(", ".join(group["words"]), EXAMPLE_CHARACTERS)
+            say(f"  group {group['id']}: {sized(group)}{': ' if words else ''}{words}")
+            for text in group["texts"][:MOST_GROUP_EXAMPLES]:
+                say(f"    {shortened(' '.join(text.split()), EXAMPLE_CHARACTERS)}")
+        if more := len(found[name][MOST_GROUPS:]):
+            say(f"  The report has {more} more.")
+        say()
+    if others := [name for name in found if name not in shown]:
+        say(f"The report shows new kinds of rows in {listed(others)}.\n")
+
+
 def _print_verdict(report: Report) -> None:
     verdict = report["verdict"]
     for concern in verdict["concerns"]:
@@ -179,7 +202,7 @@ def _print_verdict(report: Report) -> None:
     if not report["alerts"]:
         say(verdict["sentence"], _STYLES[verdict["level"]])
     for alert in report["alerts"]:
-        kind = alert["kind"].removesuffix("_share")
+        kind = alert["kind"].removesuffix("_share").replace("group", "in one new group")
         say(
             f"ALERT: {percent(alert['share'])} of {alert['dataset']} {kind}, "
             f"above the limit of {rate(alert['limit'])}.",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from raybatch.report.comparison import mean_aurocs
+from raybatch.report.groups import named
 from raybatch.report.schema import AlertKind, Concern, DatasetFigures, Level, Measurements, Verdict
 from raybatch.report.wording import counted, listed, percent, percentile, rate
 
@@ -55,6 +56,16 @@ def _concerns(report: Measurements, name: str) -> Iterator[Concern]:
             yield against_limit("flagged_share", f"{flagged} as unfamiliar", _expected(report))
         elif sentence := _quieter_signs(report, name):
             yield concern(sentence)
+        if (groups := report["groups"].get(name)) and figures["domain"] != "out":
+            largest = max(groups, key=lambda group: group["rows"])
+            kinds = (
+                f"{len(groups)} new kinds of rows. The largest is"
+                if groups[1:]
+                else "a new kind of row:"
+            )
+            share = percent(largest["rows"] / (rows - failed))
+            finding = f"{name} has {kinds} {named(largest)}, with {share} of its rows"
+            yield against_limit("group_share", finding, ".")
         if "failed_share" in limits or failed >= LEAST_FAILED * rows:
             share = f"{failed:,} of {rows:,} rows of {name} ({percent(failed / rows)})"
             yield against_limit("failed_share", f"{share} could not be scored", _mostly(figures))

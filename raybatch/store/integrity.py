@@ -7,14 +7,15 @@ import pyarrow.parquet as pq
 
 from raybatch import files
 from raybatch.errors import DamagedError
-from raybatch.store.examples import examples_path
+from raybatch.store.examples import EXAMPLES
+from raybatch.store.groups import POINTS
 from raybatch.store.output import Output
-from raybatch.store.parts import EXAMPLES_CHECKSUM
+from raybatch.store.parts import EXAMPLES_CHECKSUM, POINTS_CHECKSUM
 from raybatch.store.tables import read_checked
 
 
 def damaged_parts(output: Output, paths: Sequence[str]) -> list[str]:
-    """Those that cannot be read whole, or whose examples are damaged."""
+    """Those that cannot be read whole, or whose sidecars are damaged. Examples may be deleted."""
     return [path for path in paths if not _is_intact(output, path)]
 
 
@@ -26,10 +27,13 @@ def _is_intact(output: Output, path: str) -> bool:
         table.validate(full=True)
     except (OSError, ValueError, pa.ArrowException):
         return False
-    checksum = (table.schema.metadata or {}).get(EXAMPLES_CHECKSUM, b"").decode(errors="replace")
+    metadata = (table.schema.metadata or {}).items()
+    checksums = {key: value.decode(errors="replace") for key, value in metadata}
     try:
-        if files.exists(examples := examples_path(output, path)):
-            read_checked(examples, checksum)
-    except DamagedError:
+        if files.exists(examples := EXAMPLES.path(output, path)):
+            read_checked(examples, checksums.get(EXAMPLES_CHECKSUM))
+        if checksum := checksums.get(POINTS_CHECKSUM):
+            read_checked(POINTS.path(output, path), checksum)
+    except (DamagedError, FileNotFoundError):
         return False
     return "error" in table.column_names and len(table) == file.metadata.num_rows

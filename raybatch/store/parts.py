@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from raybatch import files
 
 FORMAT = 1
-EXAMPLES_CHECKSUM = b"raybatch.examples"  # a key of the metadata
+EXAMPLES_CHECKSUM, POINTS_CHECKSUM = b"raybatch.examples", b"raybatch.points"  # in the metadata
 
 
 def part_name(source: int, shard: int, digest: str) -> str:
@@ -23,6 +23,10 @@ def provisional(path: str) -> str:
     """The name for a file that a failure of the model shaped: the next run writes it again."""
     folder, _, rest = path.rpartition(".parquet")
     return f"{folder}-retry.parquet{rest}"
+
+
+def is_provisional(name: str) -> bool:
+    return name.endswith("-retry.parquet")
 
 
 class Parts:
@@ -56,20 +60,28 @@ class Parts:
                 files.move(path, files.join(self.folder, targets[name]))
 
 
-def write_part(path: str, table: pa.Table, examples_checksum: str = "") -> None:
-    sink = pa.BufferOutputStream()
-    metadata = {"raybatch.format": str(FORMAT), EXAMPLES_CHECKSUM: examples_checksum}
-    pq.write_table(
-        table.replace_schema_metadata(metadata), sink, compression="zstd", write_page_checksum=True
-    )
-    files.publish(path, sink.getvalue())
+def write_part(path: str, table: pa.Table, examples: str = "", points: str = "") -> None:
+    """With the checksums of its sidecars."""
+    checksums = {EXAMPLES_CHECKSUM: examples, POINTS_CHECKSUM: points}
+    _write(path, table.replace_schema_metadata({b"raybatch.format": str(FORMAT), **checksums}))
 
 
-def read_part(path: str, columns: list[str]) -> pa.Table:
-    """Those of `columns` that the file has."""
+def replace_column(path: str, name: str, values: pa.Array) -> None:
+    table = read_part(path, None)
+    _write(path, table.set_column(table.column_names.index(name), name, values))
+
+
+def read_part(path: str, columns: list[str] | None) -> pa.Table:
+    """Those of `columns` that the file has, or all."""
     with files.open_file(path) as file:
         return pq.ParquetFile(file).read(columns, use_threads=False)
 
 
 def identity(name: str) -> str:
     return name.partition(".")[2]
+
+
+def _write(path: str, table: pa.Table) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+    files.publish(path, sink.getvalue())
