@@ -99,6 +99,7 @@ def test_ids_last_through_other_groups_a_quiet_night_and_a_new_fit(job):
 def test_the_rows_of_an_unchanged_file_join_and_leave_a_group_without_being_read(job):
     write(logs(job) / "few.parquet", [TEXTS["zebra"].format(n) for n in "xy"], [2998, 2999])
     raybatch.run(job)
+    before = members(job)
     add(job, "zebra")
     with patch.object(corpus, "read", wraps=corpus.read) as read:
         raybatch.run(job)
@@ -106,13 +107,15 @@ def test_the_rows_of_an_unchanged_file_join_and_leave_a_group_without_being_read
     assert members(job) == {1: {"refund": 30}, 2: {"zebra": 32}}
     (logs(job) / "zebra.parquet").unlink()
     raybatch.run(job)
-    assert members(job) == {1: {"refund": 30}}
+    assert members(job) == before
+    assert list(before) == [1]
 
 
 @pytest.mark.slow
 def test_a_run_that_ends_at_any_write_resumes_or_goes_back_with_no_stale_group(job, tmp_path):
     write(logs(job) / "few.parquet", [TEXTS["zebra"].format(n) for n in "xy"], [2998, 2999])
     raybatch.run(job, tmp_path / "yesterday")
+    before = members({"output": tmp_path / "yesterday"})
     publish, is_done = files.publish, False
     for writes in count(8):
         for goes_back in (False, True):
@@ -131,7 +134,7 @@ def test_a_run_that_ends_at_any_write_resumes_or_goes_back_with_no_stale_group(j
             if goes_back:
                 (logs(job) / "zebra.parquet").unlink()
             raybatch.run(job)
-            assert members(job) == {1: {"refund": 30}} | ({} if goes_back else {2: {"zebra": 32}})
+            assert members(job) == (before if goes_back else {1: {"refund": 30}, 2: {"zebra": 32}})
         if is_done:
             return
 

@@ -1,0 +1,95 @@
+"""From a few of a dataset's rows to the region of their whole topic, and its telling words."""
+
+import numpy as np
+
+from raybatch.groups.regions import Region
+from raybatch.groups.scan import LEAST_ROWS, Pool
+from raybatch.passes import FloatArray
+
+MOST_WORDS = 5
+_ROUNDS = 3
+_ABOVE_ANY_COSINE = 2.0
+_AXIS_ROWS = 512
+_LEAST_DISTANCE = 0.25  # squared, between the means of two topics
+
+Grown = tuple[Region, np.ndarray]  # and whether it holds each row of the pool
+
+
+def one_topic(pool: Pool, core: np.ndarray, is_free: np.ndarray) -> Grown | None:
+    """Two new topics with no reference row between them would otherwise grow into one."""
+    sides = pool.sides
+    sides[~is_free, 0] = 0  # reference rows still count, or an earlier group's rim would look new
+    while grown := _grow(pool, core, sides):
+        own = grown[1] & (sides[:, 0] > 0)
+        if not len(other := _other_topic(pool.vectors[own])):
+            break
+        other = np.flatnonzero(own)[other]
+        sides[other], own[other] = (0, 0, 1), False  # they now count against the region
+        core = own
+    return grown
+
+
+def _other_topic(vectors: FloatArray) -> np.ndarray:
+    """The rows on the smaller side of the first principal axis, if the sides are far apart."""
+    centred = vectors - vectors.mean(axis=0)
+    is_above = centred @ np.linalg.svd(centred[:_AXIS_ROWS], full_matrices=False).Vh[0] > 0
+    is_other = is_above if is_above.mean() < 0.5 else ~is_above
+    if is_other.sum() < 2 * LEAST_ROWS:
+        return np.empty(0, int)
+    halves = vectors[is_other], vectors[~is_other]
+    distance = np.square(halves[0].mean(axis=0) - halves[1].mean(axis=0)).sum()
+    spread = max(half.var(axis=0).sum() for half in halves)
+    return np.flatnonzero(is_other & (distance > max(spread, _LEAST_DISTANCE)))
+
+
+def _grow(pool: Pool, own: np.ndarray, sides: FloatArray) -> Grown | None:
+    """The region with the highest statistic around some of the dataset's rows.
+
+    Each round centres it on the rows that it holds, and tries it with and without their most
+    telling word.
+    """
+    best, found = 0.0, None
+    usual = pool.vectors[pool.sizes[0] :].mean(axis=0)
+    for _ in range(_ROUNDS):
+        centre = pool.vectors[own].mean(axis=0) - usual
+        centre /= np.linalg.norm(centre).clip(min=1e-9)
+        cosines = pool.vectors @ centre
+        halfway = (np.median(cosines[own]) + usual @ centre) / 2
+        for word in (None, *telling_words(pool, own)[:1]):
+            has_word = np.zeros_like(own) if word is None else pool.holds[[word]].toarray()[0] > 0
+            value, cosine = _widest(pool, sides, has_word, cosines, halfway)
+            if value > best:
+                hashed = None if word is None else int(pool.vocabulary[word])
+                inside = has_word | (cosines > cosine)
+                best, found = value, (Region(centre.tolist(), cosine, hashed), inside)
+        own = found[1] & (sides[:, 0] > 0) if found else own
+    return found
+
+
+def _widest(
+    pool: Pool, sides: FloatArray, is_in: np.ndarray, cosines: FloatArray, least: float
+) -> tuple[float, float]:
+    """The highest statistic as rows above the `least` cosine join, and the cosine to cut at."""
+    order = np.flatnonzero(~is_in & (cosines > least))
+    order = order[np.argsort(-cosines[order])]
+    counts = np.vstack([sides[is_in].sum(axis=0), sides[order]]).cumsum(axis=0)
+    falling = np.r_[_ABOVE_ANY_COSINE, cosines[order], least]
+    # With any excess, so that a known topic that has grown a little is judged whole, and not by
+    # its luckiest corner.
+    values = pool.statistic(*counts.T, excess=1)
+    values *= falling[:-1] > falling[1:]  # no cut parts equal rows
+    joined = values.argmax()
+    cut = float(falling[joined : joined + 2].mean()) if joined else _ABOVE_ANY_COSINE
+    return values[joined], cut
+
+
+def telling_words(pool: Pool, own: np.ndarray) -> list[int]:
+    """Places in the vocabulary, by f log(f / g): class-based TF-IDF against the reference.
+
+    f is the share of the rows `own` that hold a word, and g the share of the reference rows.
+    """
+    counts, is_reference = pool.holds @ own, pool.sides[:, 0] == 0
+    shares, usual = counts / own.sum(), (pool.holds @ is_reference + 1) / (is_reference.sum() + 1)
+    words = np.flatnonzero((counts > 1) & (shares > 2 * usual))
+    weights = shares[words] * np.log(shares[words] / usual[words])
+    return words[np.argsort(-weights, kind="stable")[:MOST_WORDS]].tolist()
