@@ -92,6 +92,7 @@ class Model(Section):
     source_language: Text | None = None
     target_language: Text | None = None
     max_input_tokens: PositiveInt | None = None
+    long_inputs: Literal["head", "windows"] = "head"
     vocabulary: Text | None = None
 
     @field_validator("prompt", mode="before")

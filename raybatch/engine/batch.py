@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ class Prompted:
     patched: "Patched | None"
     ids: list[int]
     truncated: bool
+    later: Sequence[list[int]] = ()  # the windows after `ids`, if the job asks for them
+    covered: bool = True  # whether they reach the end of the text
     is_pair = False
 
     @property

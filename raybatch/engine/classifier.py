@@ -62,6 +62,14 @@ class Classifier(PretrainedRunner):
         # In float32 the softmax would round the probability of every confident class to 1.
         return logits.cpu().double().log_softmax(-1).float().numpy()
 
+    def states_and_logits(self, rows: list[Input]) -> tuple[Tensor, Tensor, Tensor]:
+        """The last layer's states, which of them are not padding, and the logits."""
+        with _padding(self.model.config, rows) as padding:
+            batch = collate(rows, padding, self.device)
+            output = self.model(**batch, output_hidden_states=True)
+        layers = output.get("decoder_hidden_states") or output.hidden_states
+        return layers[-1], batch["attention_mask"].bool(), output.logits
+
 
 def reader(spec: EngineSpec, config: PreTrainedConfig) -> Reader:
     tokenizer = checkpoint.read_tokenizer(spec.model)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -83,11 +84,16 @@ class Engine(BatchedRunner):
             from raybatch.oov import patch
 
             patches = [patch(text, vocabulary, context=self.spec.prompt) for text in joined]
-        rows = self.info.prompt.fill([patched.text for patched in patches] or joined, permute_seed)
-        return [
+        prompt, inputs = self.info.prompt, [patched.text for patched in patches] or joined
+        rows = [
             Prompted(joined[n], patches[n] if patches else None, row.ids, row.truncated)
-            for n, row in enumerate(rows)
+            for n, row in enumerate(prompt.fill(inputs, permute_seed))
         ]
+        for n, row in enumerate(rows):
+            if self.spec.windows and row.truncated:
+                later, covered = prompt.later_windows(inputs[n], permute_seed)
+                rows[n] = replace(row, later=later, covered=covered)
+        return rows
 
     def _is_safe_in_threads(self) -> bool:
         """A gang exchanges one batch at a time, and unknown code may not be safe in threads."""

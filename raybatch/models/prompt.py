@@ -1,5 +1,6 @@
 """Texts become token ids: prompted, cut to the model's window, and permuted if asked."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from raybatch.errors import JobError
 from raybatch.models.chat import Chat
 
 PLACEHOLDER = "{text}"
+MOST_WINDOWS = 256  # of one row
 _CHARACTERS_A_TOKEN = 8  # generous, so that the first piece of a long text usually fills the window
 _UNSETTLED_TOKENS = 32  # the last tokens of a piece may change with the characters that follow
 
@@ -64,9 +66,25 @@ class Prompt:
             for text, ids in zip(texts, whole["input_ids"], strict=True)
         ]
 
-    def _enough_of(self, text: str) -> str:
-        """The text, or a start of it that overfills the window."""
-        tokens = self._window + _UNSETTLED_TOKENS
+    def later_windows(self, text: str, permute_seed: int | None) -> tuple[list[list[int]], bool]:
+        """The inputs that cover what `fill` cuts off, and whether they reach the text's end.
+
+        They are as few as can be, and overlap evenly so that each is full.
+        """
+        text = self._enough_of(self._chat.trim(text) if self._chat else text, MOST_WINDOWS)
+        whole = self._text_ids(self._parts[0], text)
+        own = whole[: MOST_WINDOWS * self._room]
+        gaps, windows = math.ceil(len(own) / self._room) - 1, []
+        for number in range(1, gaps + 1):
+            start = number * (len(own) - self._room) // gaps
+            piece = _permuted(own[start : start + self._room], permute_seed)
+            first, *others = self._part_ids
+            windows.append(first + [token for after in others for token in piece + after])
+        return windows, len(own) == len(whole)
+
+    def _enough_of(self, text: str, windows: int = 1) -> str:
+        """The text, or a start of it that overfills the windows."""
+        tokens = windows * self._window + _UNSETTLED_TOKENS
         size = tokens * _CHARACTERS_A_TOKEN
         while size < len(text) and len(self._encode(text[:size], as_text=True)) <= tokens:
             size *= 4
@@ -80,15 +98,15 @@ class Prompt:
     def _assemble(self, text: str, permute_seed: int | None = None) -> Row:
         ids, truncated = list(self._part_ids[0]), False
         for before, after in zip(self._parts[:-1], self._part_ids[1:], strict=True):
-            context = before.removesuffix(" ")
-            own = self._continue(context, before[len(context) :] + text, as_text=True)
-            own = self._spell_out_special(own)
+            own = self._text_ids(before, text)
             truncated |= len(own) > self._room
-            own = own[: self._room]
-            if permute_seed is not None:
-                random.Random(repr((permute_seed, own))).shuffle(own)
-            ids += own + after
+            ids += _permuted(own[: self._room], permute_seed) + after
         return Row(ids, truncated)
+
+    def _text_ids(self, before: str, text: str) -> list[int]:
+        context = before.removesuffix(" ")
+        own = self._continue(context, before[len(context) :] + text, as_text=True)
+        return self._spell_out_special(own)
 
     def _tokenise_parts(self) -> list[list[int]]:
         """The ids around each place for the text, with the tokens that open and close an input."""
@@ -133,3 +151,9 @@ class Prompt:
 
     def _count_special(self, ids: list[int]) -> int:
         return sum(token in self._special for token in ids)
+
+
+def _permuted(ids: list[int], seed: int | None) -> list[int]:
+    if seed is not None:
+        random.Random(repr((seed, ids))).shuffle(ids)
+    return ids

@@ -8,6 +8,8 @@ import numpy as np
 from raybatch.passes import Fields, FloatArray, Pass, PassResult, TextArray
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from raybatch.engine.batch import EngineBatch
 
 
@@ -20,10 +22,14 @@ class Profile(PassResult):
 
 def profile(batch: "EngineBatch") -> Fields:
     encoding = batch.encode()
-    states = encoding.states.float().where(encoding.is_token[..., None], 0)
-    lengths = encoding.is_token.sum(1)
+    return profile_fields(batch.ids, encoding.states, encoding.is_token)
+
+
+def profile_fields(ids: list[list[int]], states: "Tensor", is_token: "Tensor") -> Fields:
+    """From states [rows, positions, width] whose padding is on the right."""
+    states, lengths = states.float().where(is_token[..., None], 0), is_token.sum(1)
     return {
-        "ids": np.array([np.array(row, "<i4").tobytes() for row in batch.ids], object),
+        "ids": np.array([np.array(row, "<i4").tobytes() for row in ids], object),
         "mean": (states.sum(1) / lengths[:, None]).cpu().numpy(),
         "end": states[range(len(states)), lengths - 1].cpu().numpy(),
     }

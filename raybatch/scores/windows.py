@@ -1,0 +1,49 @@
+"""Long rows, window by window. A score sees a window as it would a row."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from raybatch.passes import FloatArray, IntArray
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.profile import PROFILE
+from raybatch.runners.windows import WINDOWS
+from raybatch.scores.rows import Rows
+from raybatch.scores.statistics import draw_lots
+
+WINDOWED = (PROFILE, ENCODER)  # the passes whose later windows `WINDOWS` holds
+
+
+def one_window_each(rows: Rows, seed: int) -> Rows:
+    """For a fit. Windows of one text are alike, and would pass for each other's neighbours."""
+    windows, owners = _split(rows)
+    counts = np.bincount(owners)
+    drawn = draw_lots(rows.keys, seed) % counts.astype(np.uint64)
+    return windows.take(np.cumsum(counts) - counts + drawn.astype(np.int64))
+
+
+def of_highest_window(
+    name: str, compute: Callable[[Rows], dict[str, FloatArray]], rows: Rows
+) -> dict[str, FloatArray]:
+    """Each row's columns are those of its window with the highest value in the column `name`."""
+    windows, owners = _split(rows)
+    columns = compute(windows)
+    highest = np.lexsort((columns[name], owners))[np.cumsum(np.bincount(owners)) - 1]
+    return {column: values[highest] for column, values in columns.items()}
+
+
+def _split(rows: Rows) -> tuple[Rows, IntArray]:
+    """A row for each window, in order, and the place in `rows` of the row that it is from."""
+    results = dict(rows.results)
+    later, places = results.pop(WINDOWS), np.arange(len(rows.keys))
+    width = (results[PROFILE].mean if PROFILE in results else results[ENCODER].embedding).shape[1]
+    owners = np.concatenate([places, places.repeat(later.counts(width))])
+    order = np.argsort(owners, kind="stable")
+    unpacked = dict(zip(WINDOWED, later.unpacked(width), strict=True))
+    for name, result in results.items():
+        if name in WINDOWED:
+            results[name] = result.concatenate([result, unpacked[name]]).take(order)
+        else:
+            results[name] = result.take(owners[order])
+    labels = None if rows.labels is None else rows.labels[owners[order]]
+    return Rows(rows.keys[owners[order]], results, labels), owners[order]
