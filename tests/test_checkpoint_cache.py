@@ -1,13 +1,15 @@
 """A node's copy of a checkpoint in object storage."""
 
 import io
+import os
 import resource
 from pathlib import Path
 
 import pytest
 from pyarrow import PythonFile, fs
 
-from raybatch import RunError, checkpoints, files
+from raybatch import RunError, checkpoints, corpus, files
+from raybatch.errors import RaybatchError
 
 WEIGHTS = bytes(range(256)) * 4096  # 1 MiB
 
@@ -58,3 +60,47 @@ def test_weights_come_in_large_requests(stored, monkeypatch):
     monkeypatch.setattr(files, "open_file", counted)
     stored.fetch()
     assert reads[0] == len(WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [
+        (OSError("AWS Error SLOW_DOWN during ListObjectsV2"), 1),
+        (OSError("AWS Error UNKNOWN (HTTP status 503) during HeadObject"), 1),
+        (OSError(5, "I/O error"), 1),
+        (OSError("AWS Error ACCESS_DENIED during ListObjectsV2"), 2),
+        (OSError("AWS Error UNKNOWN (HTTP status 301) during HeadObject"), 2),
+        (PermissionError(13, "Permission denied"), 2),
+    ],
+)
+@pytest.mark.parametrize("call", ["entries", "open_file"])
+def test_an_outage_at_planning_is_exit_1_and_a_refusal_is_exit_2(
+    stored, monkeypatch, call, fault, status
+):
+    def failing(*_):
+        raise fault
+
+    def inspect(path):
+        corpus.inspect(corpus.find_files([path]), corpus.Layout())
+
+    monkeypatch.setattr(files, call, failing)
+    for plan in (checkpoints.resolve, inspect):
+        with pytest.raises(RaybatchError) as raised:
+            plan("s3://bucket")
+        assert raised.value.exit_status == status
+
+
+def test_the_draft_of_a_killed_download_is_removed_and_that_of_a_live_one_is_not(
+    stored, tmp_path, monkeypatch
+):
+    cache, sync = tmp_path / "cache/raybatch/checkpoints", os.fsync
+    (cache / "older").mkdir(parents=True)
+    (cache / "older/.killed.tmp").write_bytes(WEIGHTS)
+
+    def fetch_meanwhile(descriptor):
+        monkeypatch.setattr(os, "fsync", sync)
+        stored.fetch()
+
+    monkeypatch.setattr(os, "fsync", fetch_meanwhile)
+    stored.fetch()
+    assert {p.name for p in cache.rglob("*") if p.is_file()} == {"config.json", "model.safetensors"}

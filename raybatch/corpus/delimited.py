@@ -43,7 +43,8 @@ class DelimitedReader:
             raise streams.not_text(file, "its header is not")
 
     def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
-        return Survey({column: [pa.string()] for column in picked})
+        is_wide = bool(self._header and self._header.has_wide_title)
+        return Survey({column: [pa.string()] for column in picked}, has_wide_title=is_wide)
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
         if self._header is None:
@@ -90,6 +91,8 @@ class DelimitedReader:
             f"{self._file.name} line {line} has {len(cells)} cells under a header of {width}; "
             "quote cells that hold the delimiter"
         )
+        if not self._layout.escape and any(c.endswith("\\") or '\\"' in c for c in cells):
+            error += ', or set `escape: \\` if quotes are written \\"'
         return [cells[0], *[None] * (width - 1), error]
 
     def _refuse_swallowed_rows(self, first: int, cells: list[str], header: Header) -> None:

@@ -12,13 +12,14 @@ from pathlib import Path, PurePosixPath
 from pyarrow import fs
 
 from raybatch import files
-from raybatch.corpus import delta, formats
+from raybatch.corpus import delta, formats, streams
 from raybatch.corpus.layout import CorpusFile, listing
-from raybatch.errors import JobError
+from raybatch.errors import JobError, access_error, is_outage
 
 log = logging.getLogger("raybatch")
 
 _WILDCARD = re.compile(r"[*?\[]")
+_ICEBERG = re.compile(r"(v\d+|\d+-[0-9a-f-]+)(\.gz)?\.metadata\.json")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|.*\.crc|.*_\$folder\$|~\$.*",
     re.IGNORECASE,
@@ -32,6 +33,9 @@ class _Search:
     # The paths that were passed over, by the reason.
     unknown: list[str] = field(default_factory=list)
     hidden: list[str] = field(default_factory=list)
+    # Those that are read, and may repeat rows.
+    rotated: list[str] = field(default_factory=list)
+    streamed: list[str] = field(default_factory=list)
 
 
 def find_files(
@@ -44,20 +48,21 @@ def find_files(
     """The files that `paths` name, each once: path by path, and by name within a folder.
 
     No folder or glob leads into `outside`, so that a run never reads its own output. `notes` gains
-    sentences that name what was left out.
+    sentences that name what was left out, and what may repeat rows.
     """
     search = _Search(outside, format)
     found = _find(paths, search)
     if unknown := _names(search.unknown, found):
         log.warning("Passing over files of no known format: %s", listing(unknown, 5))
-    reasons = {
-        "of no known format (`format` reads any name)": unknown,
-        "hidden, marks or descriptions": _names(search.hidden, found),
+    remarks = {
+        "Passed over as of no known format (`format` reads any name)": unknown,
+        "Passed over as hidden, marks or descriptions": _names(search.hidden, found),
+        "Read as rotated logs (a backup among them would repeat rows)": _names(search.rotated, {}),
+        "Read without Spark Structured Streaming's `_spark_metadata`, so files that a failed "
+        "batch never committed may repeat rows": _names(search.streamed, {}),
     }
     if notes is not None:
-        notes += [
-            f"Passed over as {why}: {listing(left)}." for why, left in reasons.items() if left
-        ]
+        notes += [f"{remark}: {listing(names)}." for remark, names in remarks.items() if names]
     if len({file.name for file in found.values()}) == len(found):
         return list(found.values())
     inner = {f.path: PurePosixPath("/", files.inner_path(f.path)) for f in found.values()}
@@ -82,7 +87,7 @@ def _find(paths: Sequence[str], search: _Search) -> dict[tuple[str, str], Corpus
             for file in _files_of(path, search):
                 found.setdefault(_key(file.path), file)
         except OSError as error:
-            raise JobError(f"Cannot list {path}: {error}") from error
+            raise access_error(f"Cannot list {path}", error) from error
     return found
 
 
@@ -116,6 +121,9 @@ def _files_of(path: str, search: _Search) -> list[CorpusFile]:
             "files and the output folder are passed over."
         )
     search.unknown += [file.path for file in others]
+    search.rotated += [
+        f.path for f in known if streams.rotated_from(f.path) and formats.format_of(f, None)
+    ]
     return sorted(known, key=lambda file: file.name.split("/"))
 
 
@@ -130,6 +138,8 @@ def _enclosing_table(folder: str) -> tuple[str, list[str]]:
             if _table_format(parent, {entry.base_name for entry in files.entries(parent)}):
                 return parent, parts[depth:]
         except OSError as error:  # access is often granted to one prefix only
+            if is_outage(error):
+                raise
             log.debug("Cannot look for a table in %s: %s", parent, error)
             break
     return folder, []
@@ -144,9 +154,10 @@ def _table_format(folder: str, names: set[str]) -> str | None:
     if {"manifest", "schema", "snapshot"} <= names:
         return "Paimon"
     if "metadata" in names and _kind(inner := files.join(folder, "metadata")) != fs.FileType.File:
-        is_iceberg = any(".metadata.json" in entry.base_name for entry in files.entries(inner))
-        return "Iceberg" if is_iceberg else None
-    return None
+        is_iceberg = any(_ICEBERG.match(entry.base_name) for entry in files.entries(inner))
+        if is_iceberg:
+            return "Iceberg"
+    return "Spark" if "_spark_metadata" in names else None
 
 
 def _kind(path: str) -> fs.FileType:
@@ -178,7 +189,9 @@ def _walk(folder: str, pattern: list[str], search: _Search) -> Iterator[CorpusFi
                 yield CorpusFile(files.join(folder, name), name, delta=logged)
         return
     for file in _walk_entries(folder, entries, pattern, search):
-        if table:
+        if table == "Spark":
+            search.streamed.append(folder)
+        elif table:
             raise JobError(
                 f"{folder} holds a table in the {table} format, which raybatch cannot read: its "
                 "files have deleted and outdated rows too. Export the table to Parquet."
@@ -235,7 +248,8 @@ def _data_entries(folder: str, entries: dict[str, fs.FileInfo], wanted: str) -> 
 def _is_hidden(name: str, wanted: str) -> bool:
     # Spark and Hadoop start their marks and unfinished files with an underscore.
     marked = name.startswith(".") or (name.startswith("_") and "=" not in name)
-    return (marked and name[0] != wanted[0]) or _NOT_DATA.fullmatch(name) is not None
+    is_not_data = any(map(_NOT_DATA.fullmatch, [name, streams.rotated_from(name) or ""]))
+    return (marked and name[0] != wanted[0]) or is_not_data
 
 
 def _saved_dataset(state: str, present: list[str]) -> list[str]:

@@ -1,25 +1,38 @@
 """The one schema of a corpus, from what each of its files holds."""
 
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
+from pyarrow import parquet
 
 from raybatch.corpus import streams
 from raybatch.corpus.formats import format_of, open_reader
 from raybatch.corpus.json_reader import JsonReader
-from raybatch.corpus.layout import FIXED_TYPES, KEEP, CorpusFile, Layout, match, missing_column
-from raybatch.corpus.types import plain, widen
+from raybatch.corpus.layout import (
+    FIXED_TYPES,
+    KEEP,
+    CorpusFile,
+    Layout,
+    Survey,
+    listing,
+    match,
+    missing_column,
+)
+from raybatch.corpus.types import in_microseconds, plain, widen
 from raybatch.errors import JobError
+
+log = logging.getLogger("raybatch")
 
 
 @dataclass(frozen=True)
 class _Head:
     file: CorpusFile
     names: list[str]
-    types: dict[str, list[pa.DataType]]  # as in a `Survey`
-    corrected: bool
+    types: dict[str, list[pa.DataType]]  # as in the survey, but plain, and with those of the path
+    survey: Survey
 
 
 def inspect(files: Sequence[CorpusFile], layout: Layout, rows: int | None = None) -> pa.Schema:
@@ -32,13 +45,21 @@ def inspect(files: Sequence[CorpusFile], layout: Layout, rows: int | None = None
     with ThreadPoolExecutor(max_workers=16) as pool:
         found = pool.map(lambda file: _read_head(file, layout, rows, spared), files)
         heads = [head for head in found if head.names]
+    if titled := [head.file.name for head in heads if head.survey.has_wide_title]:
+        log.warning(
+            "Taking the lines above the header for a title, and not for rows, in %s. "
+            "`skip_rows` confirms it.",
+            listing(titled, 5),
+        )
     columns = dict.fromkeys(["id", "text", "error", *layout.wanted])
     for column in filter(layout.needs, layout.wanted):
         if heads and not any(column in head.types for head in heads):
             raise missing_column(heads[0].file, column, layout.wanted[column], heads[0].names)
     types = {c: FIXED_TYPES[c] if c in FIXED_TYPES else _shared(heads, layout, c) for c in columns}
+    types |= {c: in_microseconds(types[c]) for head in heads for c in head.survey.far}
     # The schema is part of a score file's identity, so this has the wrong ones written again.
-    return pa.schema(types, {"corrected": "1"} if any(h.corrected for h in heads) else None)
+    is_corrected = any(head.survey.corrected for head in heads)
+    return pa.schema(types, {"corrected": "1"} if is_corrected else None)
 
 
 def _read_head(file: CorpusFile, layout: Layout, rows: int | None, spared: int) -> _Head:
@@ -65,7 +86,13 @@ def _read_head(file: CorpusFile, layout: Layout, rows: int | None, spared: int) 
                 f"{file.path}: the column {name!r} holds {types[column][0]}, not text. "
                 f"Set `{column}` to a column of strings."
             )
-    return _Head(file, source.names, types, survey.corrected)
+        elif column not in FIXED_TYPES and not _parquet_holds(types[column][0]):
+            raise JobError(
+                f"{file.path}: the column {name!r} holds {types[column][0]}, which the output's "
+                f"Parquet cannot. Write it with another type, or take it out of "
+                f"`{column.partition('.')[0]}`."
+            )
+    return _Head(file, source.names, types, survey)
 
 
 def _holds_text(column: str, kind: pa.DataType) -> bool:
@@ -75,6 +102,14 @@ def _holds_text(column: str, kind: pa.DataType) -> bool:
         kind = kind.value_type
     textual = (pa.string(), pa.binary(), pa.large_binary(), pa.null())
     return kind in textual or pa.types.is_integer(kind)
+
+
+def _parquet_holds(kind: pa.DataType) -> bool:
+    try:
+        parquet.write_table(pa.table({"column": pa.nulls(0, kind)}), pa.MockOutputStream())
+    except pa.ArrowNotImplementedError:
+        return False
+    return True
 
 
 def _shared(heads: list[_Head], layout: Layout, column: str) -> pa.DataType:

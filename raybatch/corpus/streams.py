@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import errno
 import io
 import lzma
 import re
@@ -17,7 +16,7 @@ import pyarrow as pa
 from raybatch import files
 from raybatch.corpus import limits
 from raybatch.corpus.layout import CorpusFile
-from raybatch.errors import JobError, StoreError
+from raybatch.errors import JobError, access_error, is_outage
 
 T = TypeVar("T")
 
@@ -32,7 +31,8 @@ COMPRESSIONS = {
     ".zip": "zip",
 }
 _DAMAGE = (OSError, EOFError, pa.ArrowInvalid, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
-_ROTATION = re.compile(r"[._-]\d[\d._:+tz-]*$")  # the number or date that log rotation adds
+# The number, date or time that log rotation adds. `.001` is a piece of a file that was split.
+_ROTATION = re.compile(r"[._-](?!0\d\d$)\d+([._:+-]\d+)*(t\d+([.:+-]\d+)*z?)?$")
 
 # These stand in a text for what could not be read. No decoded text holds a surrogate.
 BAD_BYTES, _LONG_LINE = "\udcff", "\udcfe"
@@ -41,10 +41,21 @@ codecs.register_error("raybatch", lambda error: (BAD_BYTES, cast(UnicodeDecodeEr
 
 def suffixes(path: str) -> tuple[str, str | None]:
     """The extension and the compression: (".csv", "gzip") for `a.CSV.gz` and `a.csv.2.gz`."""
-    name = _ROTATION.sub("", PurePosixPath(files.inner_path(path)).name.lower())
-    if compression := COMPRESSIONS.get(PurePosixPath(name).suffix):
-        name = _ROTATION.sub("", PurePosixPath(name).stem)
+    name, compression, _ = _name_parts(path)
     return PurePosixPath(name).suffix, compression
+
+
+def rotated_from(path: str) -> str | None:
+    """`a.csv` for `a.csv.2.gz`. None for `a.csv.gz`, and for a name with no extension."""
+    name, _, is_rotated = _name_parts(path)
+    return name if is_rotated and PurePosixPath(name).suffix else None
+
+
+def _name_parts(path: str) -> tuple[str, str | None, bool]:
+    name, outer = _ROTATION.subn("", PurePosixPath(files.inner_path(path)).name.lower())
+    compression = COMPRESSIONS.get(PurePosixPath(name).suffix)
+    name, inner = _ROTATION.subn("", PurePosixPath(name).stem) if compression else (name, 0)
+    return name, compression, bool(outer or inner)
 
 
 @contextlib.contextmanager
@@ -57,8 +68,8 @@ def blaming(file: CorpusFile) -> Iterator[None]:
     except (FileNotFoundError, PermissionError) as error:
         raise JobError(f"Cannot open {file.path}: {error}") from error
     except _DAMAGE as error:
-        if "AWS Error" in str(error) or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE):
-            raise StoreError(f"Cannot read {file.path}: {error}") from error
+        if "AWS Error" in str(error) or is_outage(error):
+            raise access_error(f"Cannot read {file.path}", error) from error
         if "Frame requires too much memory" in str(error):
             raise JobError(
                 f"{file.path} was compressed with `zstd --long`, and its window is over 128 MiB. "
