@@ -13,6 +13,7 @@ from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
 from raybatch.runners.characters import CHARACTERS
 from raybatch.runners.epochs import EPOCHS, epoch_passes, stack_epochs
+from raybatch.runners.windows import WINDOWED, WINDOWS
 from raybatch.scores import SCORES, column_names
 from raybatch.scores.score import Score
 
@@ -27,14 +28,23 @@ class ResolvedConfig:
     def having(self, **changes: Any) -> "ResolvedConfig":
         return replace(self, settings=self.settings.model_copy(update=changes))
 
+    def score(self, name: str) -> Score:
+        has_only_a_classifier = self.settings.classifier and not self.settings.model
+        return (SCORES[name].of_a_classifier if has_only_a_classifier else None) or SCORES[name]
+
     def needs(self, name: str) -> frozenset[Pass]:
-        score = SCORES[name]
+        score = self.score(name)
         at_hand = (p for p, _ in score.parts.values() if p.model in self.models.named)
-        return frozenset({*score.needs, *at_hand})
+        windows = [WINDOWS] if self.has_windows and set(score.needs) & set(WINDOWED) else []
+        return frozenset({*score.needs, *at_hand, *windows})
+
+    @property
+    def has_windows(self) -> bool:
+        return bool(self.settings.model and self.settings.model.long_inputs == "windows")
 
     def parts(self, name: str) -> list[str]:
         """The columns of the signals that a score is made of."""
-        return [part for part, (p, _) in SCORES[name].parts.items() if p in self.needs(name)]
+        return [part for part, (p, _) in self.score(name).parts.items() if p in self.needs(name)]
 
     @property
     def signals(self) -> list[str]:
@@ -53,7 +63,7 @@ class ResolvedConfig:
 
     @property
     def fitted(self) -> list[Score]:
-        return [SCORES[name] for name in self.settings.scores if SCORES[name].fit]
+        return [self.score(name) for name in self.settings.scores if SCORES[name].fit]
 
     @property
     def versions(self) -> dict[str, int]:
@@ -111,6 +121,7 @@ class ResolvedConfig:
         return replace(
             spec,
             **settings.model.model_dump(include={"prompt", *_INPUT_OPTIONS}),
+            windows=self.has_windows,
             vocabulary=self.models.vocabulary,
             pool_tokens=settings.pooling.tokens,
             pool_layers=settings.pooling.layers,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,11 @@ from raybatch.runners.characters import CHARACTERS
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.ensemble import ENSEMBLE
-from raybatch.scores import SCORES, conformal, ranking
+from raybatch.runners.windows import WINDOWS
+from raybatch.scores import conformal, ranking
 from raybatch.scores.rows import Rows
 from raybatch.scores.score import Fit
+from raybatch.scores.windows import of_highest_window, truncated
 
 # The pass that each optional column comes from, in order of preference.
 _OUTPUT = (ENSEMBLE, DECODER)
@@ -76,7 +79,9 @@ class FittedDetector:
         results = rows.results
         values: dict[str, np.ndarray] = {}
         for name in self.config.settings.scores:
-            values |= SCORES[name].compute(self.fits.get(name, Fit()), rows)
+            compute = partial(self.config.score(name).compute, self.fits.get(name, Fit()))
+            by_window = WINDOWS in self.config.needs(name)
+            values |= of_highest_window(name, compute, rows) if by_window else compute(rows)
         if self.can_flag:
             name = self.config.flag_score
             ranked, calibration = ranking(name, pa.table(values)), self.calibration[name]
@@ -85,7 +90,7 @@ class FittedDetector:
             p_value = conformal.p_values(conformal.with_ties(calibration), ranked)
             values |= {"p_value": p_value, "flagged": p_value <= self.config.flag_rate}
         values["n_tokens"] = next(results[name] for name in PASSES if name in results).n_tokens
-        values["truncated"] = np.any([result.truncated for result in results.values()], axis=0)
+        values["truncated"] = truncated(rows)
         for source in reversed(_OUTPUT):
             if source in results:
                 values["output"] = results[source].output

@@ -22,6 +22,8 @@ from raybatch.oov import Vocabulary
 from raybatch.runners.classes import CLASSES
 from raybatch.runners.epochs import EPOCHS
 from raybatch.runners.sentence import SENTENCE
+from raybatch.runners.windows import WINDOWED, WINDOWS
+from raybatch.scores import SCORES
 from raybatch.scores.score import Fit
 from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.output import check_format
@@ -153,8 +155,16 @@ class SavedDetector:
 
     def _refuse_changes(self, config: ResolvedConfig) -> None:
         for name, version in config.versions.items():
-            if self.index["versions"].get(name, 1) != version:
+            oldest = SCORES[name].oldest_version or version
+            if not oldest <= self.index["versions"].get(name, 1) <= version:
                 raise JobError(f"{self.folder} holds another release's `{name}`. Fit a new one.")
+        if (WINDOWS in config.passes) != (WINDOWS.name in self.index["passes"]) and any(
+            name in config.passes for name in WINDOWED
+        ):
+            raise JobError(
+                f"The detector {self.folder} was fitted with another `long_inputs` setting. "
+                "Use what it was fitted with, or fit a new one."
+            )
         changed = self._changes(config)
         if "trust_remote_code" in changed and not config.settings.trust_remote_code:
             raise JobError(

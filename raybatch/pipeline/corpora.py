@@ -12,7 +12,8 @@ from raybatch.pipeline.sources import Source, by_file, whole
 def fit_sources(job: Job, config: ResolvedConfig) -> tuple[list[Source], list[Source]]:
     """The rows to fit on, and the rows to calibrate on."""
     settings = config.settings
-    labels = any(score.reads_labels for score in config.fitted)
+    wishes = {score.labels for score in config.fitted}
+    labels = "if there" in wishes or ("if named" in wishes and bool(job.fit and job.fit.label))
     given = whole("fit", job.fit, job, settings, labels=labels) if job.fit else None
     fit = []
     if given and config.fitted:

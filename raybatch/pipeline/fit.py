@@ -13,9 +13,11 @@ from raybatch.errors import JobError
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.shard_work import LoadedShard, ShardTask
+from raybatch.runners.windows import WINDOWS
 from raybatch.scores import ranking
 from raybatch.scores.density import FitOptions
 from raybatch.scores.score import Fit
+from raybatch.scores.windows import one_window_each
 
 
 def fit_detector(config: ResolvedConfig, work: WorkPlan, scheduler: Scheduler) -> FittedDetector:
@@ -50,9 +52,11 @@ def _fit(
 
 
 def _summarise(config: ResolvedConfig, shard: LoadedShard) -> tuple[int, dict[str, Any]]:
-    rows = shard.scorable(config)
+    rows, seed = shard.scorable(config), config.settings.seed
+    if WINDOWS in rows.results:
+        rows = one_window_each(rows, seed)
     scores = config.fitted if len(rows.keys) else ()
-    return len(rows.keys), {s.name: s.summarise(rows, config.settings.seed) for s in scores}
+    return len(rows.keys), {score.name: score.summarise(rows, seed) for score in scores}
 
 
 def _calibrated(

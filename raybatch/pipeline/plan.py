@@ -189,11 +189,13 @@ def _allowed_scores(config: ResolvedConfig, job: Job) -> list[str]:
 
         info = ModelInfo(config.spec(ENCODER, weights=False))
         passes = {name for name in PASSES if name.model != "model" or info.allows(name)}
-    return [
+    allowed = [
         name
         for name, score in SCORES.items()
         if not config.lack(name) and config.needs(name) <= passes and (job.fit or not score.fit)
     ]
+    # The first score flags, and for a classifier that is not `ood` unless the job says so.
+    return sorted(allowed, key=lambda name: config.score(name) is not SCORES[name])
 
 
 def _check_kept_columns(plan: Plan) -> None:

@@ -134,6 +134,7 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
     lease.activity = "reporting"
     with clock.charge(report_s=1):
         found = findings(plan, detector, scored, output, executor.map)
+    found["notes"] += work.notes
     costs = cost_totals(config, scheduler.computed, plan.earlier.get("costs", {}))
     lease.check()
     output.record(costs=costs)

@@ -46,6 +46,7 @@ class WorkPlan:
         self._plan, self._scratch, self._run, self._purpose = plan, scratch, run, purpose
         self._remembered, self._folders = output.known_sources(), plan.result_folders(output)
         self._planned, self._lookups = planned, count()
+        self.notes: list[str] = []  # for the report
         self._written: set[str] = set()
         self.known: dict[str, list[list[int]]] = {}  # the shards of this job's sources
         self.parts = {name: Parts(output.path("scores", name)) for name in plan.datasets}
@@ -192,6 +193,14 @@ class WorkPlan:
             saved = None if self._purpose == "reclaim" else SavedDetector.find(folder)
             if saved and saved.index["identity"] == self.identity:
                 return saved.fitted(self._plan.config)
+            for name, version in self._plan.config.versions.items() if saved else ():
+                if saved and (before := saved.index["versions"].get(name, version)) < version:
+                    self.notes.append(
+                        f"The score {name} is now at version {version}, and the folder's detector "
+                        f"had version {before}. It is fitted again from the stored results, so its "
+                        "values and flags cannot be compared with earlier runs'."
+                    )
+                    log.warning("%s", self.notes[-1])
         except DamagedError as error:
             log.warning("%s It is fitted again.", error)
         return None

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from raybatch.passes import Fields, Pass, PassResult, TextArray
-from raybatch.runners.encoder import Encoded, encode
-from raybatch.runners.profile import Profile, profile
+from raybatch.runners.encoder import ENCODER, Encoded, encode
+from raybatch.runners.profile import PROFILE, Profile, profile
 
 if TYPE_CHECKING:
     from raybatch.engine.batch import EngineBatch
+
+WINDOWED = (PROFILE, ENCODER)  # the passes whose later windows it holds
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ SCORES: dict[str, Score] = {
 
 def describe(column: str) -> str:
     """What a high value of a score or a part means."""
-    parts = (score.parts[column][1] for score in SCORES.values() if column in score.parts)
+    scores = (score.of_a_classifier or score for score in SCORES.values())
+    parts = (score.parts[column][1] for score in scores if column in score.parts)
     return SCORES[column].meaning if column in SCORES else next(parts, column)
 
 

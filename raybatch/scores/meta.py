@@ -122,6 +122,6 @@ META = Score(
     fit=fit,
     compute=compute,
     parts=PARTS,
-    reads_labels=True,
+    labels="if there",
 )
 SCORES = (META, *_FEATURES)

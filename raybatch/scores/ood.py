@@ -3,56 +3,40 @@
 Each signal is standardised by its values on fit rows that it was not fitted on, which gives z_k.
 They are then joined by a soft maximum, so that several weak signs count and so does one strong:
 
-    ood = T · log(Σ_k w_k exp(z_k / T) / Σ_k w_k)
+    T · log(Σ_k w_k exp(z_k / T) / Σ_k w_k)
+
+A sentence encoder or the fit rows' classes let one signal see a new topic that the others cannot,
+and their noise would bury it. That signal then leads: it stays out of the sum, and `ood` is a much
+harder maximum of it and of the standardised sum.
 """
 
-from dataclasses import astuple, dataclass
-from functools import partial
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import astuple, replace
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from raybatch.errors import JobError
-from raybatch.passes import FloatArray
+from raybatch.passes import FloatArray, IntArray, Pass
+from raybatch.runners.class_profile import CLASS_PROFILE
 from raybatch.runners.profile import PROFILE
+from raybatch.runners.sentence import SENTENCE
+from raybatch.scores import by_class, ood_v1
+from raybatch.scores import ood_signals as signals
 from raybatch.scores.density import ROWS_A_DIMENSION, FitOptions
-from raybatch.scores.ood_signals import SIGNALS, Reference, _points
+from raybatch.scores.ood_signals import SIGNALS, Arrays, profile_of, sharpest
 from raybatch.scores.rows import Rows
-from raybatch.scores.score import Fit, Score
+from raybatch.scores.scale import LEAST_DEVIATION, Scale
+from raybatch.scores.score import Columns, Fit, Score
+from raybatch.scores.topic import Neighbours, is_semantic
 
 TEMPERATURE = 2.0
+LEADING_TEMPERATURE = 0.5
+LEADING_WEIGHTS = {"leader": 2, "others": 1}
+CLASS_WEIGHT = 1.5  # against 1 for the neighbours, if the classes are wholly reliable
 FOLDS = 5
+SCALE_ROWS = 2000  # enough to standardise on, so a large fit needs fewer folds
 FEWEST_ROWS = 3  # so that every fold leaves two to fit on
-MOST_ROWS = 8192
-_ROWS_A_COEFFICIENT = 30
-_LEAST_DEVIATION = 1e-3  # keeps a signal that is all but constant from amplifying rounding
-
-
-@dataclass(frozen=True)
-class Scale:
-    """What a signal is for an in-domain row: a parabola in the log of its length, ± a deviation."""
-
-    deviation: float
-    shortest: float  # beyond these the parabola is no guide, and stays level
-    longest: float
-    constant: float
-    linear: float = 0
-    square: float = 0
-
-    @classmethod
-    def of(cls, values: FloatArray, lengths: FloatArray, *, given_length: bool) -> Self:
-        shortest, longest = np.quantile(lengths, [0.01, 0.99], method="nearest")
-        lengths = lengths.clip(shortest, longest)
-        supported = min(len(np.unique(lengths)) - 1, len(values) // _ROWS_A_COEFFICIENT)
-        trend = polynomial.polyfit(lengths - shortest, values, min(2, supported) * given_length)
-        deviation = np.std(values - polynomial.polyval(lengths - shortest, trend))
-        return cls(max(float(deviation), _LEAST_DEVIATION), shortest, longest, *trend)
-
-    def standardise(self, values: FloatArray, lengths: FloatArray) -> FloatArray:
-        excess = lengths.clip(self.shortest, self.longest) - self.shortest
-        expected = self.constant + self.linear * excess + self.square * excess**2
-        return (values - expected) / self.deviation
+MOST_ROWS = 32_768
 
 
 def fit(rows: Rows, options: FitOptions) -> Fit:
@@ -63,53 +47,132 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
             "Give it more in-domain rows."
         )
     # The rows come in the order of their lots, so consecutive ones make a random fold.
-    folds = np.array_split(np.arange(count), min(FOLDS, count))
+    folds = np.array_split(np.arange(count), max(min(FOLDS, count), count // SCALE_ROWS))
+    folds = [fold for fold in folds if fold[0] < SCALE_ROWS]
     # If one fit is shrunk, all must be, or the folds would give the scale of another estimator.
-    width = rows.results[PROFILE].mean.shape[1]
-    learn = partial(
-        Reference.of, options=options, shrink=count - len(folds[0]) < ROWS_A_DIMENSION * width
-    )
-    unseen = [learn(rows.take(np.delete(np.arange(count), f))).measure(rows.take(f)) for f in folds]
-    reference = learn(rows)
-    arrays = reference.to_arrays()
-    for signal in (signal for signal in SIGNALS if signal.needs in rows.results):
-        values = np.concatenate([fold[signal.name] for fold in unseen])
-        scale = Scale.of(values, _log_lengths(rows), given_length=signal.given_length)
-        arrays[f"{signal.name}.scale"] = np.array(astuple(scale))
-    return Fit(arrays, reference.densities["ood_distance"].notes)
+    shrink = count - len(folds[0]) < ROWS_A_DIMENSION * profile_of(rows).mean.shape[1]
+    semantic = is_semantic(profile_of(rows))
+    classes, reliability, class_notes = _classes(rows)
+
+    def learn(places: np.ndarray) -> Fit:
+        own = classes[places] if reliability else None
+        chosen = rows.take(places)
+        return signals.learn(chosen, options, semantic=semantic, classes=own, shrink=shrink)
+
+    everyone = np.arange(count)
+    unseen = [signals.measure(learn(np.delete(everyone, f)).arrays, rows.take(f)) for f in folds]
+    values = {name: np.concatenate([fold[name] for fold in unseen]) for name in unseen[0]}
+    whole, lengths = learn(everyone), _log_lengths(rows)[: folds[-1][-1] + 1]
+    arrays, leader = dict(whole.arrays), sharpest(rows)
+    if reliability:
+        ratio = values[leader].std() / max(values["classes"].std(), LEAST_DEVIATION)
+        arrays["classes.weight"] = np.array(CLASS_WEIGHT * reliability * ratio)
+    for name, found in _with_classes(arrays, values, leader).items():
+        scale = Scale.of(found, lengths, given_length=SIGNALS[name].given_length)
+        arrays[f"{name}.scale"] = np.array(astuple(scale))
+    arrays["semantic"] = np.array(semantic or SENTENCE in rows.results)
+    if arrays["semantic"] or reliability:
+        others = _joined(_standardised(arrays, values, lengths, leader), without=leader)
+        arrays["others.scale"] = np.array(astuple(Scale.of(others, lengths, given_length=False)))
+    return Fit(arrays, (*whole.notes, *class_notes))
 
 
-def compute(fitted: Fit, rows: Rows) -> dict[str, FloatArray]:
-    lengths = _log_lengths(rows)
-    parts = {
-        name: Scale(*fitted.arrays[f"{name}.scale"]).standardise(values, lengths)
-        for name, values in Reference.from_arrays(fitted.arrays).measure(rows).items()
-    }
-    weights = {signal.name: signal.weight for signal in SIGNALS if signal.name in parts}
-    total = sum(weights.values())
-    terms = [parts[name] / TEMPERATURE + np.log(weight / total) for name, weight in weights.items()]
-    return {"ood": TEMPERATURE * np.logaddexp.reduce(terms)} | parts
+def compute(fitted: Fit, rows: Rows) -> Columns:
+    arrays, lengths, leader = fitted.arrays, _log_lengths(rows), sharpest(rows)
+    parts = _standardised(arrays, signals.measure(arrays, rows), lengths, leader)
+    if ood_v1.wrote(arrays):
+        weights = dict.fromkeys(parts, 1) | ood_v1.WEIGHTS
+        return {"ood": soft_maximum(parts, weights, TEMPERATURE)} | parts
+    if "others.scale" not in arrays:
+        return {"ood": _joined(parts)} | parts
+    others = Scale(*arrays["others.scale"]).standardise(_joined(parts, without=leader), lengths)
+    both = {"others": others, "leader": parts[leader]}
+    return {"ood": soft_maximum(both, LEADING_WEIGHTS, LEADING_TEMPERATURE)} | parts
 
 
 def topic_vectors(fitted: Fit, rows: Rows) -> FloatArray:
     """[rows, width], unit vectors in float32. Rows on one topic have a high cosine."""
-    density = Reference.from_arrays(fitted.arrays).densities["ood_distance"]
-    points = _points(rows, density)
-    return points.get("ood_meaning", points["ood_topic"])
+    arrays, name = fitted.arrays, sharpest(rows)
+    if ood_v1.wrote(arrays):
+        return ood_v1.points(arrays, rows)[name]
+    vectors = signals.topic_spaces(rows)[name]
+    if not arrays["semantic"]:
+        vectors = signals.stored(Neighbours, name, arrays).project(vectors)
+    return vectors.astype(np.float32)
+
+
+def soft_maximum(values: Columns, weights: Mapping[str, float], temperature: float) -> FloatArray:
+    total = sum(weights[name] for name in values)
+    terms = [found / temperature + np.log(weights[name] / total) for name, found in values.items()]
+    return temperature * np.logaddexp.reduce(terms)
+
+
+def _classes(rows: Rows) -> tuple[IntArray, float, tuple[str, ...]]:
+    """Each row's class, how far to rely on the classes, and what the report should say of them."""
+    if rows.labels is not None and any(label is not None for label in rows.labels):
+        kind, labels = "classes", rows.labels
+    elif CLASS_PROFILE in rows.results:
+        kind, labels = "predicted classes", rows.results[CLASS_PROFILE].logits.argmax(axis=1)
+    else:
+        return np.empty(0, int), 0, ()
+    classes = by_class.class_numbers(labels)
+    count, share = classes.max() + 1, np.mean(classes != by_class.NO_CLASS)
+    if count < 3 or share < 0.9:
+        note = (
+            f"The fit rows' {kind} are not used. That takes 3 or more of at least "
+            f"{by_class.FEWEST_ROWS} rows each, which hold 90% of the rows; there are {count:,}, "
+            f"which hold {share:.0%}."
+        )
+        return classes, 0, (note,)
+    auroc = by_class.unseen_class_auroc(signals.topic_spaces(rows)[sharpest(rows)], classes)
+    reliability = by_class.reliability(auroc)
+    note = (
+        f"With some of the fit rows' {count:,} {kind} left out in turn, the distance by class "
+        f"finds them with an AUROC of {auroc:.2f}, so it has {reliability:.0%} of its full weight."
+    )
+    return classes, reliability, (note,)
+
+
+def _with_classes(arrays: Arrays, values: Columns, leader: str) -> Columns:
+    """The distance by class is a term of the leading signal."""
+    values = dict(values)
+    if "classes" in values:
+        values[leader] = values[leader] + arrays["classes.weight"] * values.pop("classes")
+    return values
+
+
+def _standardised(arrays: Arrays, values: Columns, lengths: FloatArray, leader: str) -> Columns:
+    return {
+        name: Scale(*arrays[f"{name}.scale"]).standardise(found, lengths)
+        for name, found in _with_classes(arrays, values, leader).items()
+    }
+
+
+def _joined(parts: Columns, without: str | None = None) -> FloatArray:
+    weights = {name: signal.weight for name, signal in SIGNALS.items()}
+    return soft_maximum({n: z for n, z in parts.items() if n != without}, weights, TEMPERATURE)
 
 
 def _log_lengths(rows: Rows) -> FloatArray:
-    return np.log(rows.results[PROFILE].n_tokens)
+    return np.log(profile_of(rows).n_tokens)
 
 
-SCORES = (
-    Score(
-        "ood",
-        needs=(PROFILE,),
-        meaning="unlike the fit rows, all signals together",
-        most_rows=MOST_ROWS,
-        fit=fit,
-        compute=compute,
-        parts={signal.name: (signal.needs, signal.meaning) for signal in SIGNALS},
-    ),
+def _parts(source: Pass) -> dict[str, tuple[Pass, str]]:
+    names = [name for name in SIGNALS if name != "ood_energy" or source == CLASS_PROFILE]
+    return {n: (SENTENCE if n == "ood_meaning" else source, SIGNALS[n].meaning) for n in names}
+
+
+_OF_A_MODEL = Score(
+    "ood",
+    needs=(PROFILE,),
+    meaning="unlike the fit rows, all signals together",
+    version=2,
+    oldest_version=1,
+    most_rows=MOST_ROWS,
+    fit=fit,
+    compute=compute,
+    labels="if named",
+    parts=_parts(PROFILE),
 )
+_OF_A_CLASSIFIER = replace(_OF_A_MODEL, needs=(CLASS_PROFILE,), parts=_parts(CLASS_PROFILE))
+SCORES = (replace(_OF_A_MODEL, of_a_classifier=_OF_A_CLASSIFIER),)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,14 +30,17 @@ class Score:
     compute: Callable[[Fit, Rows], Columns]  # its own column, and those of its parts
     meaning: str  # of a high value, in a few plain words
     version: int = 1  # raise it whenever the same rows would give another fit or score
+    oldest_version: int | None = None  # whose saved fits `compute` still takes; by default no older
     fit: Callable[[Any, FitOptions], Fit] | None = None  # from the summary of the fit rows
     most_rows: int = 0  # the distinct fit rows that the summary samples; 0 if it counts them all
-    reads_labels: bool = False
+    # Whether the fit rows' `label` is read: where the job names that column, or wherever it is.
+    labels: Literal["never", "if named", "if there"] = "never"
     # The signals that it is made of, each a further column, with its pass and its meaning. One
     # whose pass is not in `needs` takes part if the job has the model for it.
     parts: Mapping[str, tuple[Pass, str]] = field(default_factory=dict)
     # A column that falls as the score rises, and keeps apart the rows that the score ties.
     ranked_by: str | None = None
+    of_a_classifier: "Score | None" = None  # in its place, in a job with a classifier and no model
 
     def summarise(self, rows: Rows, seed: int) -> Any:
         """What `fit` needs of one shard. Its size is bounded, however many are merged."""

@@ -7,11 +7,9 @@ import numpy as np
 from raybatch.passes import FloatArray, IntArray
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.profile import PROFILE
-from raybatch.runners.windows import WINDOWS
+from raybatch.runners.windows import WINDOWED, WINDOWS
 from raybatch.scores.rows import Rows
 from raybatch.scores.statistics import draw_lots
-
-WINDOWED = (PROFILE, ENCODER)  # the passes whose later windows `WINDOWS` holds
 
 
 def one_window_each(rows: Rows, seed: int) -> Rows:
@@ -30,6 +28,14 @@ def of_highest_window(
     columns = compute(windows)
     highest = np.lexsort((columns[name], owners))[np.cumsum(np.bincount(owners)) - 1]
     return {column: values[highest] for column, values in columns.items()}
+
+
+def truncated(rows: Rows) -> np.ndarray:
+    """[rows], whether any pass left a part of the text unread."""
+    cut = {name: result.truncated for name, result in rows.results.items()}
+    if WINDOWS in cut:
+        cut |= dict.fromkeys([WINDOWS, *WINDOWED], ~rows.results[WINDOWS].covered)
+    return np.any(list(cut.values()), axis=0)
 
 
 def _split(rows: Rows) -> tuple[Rows, IntArray]:

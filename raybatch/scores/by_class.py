@@ -1,0 +1,86 @@
+"""The relative Mahalanobis distance (Ren et al., 2021), and how far the fit's classes support it.
+
+    min_c (h − μ_c)ᵀ Σ_within⁻¹ (h − μ_c) − (h − μ)ᵀ Σ_total⁻¹ (h − μ)
+
+What makes a row odd for its class and odd for the corpus alike, such as a rare word, cancels. What
+is left is whether it lies between the classes.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from raybatch.passes import FloatArray, IntArray, TextArray
+
+NO_CLASS = -1
+FEWEST_ROWS = 5  # of a class
+SHRINKAGE = 0.2
+FOLDS = 4
+# A distance that finds unseen classes with the first AUROC has no weight; with the second, all.
+USELESS, RELIABLE = 0.6, 0.9
+_LEAST_VARIANCE = 1e-12
+_MOST_TRIAL_ROWS = 8192
+
+
+def class_numbers(labels: TextArray | IntArray) -> IntArray:
+    """From 0, in the order of their first rows. A row with no label or a rare one has none."""
+    names = np.array([str(label) for label in labels])
+    _, first, inverse, counts = np.unique(names, True, True, True)
+    has_class = np.not_equal(labels, None) & (counts[inverse] >= FEWEST_ROWS)  # type: ignore[call-overload]
+    numbers = np.full(len(labels), NO_CLASS)
+    numbers[has_class] = np.unique(first[inverse][has_class], return_inverse=True)[1]
+    return numbers
+
+
+@dataclass(frozen=True)
+class ClassGaussians:
+    mean: FloatArray  # [width]
+    class_means: FloatArray  # [classes, width]: less `mean`, and whitened by `within`
+    within: FloatArray  # [width, width], a whitening
+    total: FloatArray
+
+    @classmethod
+    def of(cls, vectors: FloatArray, classes: IntArray) -> Self:
+        vectors, classes = vectors[classes != NO_CLASS], classes[classes != NO_CLASS]
+        _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
+        mean = vectors.mean(axis=0)
+        centred, order = vectors - mean, np.argsort(classes, kind="stable")
+        means = np.add.reduceat(centred[order], counts.cumsum() - counts) / counts[:, None]
+        residuals = centred - means[classes]
+        floor = max(SHRINKAGE * np.square(residuals).mean(), _LEAST_VARIANCE)
+
+        def whitening(rows: FloatArray) -> FloatArray:
+            variances, axes = np.linalg.eigh(rows.T @ rows / len(rows))
+            return axes / np.sqrt((1 - SHRINKAGE) * variances.clip(0) + floor)
+
+        within = whitening(residuals)
+        return cls(mean, means @ within, within, whitening(centred))
+
+    def relative_distance(self, vectors: FloatArray) -> FloatArray:
+        centred = vectors - self.mean
+        points, means = centred @ self.within, self.class_means
+        nearest = (np.square(means).sum(axis=1) - 2 * points @ means.T).min(axis=1)
+        return nearest + np.square(points).sum(1) - np.square(centred @ self.total).sum(1)
+
+
+def unseen_class_auroc(vectors: FloatArray, classes: IntArray) -> float:
+    """With classes left out of the fit in turn: their rows, against new rows of the others."""
+    from sklearn.metrics import roc_auc_score
+
+    known = np.flatnonzero(classes != NO_CLASS)[:_MOST_TRIAL_ROWS]
+    vectors, classes, found = vectors[known], classes[known], []
+    is_new = np.arange(len(classes)) % FEWEST_ROWS == 0
+    for fold in range(FOLDS):
+        is_unseen = classes % FOLDS == fold
+        fitted = ~is_unseen & ~is_new
+        if len(set(is_unseen[is_new])) == 2 and len(set(classes[fitted])) > 1:
+            gaussians = ClassGaussians.of(vectors[fitted], classes[fitted])
+            distances = gaussians.relative_distance(vectors[~fitted])
+            found.append(roc_auc_score(is_unseen[~fitted], distances))
+    return float(np.mean(found)) if found else 0.5
+
+
+def reliability(auroc: float) -> float:
+    """From 0 to 1."""
+    return float(np.clip((auroc - USELESS) / (RELIABLE - USELESS), 0, 1))
