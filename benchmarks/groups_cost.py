@@ -63,7 +63,8 @@ def time_groups(folder: Path, rows: int) -> None:
     def run(step: str, checked: list[str]) -> None:
         with timed(step):
             assert not damaged_parts(output, checked)
-            group_datasets(plan, detector, {"night": Scored(rows, parts, Counter())}, output, map)
+            scored = {"night": Scored(rows, parts, Counter())}
+            group_datasets(plan, detector, scored, output, map, lambda: None)
 
     for _ in range(0, rows, SHARD_ROWS):
         add_shard()

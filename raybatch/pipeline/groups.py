@@ -1,7 +1,7 @@
 """New groups: search each dataset that has changed, and bring its `group` column in line."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -29,10 +29,16 @@ MOST_REMEMBERED = 200  # ids, of which those not seen for longest are forgotten
 
 
 def group_datasets(
-    plan: Plan, detector: FittedDetector, scored: Mapping[str, Scored], output: Output, run: Mapper
+    plan: Plan,
+    detector: FittedDetector,
+    scored: Mapping[str, Scored],
+    output: Output,
+    run: Mapper,
+    check_claim: Callable[[], None],
 ) -> None:
     """Every run checks every label, so no kill can leave one behind for good."""
     if not plan.group_columns:
+        check_claim()
         files.remove(output.path(FOLDER))
         return
     parts = {name: scored[name].parts for name in plan.group_columns}
@@ -50,11 +56,12 @@ def group_datasets(
             new = _search(points, detector, found, min(MOST_EXAMPLES, plan.job.report.examples))
             found = _with(found, name, Search(identity, column, new))
     searches = {name: found.searches[name] for name in parts}
+    check_claim()
     write_found(output, replace(found, searches=searches))
 
     jobs = ((name, task) for name in parts for task in _tasks(parts[name]))
     for _ in run(partial(_label, output, searches), jobs):
-        pass
+        check_claim()
 
 
 def _last_found(output: Output) -> Found:

@@ -27,6 +27,7 @@ log = logging.getLogger("raybatch")
 
 FILES_CHECKED = 100  # of each corpus, on each node
 SMALL_BYTES = 1 << 20  # of new corpus files: too little for a second actor on CPUs to pay
+DECODING_COST = 16  # against encoding
 WITHOUT_A_MODEL = ("meta", "class_msp", "meta_density", "ppl")  # the default is the first that can
 
 
@@ -97,7 +98,8 @@ class Plan:
         )
         output = Output(self.job.output or "")
         known = output.known_sources(warns=False).shards if is_rerun else {}
-        is_small = sum(s.size for s in sources if s.digest not in known) < SMALL_BYTES
+        cost = DECODING_COST if any(name.decodes for name in self.passes) else 1
+        is_small = cost * sum(s.size for s in sources if s.digest not in known) < SMALL_BYTES
         return uses_ray(self.job.resources, address, self.config.ensemble_size, is_small=is_small)
 
     def result_folders(self, output: Output) -> dict[Pass, str]:
@@ -207,11 +209,13 @@ def _allowed_scores(config: ResolvedConfig, job: Job) -> list[str]:
 
         info = ModelInfo(config.spec(ENCODER, weights=False))
         passes = {name for name in PASSES if name.model != "model" or info.allows(name)}
-    return [
+    allowed = [
         name
         for name, score in SCORES.items()
         if not config.lack(name) and config.needs(name) <= passes and (job.fit or not score.fit)
     ]
+    # The first score flags, and for a classifier that is not `ood` unless the job says so.
+    return sorted(allowed, key=lambda name: config.score(name) is not SCORES[name])
 
 
 def _check_groups(plan: Plan) -> None:

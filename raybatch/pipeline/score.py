@@ -20,14 +20,21 @@ from raybatch.report.findings import Scored
 from raybatch.scores.rows import Rows
 from raybatch.store.examples import EXAMPLES, write_examples
 from raybatch.store.groups import POINTS
+from raybatch.store.lease import Lease
 from raybatch.store.output import Output
 from raybatch.store.parts import Parts, provisional, write_part
 
 
 def score_datasets(
-    plan: Plan, detector: FittedDetector, work: WorkPlan, scheduler: Scheduler, output: Output
+    plan: Plan,
+    detector: FittedDetector,
+    work: WorkPlan,
+    scheduler: Scheduler,
+    output: Output,
+    lease: Lease,
 ) -> dict[str, Scored]:
     names = {dataset: work.part_names(dataset) for dataset in work.parts}
+    lease.check()
     # Outdated files go first, so that no reader ever meets a row twice.
     for entry in files.entries(output.path("scores")):
         if entry.base_name not in names:
@@ -45,6 +52,7 @@ def score_datasets(
         written[task.part] = path
         computed[task.role.partition(".")[2]].update(counts)
 
+    lease.check()
     scored = {}
     for dataset, parts in work.parts.items():
         planned = (files.join(parts.folder, name) for name in names[dataset])

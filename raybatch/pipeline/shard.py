@@ -46,6 +46,7 @@ class WorkPlan:
         self._plan, self._scratch, self._run, self._purpose = plan, scratch, run, purpose
         self._remembered, self._folders = output.known_sources(), plan.result_folders(output)
         self._planned, self._lookups = planned, count()
+        self.notes: list[str] = []  # for the report
         self._written: set[str] = set()
         self.known: dict[str, list[list[int]]] = {}  # the shards of this job's sources
         self.parts = {name: Parts(output.path("scores", name)) for name in plan.datasets}
@@ -66,15 +67,14 @@ class WorkPlan:
         self.tasks: list[ShardTask] = []
         self._match(())
 
-    @property
-    def filled(self) -> set[str]:
-        """The places of the sources that have rows, or had some in an earlier run."""
-        sources = list(chain(*self._plan.corpora().values()))
-        now = {s.place for s in sources if s.digest in self.known and self.readable_rows(s)}
-        return now | {s.place for s in sources}.intersection(self._remembered.filled)
-
     def to_remember(self) -> KnownSources:
-        return KnownSources(self.known, sorted(self.filled))
+        before, first_stamps = self._remembered, {}
+        lacks_stamps = bool(before.shards) and not before.first_stamps  # as format 1 first did
+        for source in chain(*self._plan.corpora().values()):
+            has_changed = lacks_stamps and source.digest not in before.shards
+            for _, path, stamp in source.stamped_files():
+                first_stamps[path] = "" if has_changed else before.first_stamps.get(path, stamp)
+        return KnownSources(self.known, first_stamps)
 
     def pool(self) -> list[ShardTask]:
         """Shards of the rows to compute, but for those that `tasks` are now left to compute."""
@@ -186,7 +186,8 @@ class WorkPlan:
         passes = {name.name: config.fingerprint(name) for name in config.stored(config.passes)}
         settings = config.settings
         options = sorted(settings.scores), settings.rde.components, settings.seed
-        return files.digest(__version__, passes, options, config.versions, contents, *self._groups)
+        versions = __version__, config.versions, conformal.VERSION
+        return files.digest(versions, passes, options, contents, *self._groups)
 
     def _saved_detector(self, folder: str) -> FittedDetector | None:
         """None if one must be fitted."""
@@ -194,6 +195,14 @@ class WorkPlan:
             saved = None if self._purpose == "reclaim" else SavedDetector.find(folder)
             if saved and saved.index["identity"] == self.identity:
                 return saved.fitted(self._plan.config)
+            for name, version in self._plan.config.versions.items() if saved else ():
+                if saved and (before := saved.index["versions"].get(name, version)) < version:
+                    self.notes.append(
+                        f"The score {name} is now at version {version}, and the folder's detector "
+                        f"had version {before}. It is fitted again from the stored results, so its "
+                        "values and flags cannot be compared with earlier runs'."
+                    )
+                    log.warning("%s", self.notes[-1])
         except DamagedError as error:
             log.warning("%s It is fitted again.", error)
         return None

@@ -19,7 +19,7 @@ from raybatch import __version__, corpus, files
 from raybatch.config import Corpus, Job, ScoringConfig
 from raybatch.corpus import delta
 from raybatch.corpus.tables import content_hash
-from raybatch.errors import JobError
+from raybatch.errors import access_error
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
 from raybatch.store.keys import KEY, as_numbers, row_keys
 from raybatch.store.tables import read_table, write_table
@@ -57,10 +57,10 @@ class Source:
             facts[name] = [source.digest for source in facts[name]]
         return files.digest(__version__, facts)
 
-    @property
-    def place(self) -> str:
-        """Stays the same when its files are edited."""
-        return files.digest(self.role, self.files[0].path, bool(self.tops_up))
+    def stamped_files(self) -> Iterator[tuple[corpus.CorpusFile, str, str]]:
+        """Each file, with digests of its path and of its stamp."""
+        for file, stamp in zip(self.files, self.stamps, strict=True):
+            yield file, files.digest(file.path), files.digest(stamp)
 
     @property
     def size(self) -> int:
@@ -171,7 +171,7 @@ def whole(
         with ThreadPoolExecutor(16) as pool:
             stamps = tuple(pool.map(_stamp, found))
     except OSError as error:
-        raise JobError(f"Cannot read a file of {role}: {error}") from error
+        raise access_error(f"Cannot read a file of {role}", error) from error
     schema = corpus.inspect(found, layout, given.rows)
     return Source(
         role,

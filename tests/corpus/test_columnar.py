@@ -9,6 +9,7 @@ import pytest
 from pyarrow import parquet
 
 from raybatch.corpus import limits
+from raybatch.errors import JobError
 from tests.corpus.support import load, write
 
 FAR = [datetime(9999, 12, 31), datetime(1, 1, 1)]
@@ -31,6 +32,18 @@ def test_int96_without_far_dates_keeps_its_nanoseconds(tmp_path):
     when = pa.array([1767225600123456789], pa.timestamp("ns"))
     write_int96(tmp_path / "a.parquet", when)
     assert load(tmp_path, keep=("when",))["keep.when"].chunk(0) == when
+    write(tmp_path / "b.parquet", {"text": ["b"], "when": [datetime(2026, 1, 1)]})
+    assert load(tmp_path, keep=("when",))["keep.when"].chunk(0) == when
+
+
+def test_a_far_date_costs_other_files_their_nanoseconds_and_not_their_rows(tmp_path):
+    when = pa.array([1767225600123456789], pa.timestamp("ns"))
+    write_int96(tmp_path / "a.parquet", when)
+    write(tmp_path / "b.parquet", {"text": ["b"], "when": when})
+    write_int96(tmp_path / "c.parquet", FAR)
+    table = load(tmp_path, keep=("when",))
+    assert table["keep.when"].to_pylist() == [datetime(2026, 1, 1, 0, 0, 0, 123456)] * 2 + FAR
+    assert table["error"].null_count == 4
 
 
 @pytest.mark.parametrize("method", ["to_parquet", "to_feather"])
@@ -82,3 +95,37 @@ def test_polars_views_and_categories_are_read_at_any_depth(tmp_path, value, kind
 def test_arrows_other_encodings_give_their_values(tmp_path, values, kind):
     path = write(tmp_path / "a.arrow", {"text": list("abc"), "x": pa.array(values, kind)})
     assert load(path, keep=("x",), sample=3)["keep.x"].to_pylist() == values
+
+
+@pytest.mark.parametrize("extension", ["parquet", "arrow"])
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        "not JSON",
+        b"\xff",
+        "[]",
+        '{"index_columns": null}',
+        '{"index_columns": [{"start": 0, "stop": 1, "step": 1}]}',
+        '{"index_columns": [{"name": "n", "start": 0, "stop": 1, "step": 0}]}',
+        '{"index_columns": [{"name": "id", "start": 0, "stop": 1, "step": 1}]}',
+    ],
+)
+def test_pandas_metadata_neither_spoils_a_file_nor_hides_a_column(tmp_path, extension, metadata):
+    table = pa.table({"ID": ["x"], "text": ["a"]}, metadata={"pandas": metadata})
+    assert load(write(tmp_path / f"a.{extension}", table))["id"].to_pylist() == ["x"]
+
+
+@pytest.mark.parametrize("key", ["id", "keep"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([{}], pa.struct([])),
+        pa.array([[{}]], pa.list_(pa.struct([]))),
+        pa.array([(1, 2, 3)], pa.month_day_nano_interval()),
+        pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1]), pa.array(["a"])]),
+    ],
+)
+def test_a_column_that_parquet_cannot_hold_is_refused_by_name(tmp_path, key, values):
+    path = write(tmp_path / "a.arrow", {"text": ["a"], "x": values})
+    with pytest.raises(JobError, match=f"the column 'x' holds .*Parquet.*`{key}`"):
+        load(path, **{key: ("x",) if key == "keep" else "x"})

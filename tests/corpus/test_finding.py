@@ -3,8 +3,9 @@ import json
 
 import pytest
 
+from raybatch import files
 from raybatch.corpus import find_files
-from raybatch.errors import JobError
+from raybatch.errors import JobError, RunError
 from tests.corpus.support import load, put, write
 
 
@@ -88,6 +89,20 @@ def test_a_rotated_log_is_read(tmp_path, rotated):
     old = b'{"text": "old"}'
     put(tmp_path / f"app.jsonl{rotated}", gzip.compress(old) if "gz" in rotated else old)
     assert load(tmp_path)["text"].to_pylist() == ["new", "old"]
+    find_files([str(tmp_path)], notes=(notes := []))
+    [note] = notes
+    assert note.startswith("Read as rotated logs")
+    assert note.endswith(f": 'app.jsonl{rotated}'.")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["old.csv.7z", "old.csv.zip.001", "a.parquet.20260101", "README.txt.1", "LICENSE.txt.2.gz"],
+)
+def test_what_only_looks_like_a_rotated_log_is_passed_over(tmp_path, name):
+    for file in (name, "license-2026/a.csv"):
+        put(tmp_path / file, "")
+    assert names(tmp_path) == ["license-2026/a.csv"]
 
 
 def test_all_that_is_passed_over_is_named(root):
@@ -139,3 +154,24 @@ def test_a_linked_folder_adds_no_rows_and_a_dead_link_is_named(root):
     (root / "x" / "lost.csv").symlink_to(root / "unmounted.csv")
     with pytest.raises(JobError, match=r"lost\.csv is a link that leads nowhere"):
         names(root / "x")
+
+
+def test_an_outage_does_not_hide_the_table_above_a_partition(tmp_path, monkeypatch):
+    partition, entries = put(tmp_path / "day=1/a.parquet", "").parent, files.entries
+
+    def failing(folder):
+        if folder == str(tmp_path):
+            raise OSError("AWS Error SLOW_DOWN")
+        return entries(folder)
+
+    monkeypatch.setattr(files, "entries", failing)
+    with pytest.raises(RunError, match="SLOW_DOWN"):
+        names(partition)
+
+
+@pytest.mark.parametrize("path", ["", "sink", "sink/day=1", "*/*/*.parquet"])
+def test_a_folder_that_spark_streams_to_is_read_with_a_note(tmp_path, path):
+    for file in ("day=1/a.parquet", "day=1/b.parquet", "_spark_metadata/0"):
+        put(tmp_path / "sink" / file, "")
+    assert len(find_files([str(tmp_path / path)], notes=(notes := []))) == 2
+    assert notes[-1].endswith("never committed may repeat rows: 'sink'.")

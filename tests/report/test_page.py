@@ -90,7 +90,9 @@ def test_the_tables_hold_the_figures_of_the_json(visit, full):
                 shown |= {(row[0].split()[0], out): figure for out, figure in pairs}
         measured = [row for row in report["detection"] if row["out"] != "empty"]
         assert shown == {
-            (row["score"], row["out"]): f"{row['auroc']:.3f} ± {row['auroc_std']:.3f}"
+            (row["score"], row["out"]): (
+                f"{row['auroc']:.3f} ± {row['auroc_std']:.3f} TPR1 {row['tpr1']:.2f}"
+            )
             for row in measured
         }
         first = [row["auroc"] for row in measured if row["out"].endswith("_0")]
