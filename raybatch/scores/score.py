@@ -110,4 +110,4 @@ def gaussian(
         density = Density(fitted.arrays["mean"], fitted.arrays["whitening"])
         return {name: density.distance(rows.results[needs].embedding)}
 
-    return _Gaussian(name, (needs,), compute, meaning, version, fit, needs_sample=needs_sample)
+    return _Gaussian(name, (needs,), compute, meaning, version, fit=fit, needs_sample=needs_sample)

@@ -105,11 +105,15 @@ def test_a_stored_folder_of_format_1_is_reused_whole(tmp_path, model_calls):
     assert model_calls == []
     assert report["datasets"]["new"]["reused"] == 6
     assert len(report["drift"]["new"]["earlier"]) == 1
-    assert_same(scores(folder / "out"), stored)
+    assert any("ood is now at version 2" in note for note in report["notes"])
+    refitted = ["ood", "ood_topic"]
+    assert_same(scores(folder / "out").drop_columns(refitted), stored.drop_columns(refitted))
 
 
 def test_a_stored_detector_of_format_1_gives_its_stored_scores(tmp_path, monkeypatch):
     monkeypatch.chdir(FORMAT_1)
     texts = [json.loads(line)["text"] for line in Path("new.jsonl").read_text().splitlines()]
-    table = raybatch.Detector.load("out/detector", model="model").score(texts)
-    assert_same(table.drop_columns("id"), scores("out").drop_columns("id"), 1e-3)
+    raybatch.Detector.load("out/detector", model="model").save(tmp_path)
+    for folder in ("out/detector", tmp_path):
+        table = raybatch.Detector.load(folder, model="model").score(texts)
+        assert_same(table.drop_columns("id"), scores("out").drop_columns("id"), 1e-3)

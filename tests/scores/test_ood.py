@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from sklearn.covariance import EmpiricalCovariance, shrunk_covariance
+from sklearn.covariance import EmpiricalCovariance
 from sklearn.metrics import roc_auc_score
-from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 from raybatch import JobError
@@ -18,7 +17,7 @@ from raybatch.runners.profile import PROFILE, Profile
 from raybatch.runners.sentence import SENTENCE
 from raybatch.scores import bigrams, ood
 from raybatch.scores.density import FitOptions
-from raybatch.scores.ood_signals import Reference
+from raybatch.scores.ood_signals import learn, measure
 from raybatch.scores.rows import Rows
 
 OPTIONS = FitOptions(components=5, seed=0, precision="float32")
@@ -43,28 +42,18 @@ def made_up(count, seed, lengths=(4, 60), step=1, end_shift=0, sentences=False):
     return Rows(random.integers(2**63, size=count).astype(np.uint64), results)
 
 
-def test_the_signals_equal_scikit_learns_distances_and_neighbours():
+def test_the_distances_equal_scikit_learns():
     fit, new = made_up(300, 0, sentences=True), made_up(20, 1, sentences=True)
-    found = Reference.from_arrays(Reference.of(fit, OPTIONS).to_arrays()).measure(new)
+    found = measure(learn(fit, OPTIONS, semantic=False, classes=None, shrink=False).arrays, new)
     known, asked = (rows.results[PROFILE] for rows in (fit, new))
 
     def log_distance(field, prepare=lambda vectors: vectors):
         ours, theirs = (prepare(np.float64(getattr(side, field))) for side in (known, asked))
         return np.log(EmpiricalCovariance().fit(ours).mahalanobis(theirs))
 
-    def remoteness(points, queries):
-        distances, _ = NearestNeighbors(metric="cosine").fit(points).kneighbors(queries, 5)
-        return -np.log(1 - distances.mean(axis=1))
-
     assert_allclose(found["ood_distance"], log_distance("mean"))
     assert_allclose(found["ood_style"], log_distance("mean", normalize))
     assert_allclose(found["ood_ending"], log_distance("end", normalize))
-    gaussian = EmpiricalCovariance().fit(known.mean)
-    root = np.linalg.cholesky(np.linalg.inv(shrunk_covariance(gaussian.covariance_, 0.6)))
-    whitened = ((side.mean - gaussian.location_) @ root for side in (known, asked))
-    assert_allclose(found["ood_topic"], remoteness(*whitened), atol=1e-5)
-    embeddings = (rows.results[SENTENCE].embedding for rows in (fit, new))
-    assert_allclose(found["ood_meaning"], remoteness(*embeddings), atol=1e-5)
 
 
 token_rows = st.lists(st.lists(st.integers(0, 6), min_size=1, max_size=6), min_size=1, max_size=6)
@@ -107,11 +96,17 @@ def test_new_in_domain_rows_have_standard_parts_at_every_length():
 
 
 def test_the_score_is_the_soft_maximum_of_its_columns():
-    found = ood.compute(
-        ood.fit(made_up(60, 0, sentences=True), OPTIONS), made_up(9, 1, sentences=True)
-    )
-    total = sum(np.exp(values / 2) for name, values in found.items() if name != "ood")
-    assert_allclose(found["ood"], 2 * np.log((total + np.exp(found["ood_meaning"] / 2)) / 8))
+    found = ood.compute(ood.fit(made_up(60, 0), OPTIONS), made_up(9, 1))
+    weights = {
+        "distance": 0.5,
+        "style": 1,
+        "ending": 1,
+        "order": 1.5,
+        "vocabulary": 1,
+        "topic": 1.5,
+    }
+    total = sum(weight * np.exp(found[f"ood_{name}"] / 2) for name, weight in weights.items())
+    assert_allclose(found["ood"], 2 * np.log(total / sum(weights.values())))
 
 
 @pytest.mark.parametrize(
