@@ -81,7 +81,7 @@ def measure_classifier(
     folder = Path(tempfile.mkdtemp(dir=output))
     fit, calibration = rows[: len(rows) * 4 // 5], rows[len(rows) * 4 // 5 :]
     pq.write_table(fit, data := folder / "fit.parquet")
-    train("classifier", model, str(data), folder / "model", epochs=epochs, learning_rate=3e-4)
+    train("classifier", model, data, folder / "model", seeds=1, epochs=epochs, learning_rate=3e-4)
     job = {
         "classifier": str(folder / "model"),
         "fit": {"table": fit},

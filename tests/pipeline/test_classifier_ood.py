@@ -52,10 +52,12 @@ def test_a_classifier_alone_flags_what_is_foreign_and_saves_a_detector(alone, tm
     assert_same(detector.score(sentences(40, 3)), scores(alone["output"]))
 
 
-@pytest.mark.parametrize("keys", [{}, {"scores": "all"}])
-def test_a_classifier_is_still_flagged_by_its_own_default(alone, keys):
+@pytest.mark.parametrize(
+    ("keys", "first"), [({}, "class_msp"), ({"scores": "all"}, "meta_mc_bald")]
+)
+def test_a_classifier_is_still_flagged_by_its_own_default(alone, keys, first):
     report = raybatch.run(alone | keys)
-    assert report["flag"]["score"] == "class_msp"
+    assert report["flag"]["score"] == first
     assert ("ood" in report["scores"]) == bool(keys)
 
 

@@ -13,11 +13,12 @@ from tests.jobs import assert_same, numbers, scores, sentences, write
 from tests.tiny import tiny_tokenizer
 from tests.tiny_pretrained import save_sentence_encoder
 
-ROOM = 30  # the tiny tokenizer has a token for each character, and adds two
+ROOM = 30  # the tiny tokenizer has a token for each capital, and adds two
 
 
 def articles(count, seed):
-    return [" ".join(sentences(1 + n % 5, f"{seed} {n}")).replace(" ", "a") for n in range(count)]
+    texts = (" ".join(sentences(1 + n % 5, f"{seed} {n}")) for n in range(count))
+    return [text.upper().replace(" ", "_") for text in texts]
 
 
 @pytest.fixture
