@@ -37,17 +37,18 @@ def test_shards_the_fits_order_and_a_saved_detector_change_nothing(job, tmp_path
     raybatch.run(job | {"shard_rows": 1000}, tmp_path / "other")
     assert_same(scores(tmp_path / "other"), expected)
     detector = raybatch.Detector.load(Path(job["output"], "detector"))
-    assert_same(detector.score(sentences(40, 3)), expected)
+    assert_same(detector.score(sentences(40, 3)), expected.drop_columns("group"))
 
 
 def test_a_new_version_of_the_recipe_is_fitted_anew_and_refuses_an_old_detector(job, monkeypatch):
     raybatch.run(job)
     detector = Path(job["output"], "detector")
-    monkeypatch.setitem(SCORES, "ood", replace(SCORES["ood"], version=2))
+    monkeypatch.setitem(SCORES, "ood", replace(SCORES["ood"], version=3, oldest_version=3))
     with pytest.raises(raybatch.JobError, match="another release's `ood`"):
         raybatch.Detector.load(detector)
     assert raybatch.run(job)["datasets"]["new"]["computed"] == 0
-    assert_same(raybatch.Detector.load(detector).score(sentences(40, 3)), scores(job["output"]))
+    expected = scores(job["output"]).drop_columns("group")
+    assert_same(raybatch.Detector.load(detector).score(sentences(40, 3)), expected)
 
 
 def test_only_a_bounded_sample_of_a_large_fit_goes_through_the_model(job, tmp_path, monkeypatch):
