@@ -8,7 +8,9 @@ import pyarrow as pa
 
 from raybatch.groups.points import vectors_of, word_pairs
 
-LEAST_OVERLAP = 0.25  # a Jaccard index, from which two regions are one group's
+# Two regions are one group's from this Jaccard index of their rows, or cosine of their centres.
+LEAST_OVERLAP, LEAST_COSINE = 0.25, 0.95
+_CENTRES_WEIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,18 @@ def earlier_ids(
     )
     shared = now @ then.T
     overlap = shared / (now.sum(axis=1)[:, None] + then.sum(axis=1) - shared).clip(min=1)
+    # A newer topic next door may lie in an earlier region too, but further from its centre.
+    cosines = np.reshape([_cosine(a, earlier[n]) for a in regions for n in ids], overlap.shape)
+    is_alike = (overlap >= LEAST_OVERLAP) | (cosines >= LEAST_COSINE)
+    likeness = is_alike * (overlap + _CENTRES_WEIGHT * cosines.clip(min=0))
     found: list[int | None] = [None] * len(regions)
-    while overlap.max(initial=0) >= LEAST_OVERLAP:
-        new, old = np.unravel_index(overlap.argmax(), overlap.shape)
+    while likeness.any():
+        new, old = np.unravel_index(likeness.argmax(), likeness.shape)
         found[new] = ids[old]
-        overlap[new], overlap[:, old] = 0, 0
+        likeness[new], likeness[:, old] = 0, 0
     return found
+
+
+def _cosine(region: Region, other: Region) -> float:
+    is_comparable = len(region.centre) == len(other.centre)
+    return float(np.dot(region.centre, other.centre)) if is_comparable else 0

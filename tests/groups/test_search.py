@@ -153,6 +153,10 @@ def test_a_region_takes_the_id_of_the_earlier_one_with_its_rows():
     refund, login, other = (Region(TOPICS[n].tolist(), math.sqrt(0.5), None) for n in (10, 11, 12))
     assert earlier_ids([login, other, refund], {4: refund, 9: login}, dataset) == [9, None, 4]
     assert earlier_ids([login, login], {9: login}, dataset) == [9, None]
+    wide = replace(refund, cosine=-1)
+    assert earlier_ids(
+        [login, refund], {4: wide}, pa.concat_tables([dataset, rows(99, [11], 6)])
+    ) == [None, 4]
     of_another_model = replace(refund, centre=[1, 0], telling=hash_of("refund"))
     assert earlier_ids([refund], {4: of_another_model}, dataset) == [None]
     assert earlier_ids([refund], {4: of_another_model.after_refit()}, dataset) == [4]
