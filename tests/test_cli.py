@@ -28,7 +28,8 @@ def test_run_prints_results_to_stdout_and_progress_to_stderr(cli, job):
     result = cli(*command(job)[3:])
     row = json.loads(Path(job["output"], "report.json").read_text())["detection"][0]
     assert result.exit_code == 0
-    assert f"{row['auroc']:.3f} ± {row['auroc_std']:.3f}" in result.stdout
+    figures = f"{row['auroc']:.3f} ± {row['auroc_std']:.3f} {row['tpr1']:.2f}"
+    assert figures in " ".join(result.stdout.split())
     assert r"[red]\x1b[2Jmixed" in result.stdout
     assert "Scoring: 80/80 rows" in result.stderr
     assert "State: done" in cli("status", job["output"]).stdout

@@ -101,6 +101,7 @@ class Model(Section):
     source_language: Text | None = None
     target_language: Text | None = None
     max_input_tokens: PositiveInt | None = None
+    long_inputs: Literal["head", "windows"] = "head"
     vocabulary: Text | None = None
 
     @field_validator("prompt", mode="before")
@@ -199,6 +200,7 @@ class Flag(Section):
 class Alert(Section):
     flagged_share: Share | None = None
     failed_share: Share | None = None
+    group_share: Share | None = None
 
 
 class Report(Section):
@@ -336,6 +338,7 @@ class Job(ScoringConfig):
     calibration: Corpus | None = None
     datasets: dict[Annotated[str, AfterValidator(_folder_name)], Dataset] = {}
     alert: Alert | None = None
+    groups: bool | None = None  # by default, whether the job has `ood`
     report: Report = Report()
     metric: Literal["bleu", "rouge2", "exact_match"] = "bleu"
     repeats: Annotated[int, Field(ge=1, le=100)] = 1

@@ -1,25 +1,31 @@
 """From pass results to the output's columns. Batch jobs and `Detector` share this one way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from raybatch.config.resolved import ResolvedConfig
+from raybatch.groups.points import Reference, as_points
 from raybatch.passes import FloatArray, to_arrow
 from raybatch.runners import PASSES
 from raybatch.runners.characters import CHARACTERS
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.ensemble import ENSEMBLE
-from raybatch.scores import SCORES, conformal, ranking
+from raybatch.runners.windows import WINDOWS
+from raybatch.scores import conformal, ranking
+from raybatch.scores.ood import topic_vectors
 from raybatch.scores.rows import Rows
 from raybatch.scores.score import Fit
+from raybatch.scores.windows import of_highest_window, truncated
 
 # The pass that each optional column comes from, in order of preference.
 _OUTPUT = (ENSEMBLE, DECODER)
 _EMBEDDINGS = {"embedding_enc": ENCODER, "embedding_dec": DECODER}
+GROUPS = "groups"  # among the fits, the reference rows of the search for groups
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,16 @@ class FittedDetector:
     @property
     def can_flag(self) -> bool:
         return self.calibration_rows >= conformal.rows_needed(self.config.flag_rate)
+
+    @property
+    def reference(self) -> Reference | None:
+        """None if it was fitted without groups."""
+        return Reference.from_arrays(self.fits.get(GROUPS, Fit()).arrays)
+
+    def points(self, rows: Rows, texts: Sequence[str]) -> pa.Table:
+        """The rows as the search for groups takes them."""
+        vectors = topic_vectors(self.fits["ood"], rows) if texts else np.empty((0, 1))
+        return as_points(vectors, texts)
 
     def schema(self, embeddings: bool = False) -> pa.Schema:
         passes = self.config.passes | {ENCODER}
@@ -76,7 +92,9 @@ class FittedDetector:
         results = rows.results
         values: dict[str, np.ndarray] = {}
         for name in self.config.settings.scores:
-            values |= SCORES[name].compute(self.fits.get(name, Fit()), rows)
+            compute = partial(self.config.score(name).compute, self.fits.get(name, Fit()))
+            by_window = WINDOWS in self.config.needs(name)
+            values |= of_highest_window(name, compute, rows) if by_window else compute(rows)
         if self.can_flag:
             name = self.config.flag_score
             ranked, calibration = ranking(name, pa.table(values)), self.calibration[name]
@@ -85,7 +103,7 @@ class FittedDetector:
             p_value = conformal.p_values(conformal.with_ties(calibration), ranked)
             values |= {"p_value": p_value, "flagged": p_value <= self.config.flag_rate}
         values["n_tokens"] = next(results[name] for name in PASSES if name in results).n_tokens
-        values["truncated"] = np.any([result.truncated for result in results.values()], axis=0)
+        values["truncated"] = truncated(rows)
         for source in reversed(_OUTPUT):
             if source in results:
                 values["output"] = results[source].output

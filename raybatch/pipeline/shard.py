@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, count, pairwise
 from typing import Literal
 
-from raybatch import __version__, files
+from raybatch import __version__, files, groups
 from raybatch.detector.fitted import FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import DamagedError, JobError, RunError
@@ -46,6 +46,7 @@ class WorkPlan:
         self._plan, self._scratch, self._run, self._purpose = plan, scratch, run, purpose
         self._remembered, self._folders = output.known_sources(), plan.result_folders(output)
         self._planned, self._lookups = planned, count()
+        self.notes: list[str] = []  # for the report
         self._written: set[str] = set()
         self.known: dict[str, list[list[int]]] = {}  # the shards of this job's sources
         self.parts = {name: Parts(output.path("scores", name)) for name in plan.datasets}
@@ -169,9 +170,11 @@ class WorkPlan:
             for path in parts.paths(set(map(self._part_digest, self._plan.datasets[dataset])))
         }
         paths = [] if self._purpose == "reclaim" else list(own)
-        groups = (paths[n : n + PARTS_A_TASK] for n in range(0, len(paths), PARTS_A_TASK))
-        for path in chain.from_iterable(self._run(partial(damaged_parts, output), groups)):
-            log.warning("%s or its examples are damaged, so they are written again.", path)
+        tasks = (paths[n : n + PARTS_A_TASK] for n in range(0, len(paths), PARTS_A_TASK))
+        for path in chain.from_iterable(self._run(partial(damaged_parts, output), tasks)):
+            log.warning(
+                "%s or its examples or points are damaged, so they are written again.", path
+            )
             own[path].discard(path)
 
     def _detector_identity(self) -> str:
@@ -184,7 +187,7 @@ class WorkPlan:
         settings = config.settings
         options = sorted(settings.scores), settings.rde.components, settings.seed
         versions = __version__, config.versions, conformal.VERSION
-        return files.digest(versions, passes, options, contents)
+        return files.digest(versions, passes, options, contents, *self._groups)
 
     def _saved_detector(self, folder: str) -> FittedDetector | None:
         """None if one must be fitted."""
@@ -192,6 +195,14 @@ class WorkPlan:
             saved = None if self._purpose == "reclaim" else SavedDetector.find(folder)
             if saved and saved.index["identity"] == self.identity:
                 return saved.fitted(self._plan.config)
+            for name, version in self._plan.config.versions.items() if saved else ():
+                if saved and (before := saved.index["versions"].get(name, version)) < version:
+                    self.notes.append(
+                        f"The score {name} is now at version {version}, and the folder's detector "
+                        f"had version {before}. It is fitted again from the stored results, so its "
+                        "values and flags cannot be compared with earlier runs'."
+                    )
+                    log.warning("%s", self.notes[-1])
         except DamagedError as error:
             log.warning("%s It is fitted again.", error)
         return None
@@ -202,7 +213,12 @@ class WorkPlan:
         passes = config.fingerprint_fields(self._plan.passes)
         columns = config.settings.scores, job.embeddings, job.metric, job.report.examples
         flags = config.flag_score, config.flag_rate, conformal.VERSION
-        return files.digest(self.identity, passes, columns, config.versions, flags)
+        return files.digest(self.identity, passes, columns, config.versions, flags, *self._groups)
+
+    @property
+    def _groups(self) -> list[int]:
+        """For an identity. Without groups it is nothing, so that earlier files stay current."""
+        return [groups.VERSION] if self._plan.wants_groups else []
 
     def _recall(self, source: Source) -> bool:
         if source.digest in self._remembered.shards:

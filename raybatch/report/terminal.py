@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Final, Literal
 
 from rich import box
@@ -10,14 +11,17 @@ from rich.table import Table
 from rich.text import Text
 
 from raybatch.report import comparison
+from raybatch.report.groups import sized
 from raybatch.report.schema import Actor, DetectionRow, Gang, Report
-from raybatch.report.wording import METRICS, code_point, counted, percent, percentile, rate
+from raybatch.report.wording import METRICS, code_point, counted, listed, percent, percentile, rate
 from raybatch.text import printable, shortened
 
 # The page and report.json have it all; a terminal gets what fits on about a screen.
 MOST_AUROC_LINES = 40
 MOST_EXAMPLES = 5
 MOST_DATASETS_WITH_EXAMPLES = 3
+MOST_GROUPS = 5  # of a dataset
+MOST_GROUP_EXAMPLES = 2
 MOST_LOST = 6
 EXAMPLE_CHARACTERS = 100
 
@@ -49,6 +53,7 @@ def print_report(report: Report, output: str) -> None:
     print_datasets(report)
     _print_lost(report)
     _print_examples(report)
+    _print_groups(report)
     if agreement := report["cluster"]["agreement"]:
         _print_gangs(report["cluster"]["gangs"])
         say(
@@ -91,29 +96,39 @@ def _print_detection(report: Report) -> None:
         has_several_pairs, rows = len(detection) > len(means), []
         for score in shown:
             row = grid.rows[score]
-            more = [means[score]] if has_several_pairs else [row[0]["aupr"], row[0]["fpr95"]]
-            rows.append([score, *(_auroc(grid, r) for r in row), *(f"{m:.3f}" for m in more)])
-        headings = ["mean"] if has_several_pairs else ["AUPR", "FPR95"]
-        show_table(["score", *grid.outsides, *headings], rows)
+            if has_several_pairs:
+                more = [f"{means[score]:.3f}", _share(comparison.mean_tpr1(detection, score))]
+            else:
+                more = [f"{row[0]['aupr']:.3f}", f"{row[0]['fpr95']:.3f}"]
+            rows.append([score, *(cell for found in row for cell in _auroc(grid, found)), *more])
+        header = ["score", *(name for outside in grid.outsides for name in (outside, "TPR1"))]
+        show_table(header + (["mean", "TPR1"] if has_several_pairs else ["AUPR", "FPR95"]), rows)
         if repeats := grid.rows[shown[0]][0].get("repeats"):
             say(f"Mean and deviation over {len(repeats['seeds'])} seeds", "bold")
-            over_seeds = ([s, *(_over_seeds(found) for found in grid.rows[s])] for s in shown)
-            show_table(["score", *grid.outsides], over_seeds)
+            show_table(header, ([s, *chain(*map(_over_seeds, grid.rows[s]))] for s in shown))
+    if grids:
+        say("TPR1: the share of out-of-domain rows caught at 1% false alarms.\n")
     if len(shown) < len(means):
         say(f"These are {len(shown)} of {len(means)} scores; the report has them all.\n")
     for (inside, outside), reason in comparison.pairs_without_figures(detection).items():
         say(f"No figures for {inside} against {outside}: {reason}.\n")
 
 
-def _auroc(grid: comparison.Grid, found: DetectionRow) -> str:
+def _auroc(grid: comparison.Grid, found: DetectionRow) -> tuple[str, str]:
     if found["auroc"] is None:
-        return "-"
-    return f"{'*' * grid.is_best(found)}{found['auroc']:.3f} ± {found['auroc_std']:.3f}"
+        return "-", "-"
+    auroc = f"{'*' * grid.is_best(found)}{found['auroc']:.3f} ± {found['auroc_std']:.3f}"
+    return auroc, _share(found["tpr1"])
 
 
-def _over_seeds(found: DetectionRow) -> str:
+def _over_seeds(found: DetectionRow) -> tuple[str, str]:
     repeats = found["repeats"]
-    return "-" if repeats["mean"] is None else f"{repeats['mean']:.3f} ± {repeats['std']:.3f}"
+    auroc = "-" if repeats["mean"] is None else f"{repeats['mean']:.3f} ± {repeats['std']:.3f}"
+    return auroc, _share(comparison.tpr1_over_seeds(found))
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2f}"
 
 
 def _print_quality(report: Report) -> None:
@@ -160,6 +175,25 @@ def _print_examples(report: Report) -> None:
         say()
 
 
+def _print_groups(report: Report) -> None:
+    """In full for the datasets with no domain, and in a line for the others."""
+    found = {name: groups for name, groups in report["groups"].items() if groups}
+    watched = [name for name in found if report["datasets"][name]["domain"] is None]
+    watched.sort(key=lambda name: -found[name][0]["rows"])
+    for name in (shown := watched[:MOST_DATASETS_WITH_EXAMPLES]):
+        say(f"New kinds of rows in {name}", "bold")
+        for group in found[name][:MOST_GROUPS]:
+            words = shortened(", ".join(group["words"]), EXAMPLE_CHARACTERS)
+            say(f"  group {group['id']}: {sized(group)}{': ' if words else ''}{words}")
+            for text in group["texts"][:MOST_GROUP_EXAMPLES]:
+                say(f"    {shortened(' '.join(text.split()), EXAMPLE_CHARACTERS)}")
+        if more := len(found[name][MOST_GROUPS:]):
+            say(f"  The report has {more} more.")
+        say()
+    if others := [name for name in found if name not in shown]:
+        say(f"The report shows new kinds of rows in {listed(others)}.\n")
+
+
 def _print_verdict(report: Report) -> None:
     verdict = report["verdict"]
     for concern in verdict["concerns"]:
@@ -168,7 +202,7 @@ def _print_verdict(report: Report) -> None:
     if not report["alerts"]:
         say(verdict["sentence"], _STYLES[verdict["level"]])
     for alert in report["alerts"]:
-        kind = alert["kind"].removesuffix("_share")
+        kind = alert["kind"].removesuffix("_share").replace("group", "in one new group")
         say(
             f"ALERT: {percent(alert['share'])} of {alert['dataset']} {kind}, "
             f"above the limit of {rate(alert['limit'])}.",

@@ -1,0 +1,95 @@
+"""The search: each region that the scan finds significant is grown into a group."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from raybatch.groups.growth import one_topic, telling_words
+from raybatch.groups.points import Reference
+from raybatch.groups.regions import Region
+from raybatch.groups.scan import LEAST_EXCESS, LEAST_ROWS, Pool, candidates, null_maxima
+from raybatch.passes import FloatArray
+
+LEVEL = 0.05
+# A group's rows exceed the expected by so many, or by this share of a small dataset.
+LEAST_SURPLUS, LEAST_SURPLUS_SHARE = 15, 0.01
+MOST_GROUPS = 20
+MOST_A_CALIBRATION_ROW = 8  # with more rows, a shuffle leaves whole regions as they were
+_MOST_TAKEN = 0.1  # of a region's rows, by earlier groups, for it to be tested again
+
+
+@dataclass(frozen=True)
+class Group:
+    region: Region
+    p_value: float
+    expected_share: float  # of in-domain rows, that lie in it
+    words: list[int]  # their hashes, the most telling first
+    rows: list[int]  # positions among the searched points, the most central first
+
+
+def find_groups(points: pa.Table, reference: Reference, seed: int) -> list[Group]:
+    """The groups in a `sample`. A row that lies in several belongs to the first."""
+    points = points[: MOST_A_CALIBRATION_ROW * len(reference.calibration)]
+    if len(points) < LEAST_ROWS:
+        return []
+    pool, random = Pool.of(points, reference), np.random.default_rng(seed)
+    regions, groups = candidates(pool, random), list[Group]()
+    is_free = np.ones(len(pool.vectors), bool)  # in no group yet
+    # A large group raises the null and may hide a small one, so the rest is tested again without
+    # it: the step-down of Westfall and Young.
+    while True:
+        before, maxima = len(groups), null_maxima(pool, regions, random)
+        for core, p_value in _significant(pool, regions, maxima, is_free):
+            if grown := one_topic(pool, core, is_free):
+                region, inside = grown
+                if _is_large(group := _group(pool, region, inside & is_free, p_value), len(points)):
+                    groups.append(group)
+                    is_free &= ~inside
+            if len(groups) == MOST_GROUPS:
+                return groups
+        if len(groups) == before:
+            return groups
+        regions = regions[regions @ ~is_free <= _MOST_TAKEN * regions.sum(axis=1)]
+
+
+def _significant(
+    pool: Pool, regions: sparse.csr_array, maxima: FloatArray, is_free: np.ndarray
+) -> Iterator[tuple[np.ndarray, float]]:
+    """The dataset's rows in the best region, and its p-value; then the best of the other rows.
+
+    The caller may change `is_free` in between.
+    """
+    _, calibration, fit = (regions @ pool.sides).T
+    is_left = pool.sides[:, 0] > 0
+    while True:
+        is_left &= is_free
+        values = pool.statistic(regions @ is_left, calibration, fit, excess=LEAST_EXCESS)
+        p_value = (1 + np.count_nonzero(maxima >= values.max(initial=0))) / (1 + len(maxima))
+        if p_value > LEVEL:
+            return
+        core = is_left & (regions[[values.argmax()]].toarray()[0] > 0)
+        yield core, float(p_value)
+        is_left &= ~core
+
+
+def _is_large(group: Group, searched: int) -> bool:
+    expected = group.expected_share * searched
+    surplus = min(LEAST_SURPLUS, LEAST_SURPLUS_SHARE * searched)
+    return len(group.rows) >= max(LEAST_ROWS, LEAST_EXCESS * expected, expected + surplus)
+
+
+def _group(pool: Pool, region: Region, inside: np.ndarray, p_value: float) -> Group:
+    own = inside & (pool.sides[:, 0] > 0)
+    _, calibration, fit = pool.sides[inside].sum(axis=0)
+    rows = np.flatnonzero(own)
+    words = pool.vocabulary[telling_words(pool, own)].tolist()
+    return Group(
+        replace(region, telling=next(iter(words), None)),
+        p_value,
+        float(pool.usual_share(calibration, fit)),
+        words,
+        rows[np.argsort(-pool.vectors[rows] @ region.centre, kind="stable")].tolist(),
+    )
