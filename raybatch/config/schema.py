@@ -96,6 +96,7 @@ class Model(Section):
 
     name: Text | None = None  # a job's detector may supply it
     revision: Text | None = None
+    adapter: Text | None = None
     prompt: str = "{text}"
     chat: bool = False
     source_language: Text | None = None
@@ -403,7 +404,11 @@ class Job(ScoringConfig):
 
 
 OTHER_MODELS = ("classifier", "language_model", "sentence_encoder")
-MODEL_KEYS = {("ensemble", "members"), *((key, "name") for key in ("model", *OTHER_MODELS))}
+MODEL_KEYS = {
+    ("ensemble", "members"),
+    ("model", "adapter"),
+    *((key, "name") for key in ("model", *OTHER_MODELS)),
+}
 _PATH_KEYS = MODEL_KEYS | {("model", "vocabulary"), ("detector",), ("data",), ("output",)}
 
 
