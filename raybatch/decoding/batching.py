@@ -35,6 +35,15 @@ def tokens_a_pass(device: torch.device) -> int:
     return min(most, _TOKENS_A_THREAD * torch.get_num_threads()) if device.type == "cpu" else most
 
 
+def by_length(lengths: Mapping[int, int], tokens: int) -> Iterator[list[int]]:
+    """The rows in groups of like length, each of which holds at most `tokens` with its padding."""
+    waiting = sorted(lengths, key=lambda row: -lengths[row])
+    while waiting:
+        size = max(1, tokens // lengths[waiting[0]])
+        yield waiting[:size]
+        del waiting[:size]
+
+
 def encoder_budget(device: torch.device, cores: int) -> Budget:
     return Budget(cores * _SEQUENCES[device.type], cores * 4 * ENCODER_TOKENS[device.type])
 

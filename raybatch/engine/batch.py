@@ -31,6 +31,7 @@ class Prompted:
     truncated: bool
     later: Sequence[list[int]] = ()  # the windows after `ids`, if the job asks for them
     covered: bool = True  # whether they reach the end of the text
+    answer = None
     is_pair = False
 
     @property

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -20,7 +20,8 @@ from raybatch.models.device import attention_kernels, avoid_triton_without_compi
 from raybatch.models.spec import EngineSpec, Spread
 from raybatch.passes import Outcome, Pass
 
-Runner = TypeVar("Runner")
+Runner = TypeVar("Runner", bound="BatchedRunner")
+Value = TypeVar("Value")
 Part = tuple[Sequence[int], Outcome]  # of the rows at these positions
 
 
@@ -31,10 +32,22 @@ class Batch(Generic[Runner]):
         self.runner, self.rows = runner, rows
         self.unsound = np.zeros(len(rows), dtype=bool)  # the rows for which a pass went wrong
         self.spared = 0.0  # seconds, by work that one pass took over from another
+        self._done: dict[Hashable, tuple[Any, float]] = {}  # each with its seconds
 
     def clock(self) -> float:
         """Seconds, as they would have gone by if no pass shared work with another."""
         return time.perf_counter() + self.spared
+
+    def once(self, key: Hashable, work: Callable[[], Value]) -> Value:
+        """The work under this key is done once for the batch, however many passes ask."""
+        if key in self._done:
+            self.spared += self._done[key][1]
+        else:
+            start, device = self.clock(), self.runner.device
+            value = work()
+            torch.get_device_module(device).synchronize(device)
+            self._done[key] = value, self.clock() - start
+        return self._done[key][0]
 
 
 class BatchedRunner(ABC):
@@ -76,7 +89,7 @@ class BatchedRunner(ABC):
 
     @abstractmethod
     def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Any]:
-        """For each text its `ids`, and whether it is `truncated`, `is_pair` and `has_text`."""
+        """For each text its `ids` and `answer`, and whether `truncated`, `is_pair`, `has_text`."""
 
     @abstractmethod
     def _budget(self, passes: Collection[Pass]) -> Budget: ...
@@ -130,7 +143,7 @@ class BatchedRunner(ABC):
     def _fault(self, row: Any) -> str | None:
         if not row.has_text:
             return "the tokenizer gave no token for this text"
-        if max(row.ids) >= self.vocabulary_size:
+        if max(row.ids + (row.answer.ids if row.answer else [])) >= self.vocabulary_size:
             return "the tokenizer gave a token that the model does not have"
         return None
 
@@ -141,7 +154,8 @@ class BatchedRunner(ABC):
         truncated = np.array([row.truncated for row in rows])
         for name in sorted(passes, key=str):  # in one order on every rank
             start = batch.clock()
-            result = name.result(n_tokens, truncated, **name.compute(batch))
+            # A pass that reads an answer says itself which rows were cut.
+            result = name.result(n_tokens, **{"truncated": truncated} | name.compute(batch))
             tables[name], seconds[name] = result.to_table(), batch.clock() - start
             batch.unsound |= ~result.is_finite()
         errors = dict.fromkeys(np.flatnonzero(batch.unsound).tolist(), self.unsound)

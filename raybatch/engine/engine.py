@@ -78,7 +78,7 @@ class Engine(BatchedRunner):
         self._loaded: set[Pass] = set()
 
     def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Prompted]:
-        joined = [f"{text} {pair}" if pair else text for text, pair in texts]
+        joined = [f"{text} {pair}" if pair else text for text, pair, *_ in texts]
         patches = []
         if vocabulary := self.spec.vocabulary:
             from raybatch.oov import patch

@@ -4,11 +4,20 @@ import threading
 import weakref
 from collections import ChainMap, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-Text = tuple[str, str | None]  # with its pair
+
+class Text(NamedTuple):
+    """A row's columns."""
+
+    text: str
+    text_pair: str | None
+    output: str | None  # the logged answer
+    messages: str | None  # JSON: a list of roles and contents, whose last from a user is `text`
+
+
 Tokenise = Callable[[Sequence[Text], int | None], list[Any]]
 
 
@@ -39,6 +48,6 @@ class Prefetcher:
 
 
 def _texts(rows: pa.Table) -> list[Text]:
-    has_pairs = "text_pair" in rows.column_names
-    pairs = rows["text_pair"].to_pylist() if has_pairs else [None] * len(rows)
-    return list(zip(rows["text"].to_pylist(), pairs, strict=True))
+    absent = [None] * len(rows)
+    columns = (rows[n].to_pylist() if n in rows.column_names else absent for n in Text._fields)
+    return [Text(*row) for row in zip(*columns, strict=True)]

@@ -40,18 +40,19 @@ class PretrainedRunner(BatchedRunner):
             model: Any = checkpoint.read_model(self.spec.model, dtype, self.auto_class)
             self.model = model.to(self.device).eval().requires_grad_(False)
             self.model.config.use_cache = False
-            if self._is_known and linear.can_pack(self.device, dtype):
+            if self.is_known and linear.can_pack(self.device, dtype):
                 linear.pack_linear_layers(self.model)
 
     def _read_model_info(self) -> None:
         config, self._reader = self.inspect(self.spec)
         self.vocabulary_size = config.get_text_config().vocab_size
         # Another architecture may read its layers' weights itself, or let padding reach a result.
-        self._is_known = config.model_type in _KNOWN
+        self.is_known = config.model_type in _KNOWN
 
     def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Input]:
-        return self._reader.read([t for t, _ in texts], [p for _, p in texts], permute_seed)
+        pairs = [row.text_pair for row in texts]
+        return self._reader.read([row.text for row in texts], pairs, permute_seed)
 
     def _budget(self, passes: Collection[Pass]) -> batching.Budget:
-        rows = _MOST_ROWS if self._is_known else 1
+        rows = _MOST_ROWS if self.is_known else 1
         return batching.Budget(rows, batching.ENCODER_TOKENS[self.device.type])

@@ -4,14 +4,17 @@ That library is not used: it imports scikit-learn (2 s), tokenises all of a long
 against 0.1 s), and does not say which texts it cut.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig
 
+from raybatch.decoding.batching import by_length, tokens_a_pass
+from raybatch.engine.batched import Batch
+from raybatch.engine.prefetch import Text
 from raybatch.engine.pretrained import PretrainedRunner
 from raybatch.errors import JobError
 from raybatch.models import checkpoint, families
@@ -34,8 +37,34 @@ _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+@dataclass(frozen=True)
+class Embedded:
+    vectors: Tensor  # [rows, pooled width], of unit length
+    states: Tensor  # [rows, positions, width], the last layer's
+    own: list[slice]  # each row's positions, without special tokens and padding
+
+    def tokens(self, row: int) -> Tensor:
+        """Unit vectors, [tokens, width]."""
+        return nn.functional.normalize(self.states[row, self.own[row]])
+
+
+class SentenceBatch(Batch["SentenceEncoder"]):
+    def texts(self) -> Embedded:
+        return self.once("texts", lambda: self.runner.embed(self.rows))
+
+    def answers(self) -> Iterator[tuple[list[int], Embedded]]:
+        """Those that have a token, a few at a time, with their rows' places."""
+        answers = {n: a for n, row in enumerate(self.rows) if (a := row.answer) and a.has_text}
+        lengths = {place: len(answer.ids) for place, answer in answers.items()}
+        # Alone in a model that may let padding reach a result.
+        tokens = tokens_a_pass(self.runner.device) if self.runner.is_known else 1
+        for places in by_length(lengths, tokens):
+            yield places, self.runner.embed([answers[place] for place in places])
+
+
 class SentenceEncoder(PretrainedRunner):
     auto_class = AutoModel
+    batch_class = SentenceBatch
 
     def _read_model_info(self) -> None:
         super()._read_model_info()
@@ -57,12 +86,21 @@ class SentenceEncoder(PretrainedRunner):
         lower_case = settings.get("do_lower_case", False)
         return config, Reader(tokenizer, window, Frame.of(tokenizer, 1), lower_case=lower_case)
 
-    def embed(self, rows: list[Input]) -> np.ndarray:
+    def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Input]:
+        rows = super()._tokenise(texts, permute_seed)
+        logged = {place: row.output for place, row in enumerate(texts) if row.output is not None}
+        answers = self._reader.read(list(logged.values()), [None] * len(logged))
+        for place, answer in zip(logged, answers, strict=True):
+            rows[place] = replace(rows[place], answer=answer)
+        return rows
+
+    def embed(self, rows: list[Input]) -> Embedded:
         batch = collate(rows, self.model.config.pad_token_id or 0, self.device)
         states = self.model(**batch).last_hidden_state.float()
         mask = batch["attention_mask"][..., None]
         pooled = torch.cat([_POOLINGS[mode](states, mask) for mode in self._poolings], dim=-1)
-        return nn.functional.normalize(pooled).cpu().numpy()
+        own = [self._reader.single.within(len(row.ids)) for row in rows]
+        return Embedded(nn.functional.normalize(pooled), states, own)
 
 
 def _read_poolings(weights: Weights) -> list[str]:

@@ -21,6 +21,7 @@ class Input:
     truncated: bool
     is_pair: bool
     has_text: bool  # a tokenizer may drop every character of a text
+    answer: "Input | None" = None  # the logged one, for a model that reads it
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Frame:
     def size(self) -> int:
         return len(self.ids) - self.ids.count(None)
 
+    def within(self, length: int) -> slice:
+        """The text's own places in an input of one text."""
+        before = self.ids.index(None)
+        return slice(before, before + length - self.size)
+
     def fill(self, texts: Sequence[Ids], truncated: bool) -> Input:
         waiting = iter(texts)
         pieces = [next(waiting) if token is None else [token] for token in self.ids]
@@ -70,7 +76,7 @@ class Reader:
         lower_case: bool = False,
     ) -> None:
         self.tokenizer, self.window, self._lower_case = tokenizer, window, lower_case
-        self._single, self._pair = single, pair
+        self.single, self._pair = single, pair
         if window < (pair.size + 2 if pair else single.size + 1):
             raise JobError(f"A window of {window} tokens leaves no room for the text. Raise it.")
         # `Prompt` keeps special tokens out of a text, and tokenises no more of it than can fit.
@@ -90,7 +96,7 @@ class Reader:
         return [self._frame([next(ids) for _ in row], permute_seed) for row in rows]
 
     def _frame(self, texts: list[Ids], permute_seed: int | None) -> Input:
-        frame = self._pair if self._pair and len(texts) == 2 else self._single
+        frame = self._pair if self._pair and len(texts) == 2 else self.single
         kept = _cut(texts, self.window - frame.size)
         truncated = kept != texts
         if permute_seed is not None:

@@ -12,6 +12,7 @@ from raybatch.passes import Pass
 _MODULES = (
     "encoder",
     "decoder",
+    "answer",
     "ensemble",
     "samples",
     "profile",
@@ -23,6 +24,7 @@ _MODULES = (
     "epochs",
     "language",
     "sentence",
+    "likeness",
 )
 PASSES: list[Pass] = [pkgutil.resolve_name(f"{__name__}.{m}:{m.upper()}") for m in _MODULES]
 

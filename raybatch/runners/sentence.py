@@ -6,12 +6,11 @@ from raybatch.passes import Fields, Pass
 from raybatch.runners.encoder import Encoded
 
 if TYPE_CHECKING:
-    from raybatch.engine.batched import Batch
-    from raybatch.engine.sentence_encoder import SentenceEncoder
+    from raybatch.engine.sentence_encoder import SentenceBatch
 
 
-def embed(batch: "Batch[SentenceEncoder]") -> Fields:
-    return {"embedding": batch.runner.embed(batch.rows)}
+def embed(batch: "SentenceBatch") -> Fields:
+    return {"embedding": batch.texts().vectors.cpu().numpy()}
 
 
 SENTENCE = Pass("sentence", Encoded, embed, model="sentence_encoder")
