@@ -6,6 +6,9 @@ import click
 
 from raybatch.cli.options import output_option, set_option
 
+# What a pass is for if no score needs it.
+_COLUMNS = {"encoder": "(embeddings)", "classes": "(prediction)", "characters": "(patching)"}
+
 
 @click.command()
 @click.argument("job")
@@ -21,8 +24,9 @@ def plan(job: str, output: str | None, overrides: tuple[str, ...]) -> None:
     from raybatch.report.terminal import say, show_table
 
     found = preview(load_job(job, overrides, output))
-    passes = ([p.name, p.why, ", ".join(p.scores) or "(embeddings)"] for p in found.passes)
-    show_table(["pass", "computes", "for the scores"], passes, text_columns=3)
+    passes = [[p.name, p.why, ", ".join(p.scores) or _COLUMNS.get(p.name)] for p in found.passes]
+    if passes:
+        show_table(["pass", "computes", "for the scores"], passes, text_columns=3)
     show_table(
         ["corpus", "rows", "to compute", "to reuse", "unreadable"], map(astuple, found.corpora)
     )

@@ -40,6 +40,7 @@ def run(
 @click.command()
 @click.argument("corpus")
 @click.option("--model", metavar="M", help="A hub id or a folder.")
+@click.option("--classifier", metavar="C", help="A sequence-classification checkpoint.")
 @click.option("--fit", metavar="TRAIN", help="In-domain rows, such as the model's training data.")
 @click.option("--detector", metavar="DIR", help="A saved detector, in place of --model and --fit.")
 @output_option
@@ -57,9 +58,12 @@ def score(
     """Score CORPUS with no job file."""
     from raybatch.pipeline.failures import load_for_run
 
-    if not (given["model"] or given["detector"]):
-        raise click.UsageError("Give --model and --fit, or --detector.")
+    if not (given["model"] or given["classifier"] or given["detector"] or overrides):
+        raise click.UsageError("Give --model and --fit, or --classifier, or --detector.")
     settings: dict[str, Any] = {key: value for key, value in given.items() if value}
+    if given["classifier"] and given["fit"] and not given["model"]:
+        is_rated = any(override.startswith("rated") for override in overrides)
+        settings["scores"] = ["ood", "class_msp", *["p_error"] * is_rated]
     settings["datasets"] = {"corpus": corpus}
     _run(load_for_run(settings, overrides, output), address, reclaim)
 

@@ -79,7 +79,7 @@ def read_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
         job = Job.model_validate(settings)
     except ValidationError as error:
         raise JobError(f"{name}: {_explain(error)}") from None
-    corpora = filter(None, [job.fit, job.calibration, *job.datasets.values()])
+    corpora = filter(None, [job.fit, job.calibration, job.rated, *job.datasets.values()])
     if not isinstance(source, Mapping) and any(corpus.table for corpus in corpora):
         raise JobError(f"{name}: `table` is for jobs that are given in Python. Give a `path`.")
     return job

@@ -11,10 +11,13 @@ from raybatch.config.schema import Flag, ScoringConfig
 from raybatch.errors import JobError
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
+from raybatch.runners.answer import ANSWER
 from raybatch.runners.characters import CHARACTERS
+from raybatch.runners.classes import CLASSES
 from raybatch.runners.epochs import EPOCHS, epoch_passes, stack_epochs
 from raybatch.runners.windows import WINDOWED, WINDOWS
 from raybatch.scores import SCORES, column_names
+from raybatch.scores.error_features import EVIDENCE
 from raybatch.scores.score import Score
 
 _INPUT_OPTIONS = {"chat", "source_language", "target_language"}
@@ -24,6 +27,8 @@ _INPUT_OPTIONS = {"chat", "source_language", "target_language"}
 class ResolvedConfig:
     settings: ScoringConfig
     models: ResolvedModels
+    evidence: frozenset[str] = frozenset()  # the kinds that `p_error` reads
+    logged: bool = False  # whether all rows bring their `logprobs`, so that no model gives them
 
     def having(self, **changes: Any) -> "ResolvedConfig":
         return replace(self, settings=self.settings.model_copy(update=changes))
@@ -36,7 +41,14 @@ class ResolvedConfig:
         score = self.score(name)
         at_hand = (p for p, _ in score.parts.values() if p.model in self.models.named)
         windows = [WINDOWS] if self.has_windows and set(score.needs) & set(WINDOWED) else []
-        return frozenset({*score.needs, *at_hand, *windows})
+        read = (EVIDENCE[kind].source for kind in self.evidence if score.rated)
+        found = frozenset({*score.needs, *at_hand, *windows, *read})
+        return found - {ANSWER} if self.logged else found
+
+    def answer_evidence(self, name: str) -> frozenset[str]:
+        """What a corpus must have for a score, besides its texts."""
+        score = SCORES[name]
+        return self.evidence if score.rated else frozenset({"logprobs"} if score.of_answer else ())
 
     @property
     def has_windows(self) -> bool:
@@ -58,8 +70,12 @@ class ResolvedConfig:
 
     @property
     def passes(self) -> frozenset[Pass]:
-        patching = {CHARACTERS} if self.models.vocabulary else set()
-        return frozenset(patching.union(*map(self.needs, self.settings.scores)))
+        columns = {CHARACTERS: self.models.vocabulary, CLASSES: self.settings.classifier}
+        return self.score_passes.union(name for name, wanted in columns.items() if wanted)
+
+    @property
+    def score_passes(self) -> frozenset[Pass]:
+        return frozenset().union(*map(self.needs, self.settings.scores))
 
     @property
     def fitted(self) -> list[Score]:
@@ -72,6 +88,11 @@ class ResolvedConfig:
     @property
     def flag_score(self) -> str:
         return (self.settings.flag or Flag()).score or self.settings.scores[0]
+
+    @property
+    def review_score(self) -> str | None:
+        """The one that puts answers in the order in which to review them."""
+        return next((n for n in ("p_error", "output_nll") if n in self.settings.scores), None)
 
     @property
     def flag_rate(self) -> float:
@@ -147,6 +168,8 @@ class ResolvedConfig:
     def lack(self, name: str) -> str | None:
         """What the settings lack for a score, in words."""
         needs, classifier = self.needs(name), self.settings.classifier
+        if SCORES[name].rated and not self.evidence:
+            return "rows whose answers were judged: name them under `rated`"
         if keys := sorted({p.model for p in needs} - self.models.named.keys()):
             return f"more models: set `{'` and `'.join(keys)}`"
         if any(p.ensemble for p in needs) and not self.settings.ensemble:

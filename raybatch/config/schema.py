@@ -202,6 +202,7 @@ class Alert(Section):
     flagged_share: Share | None = None
     failed_share: Share | None = None
     group_share: Share | None = None
+    expected_wrong: Share | None = None
 
 
 class Report(Section):
@@ -268,6 +269,9 @@ class Corpus(Section):
     id: Text | None = None
     label: Text | None = None
     reference: Text | None = None
+    output: Text | None = None
+    logprobs: Text | None = None
+    tokens: Text | None = None
     keep: Keep = []
     format: Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json", "text"] | None = None
     delimiter: Text | None = None
@@ -284,7 +288,36 @@ class Corpus(Section):
             raise ValueError("give either `path` or `table`, not both")
         if self.rows and self.sample:
             raise ValueError("give either `rows` or `sample`, not both")
+        if self.tokens and not self.logprobs:
+            raise ValueError("`tokens` names the tokens of `logprobs`, so give that too")
         return self
+
+
+class Rated(Corpus):
+    """Rows whose answers were judged."""
+
+    correct: Text | None = None
+    quality: Text | None = None
+    at_least: float | None = None
+
+    @model_validator(mode="after")
+    def _has_one_rule(self) -> Self:
+        named = [key for key in ("correct", "quality", "reference", "label") if getattr(self, key)]
+        if len(named) > 1:
+            raise ValueError(f"give either `{named[0]}` or `{named[1]}`, to say what is right")
+        is_graded = bool(self.quality or self.reference)
+        if is_graded and self.at_least is None:
+            raise ValueError(f"with `{named[0]}`, give `at_least`: the least that counts as right")
+        if named and not is_graded and self.at_least is not None:
+            raise ValueError(f"`at_least` has no use with `{named[0]}`, so remove it")
+        return self
+
+    def with_rule(self, is_of_classes: bool) -> "Rated":
+        """If no column is named that says what is right, the one that goes by its key's name."""
+        if self.correct or self.quality or self.reference or self.label:
+            return self
+        key = "quality" if self.at_least is not None else "label" if is_of_classes else "correct"
+        return self.model_copy(update={key: key})
 
 
 class Dataset(Corpus):
@@ -337,6 +370,7 @@ class Job(ScoringConfig):
     data: Text | None = None
     fit: Corpus | None = None
     calibration: Corpus | None = None
+    rated: Rated | None = None
     datasets: dict[Annotated[str, AfterValidator(_folder_name)], Dataset] = {}
     alert: Alert | None = None
     groups: bool | None = None  # by default, whether the job has `ood`
@@ -351,15 +385,20 @@ class Job(ScoringConfig):
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         others = not self.model and any(getattr(self, key) for key in OTHER_MODELS)
+        corpora = filter(None, [self.rated, *self.datasets.values()])
+        others |= not self.model and any(corpus.logprobs for corpus in corpora)
         if not ((self.model and self.model.name) or others or self.detector):
             raise ValueError(
-                "give `model.name`, a `classifier`, or a `detector` that an earlier run saved"
+                "give `model.name`, a `classifier`, a `detector` that an earlier run saved, or "
+                "the `logprobs` of logged answers"
             )
         if self.detector and self.repeats > 1:
             raise ValueError("a `detector` has its own seed, so remove `repeats`")
         if self.detector and (self.fit or self.calibration):
             raise ValueError("a `detector` is fitted already, so remove `fit` and `calibration`")
-        if not (self.datasets or self.fit or self.calibration):
+        if self.detector and self.rated:
+            raise ValueError("a `detector` is fitted already, so remove `rated`")
+        if not (self.datasets or self.fit or self.calibration or self.rated):
             raise ValueError("give the corpora to score under `datasets`")
         readable = [name for name, dataset in self.datasets.items() if dataset.permute is None]
         for name, dataset in self.datasets.items():

@@ -1,7 +1,8 @@
 """From pass results to the output's columns. Batch jobs and `Detector` share this one way."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -9,23 +10,32 @@ import pyarrow as pa
 
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.groups.points import Reference, as_points
-from raybatch.passes import FloatArray, to_arrow
+from raybatch.passes import FloatArray, TextArray, to_arrow
 from raybatch.runners import PASSES
+from raybatch.runners.answer import ANSWER
 from raybatch.runners.characters import CHARACTERS
+from raybatch.runners.classes import CLASSES
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.ensemble import ENSEMBLE
 from raybatch.runners.windows import WINDOWS
-from raybatch.scores import conformal, ranking
+from raybatch.scores import SCORES, conformal, ranking
+from raybatch.scores.answers import OUTSIDE
 from raybatch.scores.ood import topic_vectors
 from raybatch.scores.rows import Rows
 from raybatch.scores.score import Fit
 from raybatch.scores.windows import of_highest_window, truncated
 
 # The pass that each optional column comes from, in order of preference.
-_OUTPUT = (ENSEMBLE, DECODER)
+_OUTPUT = (ENSEMBLE, DECODER, ANSWER)
 _EMBEDDINGS = {"embedding_enc": ENCODER, "embedding_dec": DECODER}
 GROUPS = "groups"  # among the fits, the reference rows of the search for groups
+CLASS_MIX = "class_mix"  # among the fits, how many in-domain rows were given each class
+PREDICTION = ("prediction", "confidence")  # the columns of a classifier
+
+
+def class_mix(predictions: TextArray) -> Fit:
+    return Fit({name: np.array(count) for name, count in Counter(predictions).items()})
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,10 @@ class FittedDetector:
         fields["error"] = pa.string()
         if passes.intersection(_OUTPUT):
             fields["output"] = pa.string()
+        if self.config.settings.classifier:
+            fields |= dict(zip(PREDICTION, (pa.string(), pa.float64()), strict=True))
+        if "p_error" in self.config.settings.scores:
+            fields[OUTSIDE] = pa.bool_()
         if CHARACTERS in passes:
             fields["lost"] = pa.string()
         if self.config.models.vocabulary:
@@ -88,21 +102,35 @@ class FittedDetector:
         }
         return pa.table(columns | {"error": errors}, schema)
 
-    def _values(self, rows: Rows) -> dict[str, np.ndarray]:
-        results = rows.results
+    def scored(self, rows: Rows) -> Rows:
+        """With their scores. One that is fitted on the others comes last, once it is fitted."""
         values: dict[str, np.ndarray] = {}
-        for name in self.config.settings.scores:
+        for name in sorted(self.config.settings.scores, key=lambda name: SCORES[name].rated):
+            if SCORES[name].rated and name not in self.fits:
+                continue
             compute = partial(self.config.score(name).compute, self.fits.get(name, Fit()))
             by_window = WINDOWS in self.config.needs(name)
             values |= of_highest_window(name, compute, rows) if by_window else compute(rows)
+            rows = replace(rows, scores=dict(values))
+        return rows
+
+    def _values(self, rows: Rows) -> dict[str, np.ndarray]:
+        results, values = rows.results, dict(self.scored(rows).scores)
         if self.can_flag:
             name = self.config.flag_score
             ranked, calibration = ranking(name, pa.table(values)), self.calibration[name]
-            if (keys := self.calibration_keys.get(name)) is not None:
+            if (keys := self.calibration_keys.get(name)) is not None and not rows.logged:
                 ranked = conformal.as_calibrated(ranked, rows.keys, calibration, keys)
             p_value = conformal.p_values(conformal.with_ties(calibration), ranked)
             values |= {"p_value": p_value, "flagged": p_value <= self.config.flag_rate}
-        values["n_tokens"] = next(results[name] for name in PASSES if name in results).n_tokens
+        read = [p for p in PASSES if p in results and (p != ANSWER or results[p].n_tokens.any())]
+        if first := [p for p in read if p != CLASSES or p in self.config.score_passes] or read:
+            values["n_tokens"] = results[first[0]].n_tokens
+        if classes := results.get(CLASSES):
+            best = classes.log_probability.argmax(axis=-1)
+            names = self.config.models.class_names(classes.log_probability.shape[-1])
+            values["prediction"] = np.array(names, object)[best]
+            values["confidence"] = np.exp(classes.log_probability.max(axis=-1), dtype=np.float64)
         values["truncated"] = truncated(rows)
         for source in reversed(_OUTPUT):
             if source in results:

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from raybatch.config.resolved import ResolvedConfig
 from raybatch.detector.fitted import FittedDetector
 from raybatch.errors import DamagedError, JobError
 from raybatch.oov import Vocabulary
+from raybatch.runners.answer import ANSWER
 from raybatch.runners.classes import CLASSES
 from raybatch.runners.epochs import EPOCHS
 from raybatch.runners.sentence import SENTENCE
@@ -59,6 +61,7 @@ def save(detector: FittedDetector, folder: str) -> None:
         "notes": {name: fit.notes for name, fit in gaussians.items()},
         "fits": {name: fit.notes for name, fit in detector.fits.items() if name not in gaussians},
         "versions": config.versions,
+        "evidence": sorted(config.evidence),
         "vocabulary": config.models.vocabulary and asdict(config.models.vocabulary),
         "arrays": arrays_name,
     }
@@ -99,23 +102,27 @@ class SavedDetector:
 
     def fitted(self, config: ResolvedConfig) -> FittedDetector:
         """The fitted state, for a config that is known to match it."""
-        arrays = self._arrays()
-        fits = {
+        arrays = self._arrays
+        calibration = _within(arrays, suffix=".calibration")
+        identity, rows = self.index["identity"], self.index["rows"]
+        keys = _within(arrays, suffix=".calibration_keys")
+        return FittedDetector(config, identity, self.fits(), calibration, rows, keys)
+
+    def fits(self) -> dict[str, Fit]:
+        arrays = self._arrays
+        return {
             name: Fit({key: arrays[f"{name}.{key}"] for key in ("mean", "whitening")}, tuple(notes))
             for name, notes in self.index["notes"].items()
         } | {
             name: Fit(_within(arrays, prefix=f"{name}/"), tuple(notes))
             for name, notes in self.index["fits"].items()
         }
-        calibration = _within(arrays, suffix=".calibration")
-        identity, rows = self.index["identity"], self.index["rows"]
-        keys = _within(arrays, suffix=".calibration_keys")
-        return FittedDetector(config, identity, fits, calibration, rows, keys)
 
     def calibration(self) -> dict[str, np.ndarray]:
         """The calibration rows' sorted values of each score and part. This needs no model."""
-        return _within(self._arrays(), suffix=".calibration")
+        return _within(self._arrays, suffix=".calibration")
 
+    @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
         path = files.join(self.folder, self.index["arrays"])
         try:
@@ -143,7 +150,8 @@ class SavedDetector:
             raise JobError(f"The detector {self.folder} has no `model`. Remove that key.")
         stored = None if "vocabulary" in (settings.get("model") or {}) else self.index["vocabulary"]
         models = ResolvedModels.find(restored, revisions, hashed, stored and Vocabulary(**stored))
-        config = ResolvedConfig(restored, models)
+        evidence = frozenset(self.index.get("evidence", ()) if "p_error" in restored.scores else ())
+        config = ResolvedConfig(restored, models, evidence, ANSWER.name not in self.index["passes"])
         if unknown := [name for name in config.settings.scores if name not in own["scores"]]:
             raise JobError(
                 f"The detector {self.folder} has no score {unknown[0]}. "
@@ -192,7 +200,9 @@ class SavedDetector:
     def _changes(self, config: ResolvedConfig) -> set[str]:
         """The keys that shape a score and that differ from the detector's own."""
         earlier = self.index["passes"]
-        changed = {key for name in config.passes for key in config.changes(name, earlier)}
+        # A prediction that no score reads may be new to the detector.
+        added = {CLASSES} - config.score_passes if CLASSES.name not in earlier else set()
+        changed = {key for name in config.passes - added for key in config.changes(name, earlier)}
         gone = earlier.keys() - config.fingerprint_fields(config.passes).keys()
         if EPOCHS in config.passes and any(name.startswith(CLASSES.name) for name in gone):
             changed.add("classifier")

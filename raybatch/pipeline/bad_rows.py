@@ -60,7 +60,7 @@ def texts_hidden(rows: pa.Table) -> Iterator[None]:
 
 
 def _hide_texts(error: BaseException, rows: pa.Table) -> None:
-    columns = {"text", "text_pair"}.intersection(rows.column_names)
+    columns = {"text", "text_pair", "messages", "output"}.intersection(rows.column_names)
     texts = [text for name in columns for text in rows[name].drop_null().to_pylist()]
     waiting = [error]
     while waiting:

@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 from raybatch import corpus
-from raybatch.config import Job
+from raybatch.config import Job, answers
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import JobError
 from raybatch.pipeline.sources import Source, by_file, whole
+
+
+MOST_RATED_ROWS = 20_000
 
 
 def fit_sources(job: Job, config: ResolvedConfig) -> tuple[list[Source], list[Source]]:
@@ -20,10 +23,33 @@ def fit_sources(job: Job, config: ResolvedConfig) -> tuple[list[Source], list[So
         samples = [score.most_rows for score in config.fitted]
         most = max(samples) if all(samples) else None
         fit = by_file(replace(given, most=most, held_out=None if job.calibration else False))
+    if not calibrated_scores(job, config):
+        return fit, []
     if job.calibration:
         calibration = whole("calibration", job.calibration, job, settings)
         return fit, [replace(calibration, apart_from=tuple(fit))]
     return fit, [replace(given, role="calibration", held_out=True)] if given else []
+
+
+def calibrated_scores(job: Job, config: ResolvedConfig) -> list[str]:
+    """An answer's scores are calibrated only by rows whose answers are known in the same way."""
+    given, origins = job.calibration or job.fit, set(map(answers.origin, answers.answered(job).values()))
+    has = answers.evidence_of(given, config.settings) if given else frozenset()
+    if given and origins and answers.origin(given) not in origins:
+        has &= {"classes"}
+    return [name for name in config.settings.scores if config.answer_evidence(name) <= has]
+
+
+def rated_sources(job: Job, config: ResolvedConfig) -> list[Source]:
+    if not (job.rated and "p_error" in config.settings.scores):
+        return []
+    rated = job.rated.with_rule(config.evidence == {"classes"})
+    if rated.label and not config.settings.classifier:
+        raise JobError("`rated.label` is compared with a classifier's prediction: give a `classifier`.")
+    if rated.reference and "words" not in answers.evidence_of(rated, config.settings):
+        raise JobError("`rated.reference` is compared with the answer's text: name its `output`.")
+    source = whole("rated", rated, job, config.settings, labels=bool(rated.label))
+    return [replace(source, sample=min(source.sample or MOST_RATED_ROWS, MOST_RATED_ROWS))]
 
 
 def dataset_sources(job: Job, config: ResolvedConfig) -> dict[str, list[Source]]:

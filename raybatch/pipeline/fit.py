@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from raybatch import files
 from raybatch.config.resolved import ResolvedConfig
-from raybatch.detector.fitted import GROUPS, FittedDetector
+from raybatch.detector.fitted import CLASS_MIX, GROUPS, FittedDetector, class_mix
 from raybatch.errors import JobError
 from raybatch.groups.points import MOST_CALIBRATION_ROWS, MOST_ROWS, Reference, sample
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.plan import Plan
+from raybatch.pipeline.rated import with_error_model
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.shard_work import LoadedShard, ShardTask
 from raybatch.runners.windows import WINDOWS
@@ -27,13 +28,16 @@ def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDete
     config = plan.config
     fits, fitted_rows = _fit(config, work.of("fit"), scheduler)
     detector = FittedDetector(config, work.identity, fits)
-    detector = _calibrated(detector, work.of("calibration"), scheduler)
+    scored = {"fit": fitted_rows}
+    if plan.rated:
+        detector, scored["rated"] = with_error_model(detector, plan, work.of("rated"), scheduler)
+    detector, scored["calibration"] = _calibrated(detector, plan, work.of("calibration"), scheduler)
     if plan.finds_groups:
         detector = _with_reference(detector, work, scheduler)
     rows = {}
-    for role, scored in (("fit", fitted_rows), ("calibration", detector.calibration_rows)):
+    for role, count in scored.items():
         total = sum(task.rows for task in work.of(role))
-        rows[role] = {"rows": total, "failed": total - scored}
+        rows[role] = {"rows": total, "failed": total - count}
     if sum(counts["failed"] for counts in rows.values()) > work.unreadable_fit_rows():
         # The model failed on some rows. Under another name, the next run tries them again.
         detector = replace(detector, identity=files.digest(work.identity, rows))
@@ -66,17 +70,24 @@ def _summarise(config: ResolvedConfig, shard: LoadedShard) -> tuple[int, dict[st
 
 
 def _calibrated(
-    detector: FittedDetector, tasks: list[ShardTask], scheduler: Scheduler
-) -> FittedDetector:
-    config, rank = detector.config, partial(_rankings, detector)
+    detector: FittedDetector, plan: Plan, tasks: list[ShardTask], scheduler: Scheduler
+) -> tuple[FittedDetector, int]:
+    """With the number of rows that it was calibrated on."""
+    config = plan.calibration_config
+    rank = partial(_rankings, replace(detector, config=config))
     shards = [found for _, found in scheduler.finish("Calibrating", tasks, rank)]
-    values = {name: np.concatenate([[], *(s[name] for s in shards)]) for name in config.signals}
+    signals, fits = detector.config.signals, dict(detector.fits)
+    values = {name: np.concatenate([[], *(s.get(name, []) for s in shards)]) for name in signals}
     keys = np.concatenate([np.empty(0, np.uint64), *(shard["key"] for shard in shards)])
-    return replace(
+    if config.settings.classifier and len(keys):
+        fits[CLASS_MIX] = class_mix(np.concatenate([shard["prediction"] for shard in shards]))
+    calibrated = replace(
         detector,
+        fits=fits,
         calibration={name: np.sort(found) for name, found in values.items()},
         calibration_keys={name: keys[np.argsort(values[name])] for name in config.settings.scores},
     )
+    return calibrated, len(keys)
 
 
 def _with_reference(
@@ -97,4 +108,7 @@ def _points(detector: FittedDetector, shard: LoadedShard) -> pa.Table:
 def _rankings(detector: FittedDetector, shard: LoadedShard) -> dict[str, np.ndarray]:
     rows, errors = shard.scorable(detector.config), shard.errors()
     table = detector.table(rows, errors).filter(errors.is_null())
-    return {name: ranking(name, table) for name in detector.config.signals} | {"key": rows.keys}
+    found = {name: ranking(name, table) for name in detector.config.signals} | {"key": rows.keys}
+    if detector.config.settings.classifier:
+        found["prediction"] = table["prediction"].to_numpy()
+    return found

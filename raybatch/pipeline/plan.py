@@ -4,31 +4,32 @@ import logging
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, count
+from itertools import chain
 
 from raybatch import __version__, files
 from raybatch.cluster.executor import uses_ray
 from raybatch.config import Job, ScoringConfig
-from raybatch.config.models import ResolvedModels
 from raybatch.config.resolved import ResolvedConfig
-from raybatch.detector.fitted import FittedDetector
+from raybatch.detector.fitted import PREDICTION, FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import JobError
 from raybatch.passes import Pass
-from raybatch.pipeline.corpora import dataset_sources, fit_sources
+from raybatch.pipeline.binding import bind, for_corpora
+from raybatch.pipeline.corpora import calibrated_scores, dataset_sources, fit_sources, rated_sources
 from raybatch.pipeline.sources import Source
 from raybatch.report import quality
-from raybatch.runners import PASSES, runner_class
+from raybatch.runners import runner_class
+from raybatch.runners.answer import ANSWER
 from raybatch.runners.encoder import ENCODER
 from raybatch.scores import SCORES, conformal
 from raybatch.store.output import LOST_MANIFEST, Manifest, Output
+from raybatch.store.parts import unclaimed
 
 log = logging.getLogger("raybatch")
 
 FILES_CHECKED = 100  # of each corpus, on each node
 SMALL_BYTES = 1 << 20  # of new corpus files: too little for a second actor on CPUs to pay
 DECODING_COST = 16  # against encoding
-WITHOUT_A_MODEL = ("meta", "class_msp", "meta_density", "ppl")  # the default is the first that can
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,18 @@ class Plan:
     detector: FittedDetector | None  # the one that the job names
     fit: list[Source]
     calibration: list[Source]
+    rated: list[Source]
     datasets: dict[str, list[Source]]
+
+    @property
+    def fitting(self) -> list[Source]:
+        """The sources that the detector is made from."""
+        return self.fit + self.calibration + self.rated
+
+    @property
+    def calibration_config(self) -> ResolvedConfig:
+        """With the scores that the calibration rows can be given."""
+        return self.config.having(scores=calibrated_scores(self.job, self.config))
 
     @property
     def passes(self) -> frozenset[Pass]:
@@ -51,8 +63,13 @@ class Plan:
         """What the rows of each role need."""
         config = self.config
         fit = frozenset().union(*(config.needs(score.name) for score in config.fitted))
-        needs = {"fit": fit, "calibration": config.passes, "datasets": self.passes}
+        needs = {"fit": fit, "calibration": self.calibration_config.passes}
+        needs |= {"rated": config.passes, "datasets": self.passes}
         return {role: config.stored(passes) for role, passes in needs.items()}
+
+    def passes_of(self, source: Source) -> frozenset[Pass]:
+        passes = self.stored_passes[source.role.partition(".")[0]]
+        return passes - {ANSWER} if source.layout.logprobs else passes
 
     @property
     def wants_groups(self) -> bool:
@@ -67,7 +84,7 @@ class Plan:
     def group_columns(self) -> dict[str, str]:
         """By dataset, the name of its column of groups. A kept column comes first."""
         return {
-            name: next(c for n in count() if (c := "raybatch_" * n + "group") not in dataset.keep)
+            name: unclaimed("group", dataset.keep)
             for name, dataset in self.job.datasets.items()
             if self.wants_groups and dataset.permute is None
         }
@@ -92,7 +109,7 @@ class Plan:
         return {c.stamp: c.fingerprint for c in self.config.models.checkpoints if c.stamp}
 
     def uses_ray(self, address: str | None) -> bool:
-        sources = chain(self.fit, self.calibration, *self.datasets.values())
+        sources = chain(self.fitting, *self.datasets.values())
         is_rerun = (
             self.earlier.get("state") == "done" and self.earlier.get("checked") == self.checked
         )
@@ -109,7 +126,7 @@ class Plan:
     def inputs(self) -> list[str]:
         """What workers must see: the model folders, and files from all over each corpus."""
         paths = [m.name for m in self.config.models.checkpoints if m.revision is None]
-        for sources in (self.fit, self.calibration, *self.datasets.values()):
+        for sources in (self.fit, self.calibration, self.rated, *self.datasets.values()):
             found = [file.path for source in sources for file in source.files if file.table is None]
             paths += found[:: 1 + len(found) // FILES_CHECKED]
         return list(dict.fromkeys(paths))
@@ -117,7 +134,7 @@ class Plan:
     def corpora(self) -> dict[str, list[Source]]:
         """The sources that read the job's files, by role, before any rows are picked from them."""
         found: dict[str, dict[str, Source]] = {}
-        for source in chain(self.fit, self.calibration, *self.datasets.values()):
+        for source in chain(self.fitting, *self.datasets.values()):
             own = next(iter(source.bases), source)
             found.setdefault(own.role, {})[own.digest] = own
         return {role: list(sources.values()) for role, sources in found.items()}
@@ -129,6 +146,10 @@ class Plan:
             log.warning("%s.", LOST_MANIFEST)
         if self.job.ensemble and self.config.ensemble_size == 1:
             log.warning("No score uses the ensemble. Add one, such as pe_t_mi, to `scores`.")
+        if self.job.rated and not self.rated:
+            log.warning("No score uses the rated rows. Add p_error to `scores`.")
+        if self.job.fit and not (self.fit or self.calibration):
+            log.warning("No score uses the fit rows. Add one, such as ood, to `scores`.")
         prompt = settings.model.prompt if settings.model else ""
         for field in dict.fromkeys(re.findall(r"{(?!text}) *\w[\w.]* *}|{}", prompt)):
             log.warning("In `model.prompt`, %s stays as typed: only {text} is filled in.", field)
@@ -156,9 +177,17 @@ class Plan:
             f"calibration rows that are not also fit rows, and there are {rows:,}. "
             f"{remedy}, or raise `flag.rate`."
         )
-        if self.job.flag or self.job.alert:
+        is_of_answers = SCORES[self.config.flag_score].of_answer
+        if is_of_answers:
+            message += f" For {self.config.flag_score} they need answers, given as the datasets' are."
+        if self.wants_flags:
             raise JobError(message)
-        return f"No row is flagged. {message}"
+        return None if is_of_answers and not rows else f"No row is flagged. {message}"
+
+    @property
+    def wants_flags(self) -> bool:
+        limits = self.job.alert.model_dump(exclude_none=True) if self.job.alert else {}
+        return bool(self.job.flag or limits.keys() & {"flagged_share", "group_share"})
 
 
 def make_plan(job: Job) -> Plan:
@@ -166,56 +195,21 @@ def make_plan(job: Job) -> Plan:
     settings = job.model_dump(exclude_unset=True, include=set(ScoringConfig.model_fields))
     saved = SavedDetector.open(job.detector) if job.detector else None
     detector = saved.restore(settings, earlier.get("hashed", {})) if saved else None
-    config = (
-        detector.config if detector else _bind(ScoringConfig.model_validate(settings), job, earlier)
-    )
+    config = detector.config if detector else bind(job, ScoringConfig.model_validate(settings), earlier)
+    config = for_corpora(job, config)
+    detector = detector and replace(detector, config=config)
     if job.embeddings and not config.settings.model:
         raise JobError("`embeddings` are those of `model`, and the job has none. Remove the key.")
     datasets = dataset_sources(job, config)
-    plan = Plan(job, earlier, config, detector, *fit_sources(job, config), datasets)
+    fitting = *fit_sources(job, config), rated_sources(job, config)
+    plan = Plan(job, earlier, config, detector, *fitting, datasets)
     if detector or not plan.calibration:
         plan.require_calibration(detector.calibration_rows if detector else 0)
     _check_kept_columns(plan)
     _check_groups(plan)
+    if job.alert and job.alert.expected_wrong is not None and not config.evidence:
+        raise JobError("`alert.expected_wrong` needs p_error among `scores`, and `rated` rows.")
     return plan
-
-
-def _bind(settings: ScoringConfig, job: Job, earlier: Manifest) -> ResolvedConfig:
-    config = ResolvedConfig(settings, ResolvedModels.find(settings, {}, earlier.get("hashed", {})))
-    if not settings.model and "scores" not in settings.model_fields_set:
-        able = [name for name in WITHOUT_A_MODEL if not config.lack(name)]
-        unfitted = [name for name in able if not SCORES[name].fit]
-        config = config.having(scores=(able if job.fit else unfitted or able)[:1])
-    if settings.precision == "auto":
-        config = config.having(precision=earlier.get("precision") or "auto")
-    if "all" in settings.scores:
-        named = [name for name in settings.scores if name != "all"]
-        config = config.having(scores=list(dict.fromkeys(named + _allowed_scores(config, job))))
-    if not config.settings.scores:
-        raise JobError("Every score that these models allow is fitted: name rows under `fit`.")
-    config.check_scores()
-    if config.fitted and not job.fit:
-        raise JobError(
-            f"The score {config.fitted[0].name} is fitted on in-domain rows: "
-            "name them under `fit` (or with --fit)."
-        )
-    return config
-
-
-def _allowed_scores(config: ResolvedConfig, job: Job) -> list[str]:
-    passes = set(PASSES)
-    if config.settings.model:
-        from raybatch.engine.model_info import ModelInfo  # imports torch
-
-        info = ModelInfo(config.spec(ENCODER, weights=False))
-        passes = {name for name in PASSES if name.model != "model" or info.allows(name)}
-    allowed = [
-        name
-        for name, score in SCORES.items()
-        if not config.lack(name) and config.needs(name) <= passes and (job.fit or not score.fit)
-    ]
-    # The first score flags, and for a classifier that is not `ood` unless the job says so.
-    return sorted(allowed, key=lambda name: config.score(name) is not SCORES[name])
 
 
 def _check_groups(plan: Plan) -> None:
@@ -233,6 +227,7 @@ def _check_groups(plan: Plan) -> None:
 
 def _check_kept_columns(plan: Plan) -> None:
     taken = {"id", *FittedDetector(plan.config, "").schema(plan.job.embeddings).names}
+    taken -= set(PREDICTION)  # these give way to a kept column
     for name, dataset in plan.job.datasets.items():
         judged = quality.columns(plan.job.metric) if dataset.reference else ()
         if clashes := sorted(taken.union(judged).intersection(dataset.keep)):

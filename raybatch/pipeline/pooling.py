@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from raybatch import files
 from raybatch.passes import Pass
 from raybatch.pipeline.shard_work import ShardTask
+from raybatch.pipeline.sources import CONTEXT
 from raybatch.store.tables import Partition, gather, read_table, write_table
 
 Kind = tuple[str, bool, frozenset[Pass]]  # rows that can share a shard: role, permute, passes
@@ -69,9 +70,9 @@ class Pooler:
             return {}, int(keeps.sum())
         shard = read_table(task.path)
         shard = shard.take(pc.index_in(missing["key"], shard["key"]))
-        has_pairs = "text_pair" in shard.column_names
-        pairs = shard["text_pair"] if has_pairs else pa.nulls(len(shard), pa.string())
-        rows = shard.select(["key", "text"]).append_column("text_pair", pairs)
+        rows, absent = shard.select(["key", "text"]), pa.nulls(len(shard), pa.string())
+        for name in ("text_pair", *CONTEXT):
+            rows = rows.append_column(name, shard[name] if name in shard.column_names else absent)
         role = task.role.partition(".")[0]
         return {
             (role, task.permute, frozenset(passes[lack])): rows.filter((lacks == lack).all(axis=1))

@@ -64,7 +64,7 @@ def preview(job: Job) -> Preview:
             ": its scores, settings or rows changed" if plan.earlier else ""
         )
     return Preview(
-        model=", ".join(checkpoint.name for checkpoint in plan.config.models.named.values()),
+        model=", ".join(checkpoint.name for checkpoint in plan.config.models.named.values()) or "none",
         precision=plan.config.settings.precision,
         passes=passes,
         corpora=corpora,
@@ -92,7 +92,7 @@ def _passes(plan: Plan, output: Output) -> list[PassPreview]:
 
 
 def _corpora(plan: Plan, work: WorkPlan) -> list[CorpusPreview]:
-    groups = [] if work.detector else [plan.fit, plan.calibration]
+    groups = [] if work.detector else [plan.fit, plan.calibration, plan.rated]
     previews = []
     for sources in filter(None, [*groups, *plan.datasets.values()]):
         role = sources[0].role

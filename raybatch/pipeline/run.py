@@ -80,7 +80,7 @@ def _started(
         )
         executor = stack.enter_context(opening)
         executor.check_visible(plan.inputs())
-        if not plan.earlier:  # nothing is stored, so a worker imports torch while we do
+        if plan.passes and not plan.earlier:  # nothing is stored, so a worker imports torch while we do
             executor.start()
         plan.check_models()
         models, hashed = config.models.identities(), plan.hashed()
@@ -91,6 +91,8 @@ def _started(
 
 def _settle_precision(plan: Plan, output: Output, executor: Executor) -> Plan:
     """`auto` is settled by the first run's devices, and from then on by the manifest."""
+    if not plan.passes:  # no model runs, so there is nothing to settle
+        return plan.at_precision("float32")
     if plan.config.settings.precision == "auto":
         plan = plan.at_precision(executor.native_precision())
     passes = plan.config.fingerprint_fields(plan.passes)
@@ -115,9 +117,7 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
         scheduler.start(pooled, [task for task in work.tasks if task.to_compute])
         with clock.charge() as shares:
             seconds = scheduler.infer(pooled)
-            shares.update(
-                fit_s=seconds["fit"] + seconds["calibration"], score_s=seconds["datasets"]
-            )
+            shares.update(score_s=seconds.pop("datasets", 0), fit_s=seconds.total())
         with clock.charge(score_s=1):
             is_whole = work.deliver(scheduler.computed.segments)
 

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count, pairwise
-from typing import Literal
+from typing import Any, Literal
 
 from raybatch import __version__, files, groups
-from raybatch.detector.fitted import FittedDetector
+from raybatch.detector.fitted import PREDICTION, FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import DamagedError, JobError, RunError
 from raybatch.pipeline.plan import Plan
@@ -17,6 +17,7 @@ from raybatch.pipeline.pooling import Pooler
 from raybatch.pipeline.shard_work import ShardTask
 from raybatch.pipeline.sources import Shard, Source, cut, why_unreadable
 from raybatch.scores import conformal
+from raybatch.scores.error_model import require_rated_rows
 from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Lookup, Mapper, Request
 from raybatch.store.output import KnownSources, Output
@@ -51,7 +52,7 @@ class WorkPlan:
         self.known: dict[str, list[list[int]]] = {}  # the shards of this job's sources
         self.parts = {name: Parts(output.path("scores", name)) for name in plan.datasets}
 
-        fitting = plan.fit + plan.calibration
+        fitting = plan.fitting
         self._cut([(source, set()) for source in fitting if not self._recall(source)])
         self.identity = plan.detector.identity if plan.detector else self._detector_identity()
         self.detector = plan.detector or self._saved_detector(output.path("detector"))
@@ -119,7 +120,7 @@ class WorkPlan:
         return bool(damaged)
 
     def of(self, role: str) -> list[ShardTask]:
-        """The tasks of "fit", of "calibration", or of all "datasets"."""
+        """The tasks of "fit", of "calibration", of "rated", or of all "datasets"."""
         return [task for task in self.tasks if task.role.partition(".")[0] == role]
 
     def shards(self, *sources: Source) -> list[Shard]:
@@ -134,7 +135,7 @@ class WorkPlan:
         return sum(shard.rows - shard.unreadable for shard in self.shards(*sources))
 
     def unreadable_fit_rows(self) -> int:
-        return sum(s.unreadable for s in self.shards(*self._plan.fit, *self._plan.calibration))
+        return sum(s.unreadable for s in self.shards(*self._plan.fitting))
 
     def part_names(self, dataset: str) -> list[str]:
         return [name for _, _, name in self._parts_of(dataset)]
@@ -144,7 +145,8 @@ class WorkPlan:
         self.lookup = self._look_up(fresh)
         self.drop_damaged()
         for (task, shard), complete in zip(self._left, self.lookup.complete.tolist(), strict=True):
-            self.to_compute[task.role] += shard.rows - shard.unreadable - complete
+            reused = complete if task.passes else 0
+            self.to_compute[task.role] += shard.rows - shard.unreadable - reused
 
     def _look_up(self, fresh: Collection[str]) -> Lookup:
         requests = [Request(task.path, task.rows, task.passes) for task in self.tasks]
@@ -152,9 +154,9 @@ class WorkPlan:
         return Lookup(requests, self._folders, scratch, self._run, fresh, self._planned)
 
     def _refuse_an_empty_fit(self) -> None:
-        job, corpora = self._plan.job, self._plan.corpora()
-        needed = {"fit": bool(self._plan.fit), "calibration": False}
-        for role in (r for r in needed if r in corpora and (needed[r] or job.flag or job.alert)):
+        plan, corpora = self._plan, self._plan.corpora()
+        needed = {"fit": bool(plan.fit), "calibration": False, "rated": True}
+        for role in (r for r in needed if r in corpora and (needed[r] or plan.wants_flags)):
             if not (rows := sum(shard.rows for shard in self.shards(*corpora[role]))):
                 raise JobError(f"`{role}` is empty: there is no row in its files or table.")
             if not self.readable_rows(*corpora[role]):
@@ -162,6 +164,8 @@ class WorkPlan:
                     f"None of the {rows:,} {role} rows has a text that can be scored. "
                     f"Most often: {why_unreadable(corpora[role])}."
                 )
+        if plan.rated:
+            require_rated_rows(self.readable_rows(*plan.rated))
 
     def _discard_damaged_parts(self, output: Output) -> None:
         own = {
@@ -179,15 +183,15 @@ class WorkPlan:
 
     def _detector_identity(self) -> str:
         """By the rows' content, so that a fit file that is copied or touched changes nothing."""
-        config, contents = self._plan.config, []
-        for sources in (self._plan.fit, self._plan.calibration):
+        plan, config, contents = self._plan, self._plan.config, []
+        for sources in (plan.fit, plan.calibration, *filter(None, [plan.rated])):
             shards = self.shards(*sources)
             contents.append((sum(s.rows for s in shards), sum(s.checksum for s in shards) % 2**64))
         passes = {name.name: config.fingerprint(name) for name in config.stored(config.passes)}
         settings = config.settings
         options = sorted(settings.scores), settings.rde.components, settings.seed
         versions = __version__, config.versions, conformal.VERSION
-        return files.digest(versions, passes, options, contents, *self._groups)
+        return files.digest(versions, passes, options, contents, *self._additions)
 
     def _saved_detector(self, folder: str) -> FittedDetector | None:
         """None if one must be fitted."""
@@ -213,12 +217,20 @@ class WorkPlan:
         passes = config.fingerprint_fields(self._plan.passes)
         columns = config.settings.scores, job.embeddings, job.metric, job.report.examples
         flags = config.flag_score, config.flag_rate, conformal.VERSION
-        return files.digest(self.identity, passes, columns, config.versions, flags, *self._groups)
+        return files.digest(self.identity, passes, columns, config.versions, flags, *self._additions)
 
     @property
-    def _groups(self) -> list[int]:
-        """For an identity. Without groups it is nothing, so that earlier files stay current."""
-        return [groups.VERSION] if self._plan.wants_groups else []
+    def _additions(self) -> list[Any]:
+        """For an identity. What a job does not use is left out, so earlier files stay current."""
+        plan, config = self._plan, self._plan.config
+        found: list[Any] = [groups.VERSION] if plan.wants_groups else []
+        if config.settings.classifier:
+            found.append(PREDICTION)
+        if config.review_score:
+            found += [sorted(config.evidence), plan.calibration_config.settings.scores]
+        if plan.job.rated:
+            found += [plan.job.rated.at_least, plan.job.metric]
+        return found
 
     def _recall(self, source: Source) -> bool:
         if source.digest in self._remembered.shards:
@@ -245,7 +257,7 @@ class WorkPlan:
                     yield source, finished
 
     def _fit_tasks(self) -> Iterator[tuple[ShardTask, Shard]]:
-        for source in self._plan.fit + self._plan.calibration:
+        for source in self._plan.fitting:
             yield from ((self._task(source, shard, None), shard) for shard in self.shards(source))
 
     def _dataset_tasks(self) -> Iterator[tuple[ShardTask, Shard]]:
@@ -270,5 +282,5 @@ class WorkPlan:
 
     def _task(self, source: Source, shard: Shard, part: str | None) -> ShardTask:
         path = source.shard_path(self._scratch, shard.number)
-        passes = self._plan.stored_passes[source.role.partition(".")[0]]
+        passes = self._plan.passes_of(source)
         return ShardTask(source.role, path, shard.rows, source.permute, passes, part=part)

@@ -13,6 +13,8 @@ from raybatch.cluster.worker import Worker
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.passes import Outcome, Pass
 from raybatch.pipeline.bad_rows import NOT_OF_A_ROW, outcomes, texts_hidden
+from raybatch.pipeline.logged import logged_answers
+from raybatch.runners.answer import ANSWER
 from raybatch.scores.rows import Rows
 from raybatch.store.keys import KEY, as_numbers
 from raybatch.store.segments import write_segment
@@ -21,7 +23,7 @@ from raybatch.store.tables import Partition, gather, read_table
 
 @dataclass(frozen=True, slots=True)
 class ShardTask:
-    role: str  # "fit", "calibration" or "datasets.<name>"
+    role: str  # "fit", "calibration", "rated" or "datasets.<name>"
     path: str
     rows: int
     permute: bool
@@ -85,7 +87,13 @@ class LoadedShard:
             ordered = known.take(pc.index_in(sound["key"], known["key"]))
             results[name] = name.result.from_table(ordered)
         labels = sound["label"].to_numpy() if "label" in sound.column_names else None
-        return Rows(as_numbers(sound["key"]), config.results(results), labels)
+        logged = frozenset({"messages", "output", "logprobs"}.intersection(sound.column_names))
+        if not config.review_score:
+            return Rows(as_numbers(sound["key"]), config.results(results), labels, logged=logged)
+        if len(sound) and ANSWER not in results and logged - {"messages"}:
+            results[ANSWER] = logged_answers(sound)
+        texts = sound["text"].to_numpy()
+        return Rows(as_numbers(sound["key"]), config.results(results), labels, texts, logged)
 
     def texts(self) -> list[str]:
         """Of the rows that have no error, each with any pair."""
@@ -99,7 +107,8 @@ class LoadedShard:
         found = (table for tables in self.results.values() for table in tables)
         fresh = [table.select(["key"]).filter(table["fresh"]) for table in found]
         failed = pa.table({"key": pa.array(self.computed.failures.keys(), KEY)})
-        return _among(self.rows["key"], [failed, *fresh])
+        is_read = not self.task.passes  # with no model, nothing is stored to reuse
+        return _among(self.rows["key"], [failed, *fresh]) | (is_read & self.rows["key"].is_valid().to_numpy())
 
 
 def compute(shard: LoadedShard, worker: Worker, folders: Mapping[Pass, str] | None) -> None:

@@ -21,17 +21,19 @@ from raybatch.corpus import delta
 from raybatch.corpus.tables import content_hash
 from raybatch.errors import access_error
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
-from raybatch.store.keys import KEY, as_numbers, row_keys
+from raybatch.store.keys import KEY, as_numbers, row_keys, with_context
 from raybatch.store.tables import read_table, write_table
 
 MANY_FILES = 100  # a corpus with more has its small files read in groups
 GROUP_BYTES = 1 << 20  # on average
 FILE_BYTES = 1 << 10  # that opening a file costs as much as
+CONTEXT = ("messages", "output")  # besides the texts, what a model reads of a row
+_JUDGED = ("logprobs", "correct", "quality")
 
 
 @dataclass(frozen=True)
 class Source:
-    role: str  # "fit", "calibration" or "datasets.<name>"
+    role: str  # "fit", "calibration", "rated" or "datasets.<name>"
     files: tuple[corpus.CorpusFile, ...]
     stamps: tuple[str, ...]
     layout: corpus.Layout
@@ -120,13 +122,17 @@ class Shard:
     number: int  # within its source
     rows: int
     unreadable: int  # rows with an error, such as a blank text
-    checksum: int  # of the keys and any labels; no order of the rows changes it
+    checksum: int  # of the keys, and any labels, answers and ratings; no order of the rows changes it
 
 
 def keyed(rows: Any, permutation_seed: int | None) -> Any:
     """A batch or a table, with its rows' keys as the first column."""
     pairs = rows["text_pair"].to_pylist() if "text_pair" in rows.column_names else None
-    return rows.add_column(0, "key", row_keys(rows["text"].to_pylist(), permutation_seed, pairs))
+    keys = row_keys(rows["text"].to_pylist(), permutation_seed, pairs)
+    if (names := set(rows.column_names)).intersection(CONTEXT):
+        absent = [None] * len(rows)
+        keys = with_context(keys, *(rows[n].to_pylist() if n in names else absent for n in CONTEXT))
+    return rows.add_column(0, "key", keys)
 
 
 def layout_of(given: Corpus, settings: ScoringConfig, *, labels: bool = False) -> corpus.Layout:
@@ -141,6 +147,11 @@ def layout_of(given: Corpus, settings: ScoringConfig, *, labels: bool = False) -
         optional=frozenset(key for key in wanted if wanted[key] and not getattr(given, key)),
         id=given.id,
         reference=given.reference,
+        output=given.output,
+        logprobs=given.logprobs,
+        tokens=given.tokens,
+        correct=getattr(given, "correct", None),
+        quality=getattr(given, "quality", None),
         keep=tuple(map(str, given.keep)),
         renamed=tuple((str(name), name.column) for name in given.keep if name != name.column),
         format=given.format,
@@ -230,22 +241,27 @@ def cut(scratch: str, keys_only: bool, job: tuple[Source, Collection[int]]) -> l
     source, finished = job
     counts = []
     schema = source.schema.insert(0, pa.field("key", KEY))
+    judged = [*CONTEXT, *_JUDGED, *["reference"] * (source.role == "rated")]
+    judged = [n for n in judged if n in schema.names and not source.role.startswith("datasets")]
     if keys_only:
-        schema = pa.schema(field for field in schema if field.name in ("key", "label"))
+        schema = pa.schema(field for field in schema if field.name in ("key", "label", *judged))
     batches = (batch.select(schema.names) for batch in source.read(scratch))
     for number, table in enumerate(_in_tables_of(source.shard_rows, batches, schema)):
-        counts.append([len(table), table["key"].null_count, _checksum(table)])
+        counts.append([len(table), table["key"].null_count, _checksum(table, judged)])
         if number not in finished:
             write_table(source.shard_path(scratch, number), table)
     return counts
 
 
-def _checksum(table: pa.Table) -> int:
+def _checksum(table: pa.Table, judged: list[str]) -> int:
     readable = table.filter(table["key"].is_valid())
     numbers = as_numbers(readable["key"])
     if "label" in table.column_names:
         labels = row_keys(readable["label"].fill_null("").to_pylist())
         numbers = numbers * (as_numbers(labels) | 1)
+    if judged:
+        spelled = list(map(repr, readable.select(judged).to_pylist()))
+        numbers = numbers * (as_numbers(row_keys(spelled)) | 1)
     return int(numbers.sum())
 
 

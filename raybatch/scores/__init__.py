@@ -21,6 +21,7 @@ _FAMILIES = (  # in display order
     "bleuvar",
     "meta",
     "vocabulary",
+    "answers",
 )
 SCORES: dict[str, Score] = {
     score.name: score for name in _FAMILIES for score in import_module(f"{__name__}.{name}").SCORES

@@ -1,13 +1,13 @@
 """Rows with the results of several passes, and a bounded sample of them that merges."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raybatch.passes import Pass, TextArray
+from raybatch.passes import FloatArray, Pass, TextArray
 from raybatch.scores.statistics import draw_lots
 
 
@@ -16,6 +16,10 @@ class Rows:
     keys: NDArray[np.uint64]  # [rows], a hash of each row's content
     results: Mapping[Pass, Any]  # each a `PassResult` of its pass's type
     labels: TextArray | None = None  # [rows], of fit rows only; None for a row that has none
+    # These are for scoring alone, so a sample has none of them.
+    texts: TextArray | None = None  # [rows]
+    logged: frozenset[str] = frozenset()  # which of `messages`, `output` and `logprobs` they have
+    scores: Mapping[str, FloatArray] = field(default_factory=dict)  # the columns computed so far
 
     def sample(self, most: int, seed: int) -> Self:
         """The distinct rows that drew the lowest lots, in the order of their lots."""

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from raybatch.passes import FloatArray, Pass
+from raybatch.runners.answer import ANSWER
 from raybatch.scores.density import Density, FitOptions
 from raybatch.scores.rows import Rows
 from raybatch.scores.statistics import Statistics
@@ -41,6 +42,11 @@ class Score:
     # A column that falls as the score rises, and keeps apart the rows that the score ties.
     ranked_by: str | None = None
     of_a_classifier: "Score | None" = None  # in its place, in a job with a classifier and no model
+    rated: bool = False  # whether it is fitted on the rated rows, and on the other scores
+
+    @property
+    def of_answer(self) -> bool:
+        return self.rated or ANSWER in self.needs
 
     def summarise(self, rows: Rows, seed: int) -> Any:
         """What `fit` needs of one shard. Its size is bounded, however many are merged."""

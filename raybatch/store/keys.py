@@ -1,6 +1,7 @@
 """A row's key: a hash of its content, and nothing of its file, position or id."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,20 @@ def row_keys(
 
     rows = zip(texts, pairs or [None] * len(texts), strict=True)
     return pa.array([None if text is None else key(text, pair) for text, pair in rows], KEY)
+
+
+def with_context(keys: pa.Array, *columns: Sequence[str | None]) -> pa.Array:
+    """The keys of rows that may also have earlier messages or a logged answer.
+
+    Only the second half changes, so rows with one text are still sampled and held out together.
+    """
+
+    def key(own: bytes | None, *context: str | None) -> bytes | None:
+        if own is None or not any(context):
+            return own
+        return own[:8] + hashlib.blake2b(json.dumps(context).encode(), digest_size=8, key=own).digest()
+
+    return pa.array([key(*row) for row in zip(keys.to_pylist(), *columns, strict=True)], KEY)
 
 
 def as_numbers(keys: pa.Array | pa.ChunkedArray) -> NDArray[np.uint64]:

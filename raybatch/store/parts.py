@@ -19,6 +19,11 @@ def part_name(source: int, shard: int, digest: str) -> str:
     return f"{source:07}-{shard:08}.{digest}-{shard}.parquet"
 
 
+def unclaimed(column: str, kept: Collection[str]) -> str:
+    """The name for a column that is newer than some jobs, whose kept columns come first."""
+    return unclaimed(f"raybatch_{column}", kept) if column in kept else column
+
+
 def provisional(path: str) -> str:
     """The name for a file that a failure of the model shaped: the next run writes it again."""
     folder, _, rest = path.rpartition(".parquet")

@@ -1,0 +1,101 @@
+"""From a job's scoring keys to a resolved config: its models, its default scores, and `all`."""
+
+from dataclasses import replace
+
+from raybatch.config import Flag, Job, ScoringConfig, answers
+from raybatch.config.models import ResolvedModels
+from raybatch.config.resolved import ResolvedConfig
+from raybatch.errors import JobError
+from raybatch.pipeline.corpora import calibrated_scores
+from raybatch.runners import PASSES
+from raybatch.runners.encoder import ENCODER
+from raybatch.runners.samples import SAMPLES
+from raybatch.scores import SCORES
+from raybatch.store.output import Manifest
+
+WITHOUT_A_MODEL = ("meta", "class_msp", "meta_density", "ppl")  # the default is the first that can
+
+
+def bind(job: Job, settings: ScoringConfig, earlier: Manifest) -> ResolvedConfig:
+    models = ResolvedModels.find(settings, {}, earlier.get("hashed", {}))
+    evidence = answers.shared_evidence(job, settings) if job.rated else frozenset()
+    config = _knowing_logs(job, ResolvedConfig(settings, models, evidence))
+    if "scores" not in settings.model_fields_set:
+        config = config.having(scores=_default_scores(job, config))
+    if settings.precision == "auto":
+        config = config.having(precision=earlier.get("precision") or "auto")
+    if "all" in settings.scores:
+        named = [name for name in settings.scores if name != "all"]
+        config = config.having(scores=list(dict.fromkeys(named + _allowed_scores(job, config))))
+    if not config.settings.scores:
+        raise JobError("Every score that these models allow is fitted: name rows under `fit`.")
+    if "p_error" not in config.settings.scores:
+        config = replace(config, evidence=frozenset())
+    config = for_corpora(job, config)
+    config.check_scores()
+    if config.fitted and not job.fit:
+        raise JobError(
+            f"The score {config.fitted[0].name} is fitted on in-domain rows: "
+            "name them under `fit` (or with --fit)."
+        )
+    flag, calibrated = settings.flag or Flag(), calibrated_scores(job, config)
+    if not flag.score and calibrated and config.flag_score not in calibrated:
+        return config.having(flag=flag.model_copy(update={"score": calibrated[0]}))
+    return config
+
+
+def for_corpora(job: Job, config: ResolvedConfig) -> ResolvedConfig:
+    """Refuses a corpus that lacks what a score needs, or whose answers a score would replace."""
+    for role, corpus in answers.answered(job).items():
+        for name in config.settings.scores:
+            answers.require(config.answer_evidence(name), role, corpus, config.settings, name)
+            if corpus.output and SAMPLES in config.needs(name):
+                raise JobError(
+                    f"{role} has an `output`, so nothing is generated for it, and {name} compares "
+                    "generated answers. Leave one of them out."
+                )
+    return _knowing_logs(job, config)
+
+
+def _knowing_logs(job: Job, config: ResolvedConfig) -> ResolvedConfig:
+    corpora = list(answers.answered(job).values()) or filter(None, [job.calibration or job.fit])
+    is_logged = not config.settings.model or all(corpus.logprobs for corpus in corpora)
+    return replace(config, logged=is_logged)
+
+
+def _default_scores(job: Job, config: ResolvedConfig) -> list[str]:
+    of_answers = _answer_scores(job, config)
+    if config.settings.model:
+        return ["ood", *of_answers] if job.fit or not of_answers else of_answers
+    able = [name for name in WITHOUT_A_MODEL if not config.lack(name)]
+    unfitted = [name for name in able if not SCORES[name].fit]
+    if job.fit:
+        return able[:1] + of_answers
+    return of_answers + (unfitted if of_answers else unfitted or able)[:1]
+
+
+def _answer_scores(job: Job, config: ResolvedConfig) -> list[str]:
+    """Those that a job gets unasked: only if it names ratings or logged answers."""
+    corpora, settings = answers.answered(job).values(), config.settings
+    has_logprobs = all("logprobs" in answers.evidence_of(corpus, settings) for corpus in corpora)
+    is_about_answers = "logprobs" in config.evidence or any(map(answers.is_logged, corpora))
+    return ["p_error"] * bool(job.rated) + ["output_nll"] * (has_logprobs and is_about_answers)
+
+
+def _allowed_scores(job: Job, config: ResolvedConfig) -> list[str]:
+    passes = set(PASSES)
+    if config.settings.model:
+        from raybatch.engine.model_info import ModelInfo  # imports torch
+
+        info = ModelInfo(config.spec(ENCODER, weights=False))
+        passes = {name for name in PASSES if name.model != "model" or info.allows(name)}
+    if any(corpus.output for corpus in answers.answered(job).values()):
+        passes.discard(SAMPLES)
+    allowed = [
+        name
+        for name, score in SCORES.items()
+        if not config.lack(name) and config.needs(name) <= passes and (job.fit or not score.fit)
+        if not score.of_answer or name in _answer_scores(job, config)
+    ]
+    # The first score flags, and for a classifier that is not `ood` unless the job says so.
+    return sorted(allowed, key=lambda name: config.score(name) is not SCORES[name])

@@ -1,0 +1,30 @@
+"""Scores of a row's answer: how improbable it is, and how likely to be wrong."""
+
+from raybatch.passes import FloatArray
+from raybatch.runners.answer import ANSWER, Answer
+from raybatch.scores import error_model
+from raybatch.scores.error_features import features, means, per_token
+from raybatch.scores.rows import Rows
+from raybatch.scores.score import Columns, Fit, Score, formula
+
+OUTSIDE = "outside_rated"  # the column that says whether a row lies beyond the rated rows
+
+
+def output_nll(answer: Answer) -> FloatArray:
+    """−log P(y) / L, the mean negative log-probability of the answer's tokens."""
+    return 0 - means(*per_token(answer.log_probabilities))
+
+
+def p_error(fitted: Fit, rows: Rows) -> Columns:
+    """See `error_model`. Which passes it needs depends on the job's evidence."""
+    found = features(rows, error_model.evidence(fitted.arrays))
+    return {
+        "p_error": error_model.predict(fitted.arrays, found),
+        OUTSIDE: error_model.is_outside(fitted.arrays, found).astype(float),
+    }
+
+
+SCORES = (
+    Score("p_error", (), p_error, "answer probably wrong", rated=True),
+    formula("output_nll", ANSWER, output_nll, "improbable answer"),
+)
