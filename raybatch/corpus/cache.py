@@ -15,6 +15,8 @@ log = logging.getLogger("raybatch")
 
 def cached(file: CorpusFile, question: Any, answer: Callable[[], Any]) -> Any:
     """`answer()`, which is JSON and holds no row's value. A changed file replaces its entry."""
+    if file.table is not None:
+        return answer()
     stamp = files.stamp(file.path)
     if int(stamp.partition("-")[0]) < limits.CACHED_BYTES:
         return answer()

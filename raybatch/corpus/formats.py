@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from raybatch import files
-from raybatch.corpus import streams
+from raybatch.corpus import paths, streams
 from raybatch.corpus.columnar import ArrowReader, ParquetReader
 from raybatch.corpus.delimited import DelimitedReader
 from raybatch.corpus.delta import MappedReader
 from raybatch.corpus.json_reader import JsonReader
-from raybatch.corpus.layout import CorpusFile, FileReader, Layout, fold, match, missing_column
+from raybatch.corpus.layout import CorpusFile, FileReader, Layout, fold, missing_column
+from raybatch.corpus.nested import NestedReader
 from raybatch.corpus.plain import PlainReader
 from raybatch.corpus.tables import TableReader
 from raybatch.errors import JobError
@@ -43,7 +44,7 @@ class OpenedFile:
     """Both mappings are by the column's name in a batch."""
 
     source: FileReader
-    picked: dict[str, str]  # the file's own columns
+    picked: dict[str, str]  # the file's own columns, and paths into them
     partitions: dict[str, str | None]  # values that its path holds, as in `lang=de/part-0.parquet`
 
 
@@ -66,14 +67,19 @@ def open_reader(file: CorpusFile, layout: Layout) -> OpenedFile:
     if (name := format_of(file, layout.format)) is None:
         raise unknown_format(file.path)
     source = _READERS[name](file, layout)
+    if not isinstance(source, JsonReader):
+        source = NestedReader(file, layout, source)
     logged = file.delta.partitions.items() if file.delta else ()
     in_path = {fold(key): value for key, value in logged} | _partitions(file.path)
     picked, partitions = {}, {}
     for column, name in layout.wanted.items():
-        if (found := match(file, name, source.names)) is not None:
+        found, rest = paths.split(file, name, source.names) or (None, "")
+        if found is not None and not rest:
             picked[column] = found
         elif column != "text" and fold(name) in in_path:
             partitions[column] = in_path[fold(name)]
+        elif found is not None:
+            picked[column] = name
         elif isinstance(source, JsonReader) and (column != "id" or layout.id):
             picked[column] = name  # it may first appear after the head
         elif source.names and layout.needs(column):

@@ -10,7 +10,7 @@ import io
 import re
 from dataclasses import dataclass, replace
 
-from raybatch.corpus import limits, streams
+from raybatch.corpus import limits, paths, streams
 from raybatch.corpus.layout import CorpusFile, Layout, fold, listing, missing_column
 from raybatch.errors import JobError
 
@@ -78,7 +78,7 @@ def _header_at(
     file: CorpusFile, layout: Layout, lines: list[str], start: int, delimiters: tuple[str, ...]
 ) -> Header | None:
     readings = [_parse(lines, start, delimiter) for delimiter in delimiters]
-    named = [h for h in readings if fold(layout.text) in map(fold, h.names)]
+    named = [h for h in readings if paths.starts_in(layout.text, h.names)]
     split = [h for h in named if len(h.names) > 1]
     if len(split) > 1:
         raise JobError(
@@ -115,9 +115,10 @@ def _is_wide_title(layout: Layout, above: list[str], header: Header, below: list
     title, rows = (list(csv.reader(lines, delimiter=delimiter)) for lines in (above, below))
     if any(_width(row) == header.width and not _WORD.search(row[0]) for row in title):
         return False  # a row, which starts with its number or date
-    if len({*map(fold, layout.wanted.values())} & {*map(fold, header.names)}) > 1:
+    starts = {fold(name) for path in layout.wanted.values() for name, _ in paths.cuts(path)}
+    if len(starts & {*map(fold, header.names)}) > 1:
         return True  # no row holds the names of two of the job's columns
-    recurs = any(fold(layout.text) in map(fold, row) for row in rows if row != header.names)
+    recurs = any(paths.starts_in(layout.text, row) for row in rows if row != header.names)
     if recurs or not all(_WORD.search(name) for name in header.names if name.strip()):
         return False  # the header is like a row
     if _width(title[-1]) == 0 and rows and _width(rows[0]):

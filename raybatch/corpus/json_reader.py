@@ -2,35 +2,43 @@
 
 import contextlib
 import itertools
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from raybatch.corpus import limits, streams
+from raybatch.corpus import limits, paths, streams
 from raybatch.corpus.cache import cached
-from raybatch.corpus.json_records import Broken, records
+from raybatch.corpus.json_records import mentions, records
 from raybatch.corpus.layout import FIXED_TYPES, Columns, CorpusFile, Layout, Survey, fold
+from raybatch.corpus.messages import is_conversation
+from raybatch.corpus.objects import Broken
+from raybatch.corpus.values import (
+    ANY,
+    BOOL,
+    FLOAT,
+    INT,
+    LIST,
+    TEXT,
+    TYPES,
+    holders,
+    joined,
+    spell,
+    to_columns,
+)
 from raybatch.errors import JobError
 
-_STRINGS = pa.list_(pa.string())
-# Narrowest first. A string holds any value, as JSON text.
-_TYPES = [pa.null(), pa.bool_(), pa.int64(), pa.float64(), _STRINGS, pa.string()]
-_NULL, _BOOL, _INT, _FLOAT, _LIST, _TEXT = (1 << place for place in range(len(_TYPES)))
-_ANY = 2 * _TEXT - 1
 # The common ways to write a value, by the types that hold it.
 _SPELLINGS = {
-    _ANY: "null|NaN",
-    _TEXT | _BOOL: "true|false",
-    _TEXT | _INT | _FLOAT: r"-?\d{1,15}",
-    _TEXT | _INT: r"-?[1-8]?\d{1,18}",
-    _TEXT | _FLOAT: r"-?\d+[.eE][\d.eE+-]+",
-    _TEXT | _LIST: r'\[\s*(?:"(?:[^"\\]++|\\.)*+"[\s,]*+)*+\]',
+    ANY: "null|NaN",
+    TEXT | BOOL: "true|false",
+    TEXT | INT | FLOAT: r"-?\d{1,15}",
+    TEXT | INT: r"-?[1-8]?\d{1,18}",
+    TEXT | FLOAT: r"-?\d+[.eE][\d.eE+-]+",
+    TEXT | LIST: r'\[\s*(?:"(?:[^"\\]++|\\.)*+"[\s,]*+)*+\]',
 }
-_ABSENT = object()
-_NOT_TEXT = {bool: "a boolean", list: "a list", dict: "an object"}
+_ROLE = re.compile(r'role\\*"\s*:')  # every list of messages has it, also within JSON text
 _SAVE_RECORDS = 'From pandas, save records: to_json(orient="records", lines=True).'
 
 
@@ -61,59 +69,75 @@ class JsonReader:
         return False
 
     def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
-        question = self._layout.facts, dict(picked), rows
-        holders, corrected = cached(self._file, question, lambda: self._scan(picked, rows))
-        types = {c: [t for n, t in enumerate(_TYPES) if h >> n & 1] for c, h in holders.items()}
+        question = self._layout.facts, dict(picked), rows, "messages"
+        held, corrected, has_messages = cached(
+            self._file,
+            question,
+            lambda: (*self._scan(picked, rows), self._has_messages(picked["text"], rows)),
+        )
+        types = {c: [t for n, t in enumerate(TYPES) if h >> n & 1] for c, h in held.items()}
         if "id" in types:  # a float would change 1.10, so it comes last
             types["id"].sort(key=pa.types.is_floating)
-        return Survey(types, corrected)
+        lacking = {c: key for c, key in picked.items() if c not in types and "." in key}
+        ends = {
+            c: paths.dead_end(self._file, key, map(_values, self._head))
+            for c, key in lacking.items()
+        }
+        dead_ends = {column: end for column, end in ends.items() if end}
+        return Survey(types, corrected, has_messages=has_messages, dead_ends=dead_ends)
+
+    def _has_messages(self, key: str, rows: int | None) -> bool:
+        if not rows and not mentions(self._file, self._layout, _ROLE):
+            return False
+
+        def sieve(block: str) -> bool:
+            return bool(_ROLE.search(block)) and _may_precede(block, key, r"\s*+\[")
+
+        with contextlib.closing(
+            records(self._file, self._layout, None if rows else sieve)
+        ) as found:
+            texts = (_value(_values(row), key) for row, _ in itertools.islice(found, rows))
+            return any(map(is_conversation, texts))
 
     def _scan(self, picked: Mapping[str, str], rows: int | None) -> tuple[dict[str, int], bool]:
         """The types that hold each key that is there, and whether a float would change an id."""
-        holders: dict[str, int] = {}
+        held: dict[str, int] = {}
         corrected, most = False, rows and max(rows, len(self._head))
         # Reading ends once no later row could change the answer.
         unsettled = {c: key for c, key in picked.items() if c not in self._layout.optional}
 
         def sieve(block: str) -> bool:
-            return any(_may_change(block, c, key, holders.get(c)) for c, key in unsettled.items())
+            return any(_may_change(block, c, key, held.get(c)) for c, key in unsettled.items())
 
         with contextlib.closing(
             records(self._file, self._layout, None if rows else sieve)
         ) as found:
             for number, (row, _) in enumerate(itertools.islice(found, most)):
                 for column, key in list(unsettled.items()):
-                    value = _value(_values(row), key, _ABSENT)
-                    if value is _ABSENT or isinstance(value, Broken):
+                    value = _value(_values(row), key)
+                    if value is paths.ABSENT or isinstance(value, Broken):
                         continue
-                    fitting = _TEXT if column in FIXED_TYPES else _holders(value)
-                    holders[column] = holders.get(column, _ANY) & fitting
+                    fitting = TEXT if column in FIXED_TYPES else holders(value)
+                    held[column] = held.get(column, ANY) & fitting
                     if column == "id" and isinstance(value, bytes):
-                        corrected |= _spell(value) != value.decode()
-                    if holders[column] == _TEXT and (column != "id" or number >= len(self._head)):
+                        corrected |= spell(value) != value.decode()
+                    if held[column] == TEXT and (column != "id" or number >= len(self._head)):
                         del unsettled[column]
                 if not unsettled:
                     break
-        return holders, corrected
+        return held, corrected
 
     def _has_text(self, row: dict[str, Any]) -> bool:
-        return fold(self._layout.text) in map(fold, row)
+        return paths.starts_in(self._layout.text, row)
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
         for chunk in streams.chunks(records(self._file, self._layout)):
             errors = [row.reason if isinstance(row, Broken) else None for row in chunk]
-            rows, columns = list(map(_values, chunk)), {}
+            rows, columns = list(map(_values, chunk)), {"error": pa.array(errors, pa.string())}
             for column, key in picked.items():
-                kind = schema.field(column).type
-                own, values = 1 << _TYPES.index(kind) if kind in _TYPES else 0, []
-                for number, row in enumerate(rows):
-                    value = _converted(_value(row, key), column, key, own)
-                    if isinstance(value, Broken):
-                        errors[number] = errors[number] or value.reason
-                        value = None
-                    values.append(value)
-                columns[column] = pa.array(values, kind)
-            yield columns | {"error": pa.array(errors, pa.string())}
+                values, kind = [_value(row, key) for row in rows], schema.field(column).type
+                columns = joined(columns, to_columns(column, key, values, kind))
+            yield columns
 
 
 def _head(file: CorpusFile, layout: Layout) -> list[Any]:
@@ -131,70 +155,27 @@ def _values(row: dict[str, Any] | Broken) -> dict[str, Any]:
     return row.row if isinstance(row, Broken) else row
 
 
-def _value(row: dict[str, Any], key: str, default: Any = None) -> Any:
-    if key in row:
-        return row[key]
-    loose = [value for name, value in row.items() if fold(name) == fold(key)]
-    if len(loose) > 1:
-        return Broken(f"the row has {len(loose)} keys that {key!r} could mean")
-    return loose[0] if loose else default
+def _value(row: dict[str, Any], key: str) -> Any:
+    return row[key] if key in row else paths.follow(row, key)
 
 
-def _holders(value: Any) -> int:
-    """Those of the types that hold the value without changing it."""
-    if value is None:
-        return _ANY
-    if isinstance(value, bool):
-        return _TEXT | _BOOL
-    if isinstance(value, int):
-        return _TEXT | _INT * (-(2**63) <= value < 2**63) | _FLOAT * (abs(value) <= 2**53)
-    if isinstance(value, bytes):
-        return _TEXT | _FLOAT
-    return _TEXT | _LIST * (isinstance(value, list) and all(isinstance(v, str) for v in value))
+def _may_change(block: str, column: str, key: str, held: int | None) -> bool:
+    """Whether lines may hold a value of the key that one of the types `held` cannot. None: any."""
+    if column == "id" and held in (TEXT, TEXT | FLOAT):
+        return True  # how a decimal is written matters too
+    known = "|".join(s for kinds, s in _SPELLINGS.items() if held and kinds & held == held)
+    return _may_precede(block, key, rf"(?!\s*+(?:{known})\s*+[,}}])")
 
 
-def _may_change(block: str, column: str, key: str, holders: int | None) -> bool:
-    """Whether lines may hold a value of the key that one of `holders` cannot. None: any value.
+def _may_precede(block: str, key: str, value: str) -> bool:
+    """Whether lines may have the pattern `value` after the key, or after a path's last step.
 
     A search is many times faster than parsing, which is left for the lines where it finds one.
     """
-    if not re.fullmatch(r"[\w .-]+", key, re.ASCII):
-        return True  # writers differ in what else they escape
-    if column == "id" and holders in (_TEXT, _TEXT | _FLOAT):
-        return True  # how a decimal is written matters too
-    name = r"[ _-]+".join(map(re.escape, fold(key).split()))
-    known = "|".join(s for kinds, s in _SPELLINGS.items() if holders and kinds & holders == holders)
-    return bool(re.search(rf'"[ _-]*+(?i:{name})[ _-]*+"\s*+:(?!\s*+(?:{known})\s*+[,}}])', block))
-
-
-def _converted(value: Any, column: str, key: str, kind: int) -> Any:
-    """The value as Arrow takes it for the column's type, or `Broken`."""
-    if value is None or isinstance(value, Broken):
-        return value
-    if column in ("text", "text_pair") and type(value) in _NOT_TEXT:
-        return Broken(f"the {column} is not a string but {_NOT_TEXT[type(value)]}")
-    if column == "reference":
-        if value == "":
-            return None
-        items = value if isinstance(value, list) else [value]
-        value = [_spell(item) if isinstance(item, int | bytes) else item for item in items]
-    # Arrow's own conversion would cut 1.5 to 1, and split a string into a list.
-    if not _holders(value) & kind:
-        return Broken(f"the value of {key!r} is not of the column's type")
-    if isinstance(value, bytes) and (kind == _FLOAT or column == "id"):
-        return float(value) if kind == _FLOAT else value.decode()
-    if kind == _TEXT and not isinstance(value, str):
-        value = _spell(value)
-    try:
-        if kind in (_TEXT, _LIST):
-            "".join([value] if kind == _TEXT else value).encode()
-    except UnicodeEncodeError as error:
-        name = f"the {column}" if column in FIXED_TYPES else f"the value of {key!r}"
-        if streams.BAD_BYTES in error.object:
-            return Broken(f"{name} has bytes outside the corpus's `encoding`")
-        return Broken(f"{name} holds half of a surrogate pair")
-    return value
-
-
-def _spell(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=float)
+    _, dot, last = key.rpartition(".")
+    if not re.fullmatch(r"[\w -]+", last, re.ASCII) or (dot and paths.index(last) is not None):
+        return True  # writers differ in what else they escape, and an item has no name
+    name = r"[ _-]+".join(map(re.escape, fold(last).split()))
+    # A path's last step may end a key with dots, or be quoted within JSON text.
+    start, end = ('[".]', r'\\*+"') if dot else ('"', '"')
+    return bool(re.search(rf"{start}[ _-]*+(?i:{name})[ _-]*+{end}\s*+:{value}", block))

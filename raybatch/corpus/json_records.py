@@ -6,32 +6,18 @@ Python's parser is used. Arrow's refuses a whole file for one broken line or a k
 
 import io
 import itertools
-import json
 import re
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
 from typing import Any, TextIO
 
-from raybatch.corpus import limits, streams
-from raybatch.corpus.layout import CorpusFile, Layout, fold
+from raybatch.corpus import limits, paths, streams
+from raybatch.corpus.layout import CorpusFile, Layout
+from raybatch.corpus.messages import is_conversation
+from raybatch.corpus.objects import DECODER, NOT_JSON, Broken
 from raybatch.errors import JobError
 
-# A raw tab within a string can mean only a tab, and NaN is how Python writes a missing value.
-# A decimal stays the bytes that spell it, until its column shows whether it is a number or a name.
-_DECODER = json.JSONDecoder(
-    strict=False,
-    parse_float=str.encode,
-    parse_constant=lambda name: None if name == "NaN" else name.encode(),
-)
-_BROKEN = (ValueError, RecursionError)
 _SPACE = re.compile(r"\s*")
 _BLOCK = 1 << 20
-
-
-@dataclass(frozen=True)
-class Broken:
-    reason: str
-    row: dict[str, Any] = field(default_factory=dict)  # what could be read
 
 
 # A row, and about how many characters it took.
@@ -59,6 +45,17 @@ def records(
             )
 
 
+def mentions(file: CorpusFile, layout: Layout, pattern: re.Pattern[str]) -> bool:
+    """Whether the file's text has a short pattern anywhere. Nothing is parsed."""
+    with streams.open_text(file, layout.encoding) as text:
+        last = ""
+        while block := text.read(limits.HEAD_CHARACTERS):
+            if pattern.search(block) or pattern.search(last[-64:] + block[:64]):
+                return True
+            last = block
+    return False
+
+
 def _is_lines(file: CorpusFile, layout: Layout) -> bool:
     """Many tools name JSON Lines `.json`. In one document, the second line is no whole object."""
     with streams.open_text(file, layout.encoding) as text:
@@ -83,8 +80,8 @@ def _lines(file: CorpusFile, layout: Layout, lines: Iterator[str]) -> Iterator[R
             continue
         try:
             # Files that were joined end to end have byte-order marks in the middle.
-            value = _DECODER.decode(line.removeprefix("\ufeff"))
-        except _BROKEN as error:
+            value = DECODER.decode(line.removeprefix("\ufeff"))
+        except NOT_JSON as error:
             reason = getattr(error, "msg", error)
             value = Broken(f"{file.name} line {number} is not valid JSON: {reason}")
         if not isinstance(value, dict | Broken):
@@ -98,7 +95,7 @@ def _rows(file: CorpusFile, layout: Layout, items: Iterator[tuple[Any, int]]) ->
     for number, (item, size) in enumerate(items, start=1):
         if isinstance(item, dict):
             yield item, size
-        elif isinstance(item, str):
+        elif isinstance(item, str) or is_conversation(item):
             yield {layout.text: item}, size
         else:
             yield Broken(f"{file.name} item {number} is not a JSON object or string"), size
@@ -141,8 +138,8 @@ class _Window:
     def value(self, place: str) -> tuple[Any, int]:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
-            except _BROKEN as error:
+                value, end = DECODER.raw_decode(self._buffer, self._at)
+            except NOT_JSON as error:
                 # A value that the window's end cuts looks like a broken one.
                 reason = f"{place}: {getattr(error, 'msg', error)}"
                 if len(self._buffer) - self._at > limits.RECORD_CHARACTERS:
@@ -169,15 +166,18 @@ def _document(file: CorpusFile, layout: Layout, text: TextIO) -> Iterator[tuple[
     if len(content) > limits.RECORD_CHARACTERS:
         raise streams.too_long(file, "its outer object")
     try:
-        document = _DECODER.decode(content)
-    except _BROKEN as error:
+        document = DECODER.decode(content)
+    except NOT_JSON as error:
         raise _invalid(file, str(error)) from error
     rows = _unwrap(file, layout, document) if isinstance(document, dict) else [document]
     return ((row, len(content) // len(rows)) for row in rows)
 
 
 def _unwrap(file: CorpusFile, layout: Layout, document: dict[str, Any]) -> list[Any]:
-    texts = next((v for key, v in document.items() if fold(key) == fold(layout.text)), None)
+    text = paths.follow(document, layout.text)
+    if isinstance(text, str) or is_conversation(text):
+        return [document]
+    texts = next((v for key, v in document.items() if paths.starts_in(layout.text, [key])), None)
     if isinstance(texts, dict):  # columns by row label, as pandas writes them
         columns = {key: v for key, v in document.items() if isinstance(v, dict)}
         return [{key: column.get(label) for key, column in columns.items()} for label in texts]

@@ -20,7 +20,15 @@ FIXED_TYPES = {
     "label": pa.string(),
     "error": pa.string(),
     "reference": pa.list_(pa.string()),
+    "messages": pa.string(),
+    "output": pa.string(),
+    "logprobs": pa.list_(pa.float32()),
+    "tokens": pa.list_(pa.string()),
+    "correct": pa.bool_(),
+    "quality": pa.float64(),
 }
+# What a log says about a row's answer. A value of the wrong type marks its row, not the file.
+ANSWER_COLUMNS = ("output", "logprobs", "tokens", "correct", "quality")
 
 # Arrays of one length, by their names in the batch. `error` is there if a row could not be parsed.
 Columns = dict[str, pa.Array]
@@ -44,24 +52,30 @@ class Layout:
     format: str | None = None
     escape: str | None = None
     renamed: tuple[tuple[str, str], ...] = ()  # a name in `keep`, and the file's column for it
+    output: str | None = None
+    logprobs: str | None = None
+    tokens: str | None = None
+    correct: str | None = None
+    quality: str | None = None
 
     @property
     def facts(self) -> dict[str, Any]:
         """For digests. The newer keys count only if set, so that older score files stay valid."""
-        unset = [key for key in ("format", "escape", "renamed") if not getattr(self, key)]
+        newer = ("format", "escape", "renamed", *ANSWER_COLUMNS)
+        unset = [key for key in newer if not getattr(self, key)]
         facts = {key: value for key, value in vars(self).items() if key not in unset}
         return facts | {"optional": sorted(self.optional)}
 
     @property
     def wanted(self) -> dict[str, str]:
-        """The file's column for each column of a batch."""
+        """The file's column, or the dotted path, for each column of a batch."""
         named = {
             "id": self.id or "id",
             "text": self.text,
             "text_pair": self.text_pair,
             "label": self.label,
             "reference": self.reference,
-        }
+        } | {column: getattr(self, column) for column in ANSWER_COLUMNS}
         kept = {KEEP + name: dict(self.renamed).get(name, name) for name in self.keep}
         return {column: name for column, name in named.items() if name is not None} | kept
 
@@ -89,6 +103,23 @@ class CorpusFile:
 
 
 @dataclass(frozen=True)
+class DeadEnd:
+    """Where a dotted path fails in a file."""
+
+    file: str
+    reached: str  # the part of the path that leads somewhere
+    there: str  # what that is, as in "is null"
+
+    def refusal(self, column: str, name: str) -> JobError:
+        error = JobError(
+            f"{self.file} has no {name!r} in any row: {self.reached!r} {self.there}. "
+            f"Set `{column.partition('.')[0]}` to a path that the rows have."
+        )
+        error.quoted = self.there  # a map's keys may be data
+        return error
+
+
+@dataclass(frozen=True)
 class Survey:
     """What a file's columns hold."""
 
@@ -97,6 +128,8 @@ class Survey:
     corrected: bool = False  # version 0.1.0 read other values, perhaps of the same type
     far: frozenset[str] = frozenset()  # columns with a date that their nanoseconds cannot hold
     has_wide_title: bool = False  # a line that was passed over has enough cells to be a row
+    has_messages: bool = False  # some texts are lists of messages, which their type does not show
+    dead_ends: dict[str, DeadEnd] = field(default_factory=dict)  # for paths that no row has
 
 
 class FileReader(Protocol):

@@ -6,10 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybatch.corpus import limits, selection, streams
+from raybatch.corpus import answers, limits, selection, streams
 from raybatch.corpus.formats import open_reader
-from raybatch.corpus.layout import Columns, CorpusFile, Layout
+from raybatch.corpus.layout import ANSWER_COLUMNS, FIXED_TYPES, Columns, CorpusFile, Layout
+from raybatch.corpus.messages import holds_conversations
+from raybatch.corpus.objects import from_arrow
 from raybatch.corpus.types import plain_values
+from raybatch.corpus.values import joined, to_columns
 from raybatch.errors import JobError
 
 
@@ -49,8 +52,8 @@ def _read_file(file: CorpusFile, layout: Layout, schema: pa.Schema) -> Iterator[
             if "id" not in columns:
                 numbers = pa.array(np.arange(done + 1, done + count + 1)).cast(pa.string())
                 columns["id"] = pc.binary_join_element_wise(file.name, numbers, ":")
-            typed = _typed(file, layout, columns, schema)
-            batch = pa.RecordBatch.from_pydict(typed | mark_errors(typed), schema=schema)
+            typed = _typed(file, layout, _unpacked(layout, columns), schema)
+            batch = pa.RecordBatch.from_pydict(_marked(layout, typed), schema=schema)
             yield _less_rows(batch, done, file.delta.deleted) if file.delta else batch
             done += count
 
@@ -60,10 +63,26 @@ def _less_rows(batch: pa.RecordBatch, start: int, deleted: np.ndarray) -> pa.Rec
     return batch.take(np.delete(np.arange(len(batch)), deleted[first:last] - start))
 
 
+def _unpacked(layout: Layout, columns: Columns) -> Columns:
+    """With the messages, answers and ratings read, where the file has them in other types."""
+    for column in filter(columns.__contains__, ("text", *ANSWER_COLUMNS)):
+        values, kind = plain_values(columns[column]), FIXED_TYPES[column]
+        if column == "text" and not holds_conversations(values.type):
+            continue
+        if values.type == kind and column != "quality":  # which may be NaN
+            continue
+        more = answers.arrow_logprobs(values) if column == "logprobs" else None
+        more = more or to_columns(column, layout.wanted[column], from_arrow(values), kind)
+        if column == "logprobs" and "tokens" in columns:
+            more.pop("tokens", None)
+        columns = joined(columns, more)
+    return columns
+
+
 def _typed(file: CorpusFile, layout: Layout, columns: Columns, schema: pa.Schema) -> Columns:
     """The columns in the schema's types. A value that its type cannot hold makes an error row."""
     typed = {field.name: pa.nulls(len(columns["text"]), field.type) for field in schema}
-    for column in sorted(columns, key=lambda name: name != "error"):
+    for column in sorted(filter(typed.__contains__, columns), key=lambda name: name != "error"):
         field, name = schema.field(column), layout.wanted.get(column)
         try:
             values = plain_values(columns[column])
@@ -75,7 +94,7 @@ def _typed(file: CorpusFile, layout: Layout, columns: Columns, schema: pa.Schema
                 f"{file.path}: the column {name!r} cannot be read as {field.type} ({error}). "
                 "Write it with that type."
             ) from error
-        if typed[column].null_count > values.null_count:
+        if typed[column].null_count > values.null_count and column != "tokens":
             lost = pc.and_(typed[column].is_null(), values.is_valid())
             reason = f"the value of {name!r} is no valid {field.type}"
             typed["error"] = pc.coalesce(typed["error"], pc.if_else(lost, reason, None))
@@ -110,26 +129,31 @@ def _singletons(texts: pa.Array) -> pa.Array:
     )
 
 
-def mark_errors(columns: Columns) -> Columns:
-    """`text` and `error`, with an error in place of each text that cannot be scored.
+def _marked(layout: Layout, columns: Columns) -> Columns:
+    """With an error in place of each row that cannot be scored.
 
-    `text_pair` and `label` too, if they are there. A blank one is null, and no error.
+    A blank `text_pair` or `label` is null, and no error.
     """
     text = columns["text"]
-    extras: Columns = {
+    blanked = {
         name: _unless(_is_blank(columns[name]), columns[name])
         for name in ("text_pair", "label")
         if name in columns
     }
     faults = {"the text is null": text.is_null(), "the text is blank": _is_blank(text)}
-    texts = {name: columns[name] for name in ("text", "text_pair") if name in columns}
-    for name, values in texts.items():
-        too_long = pc.greater(pc.binary_length(values), limits.TEXT_BYTES)
-        faults[f"the {name} is longer than {limits.TEXT_BYTES:,} bytes"] = too_long
+    texts = {name: name for name in ("text", "text_pair", "output")} | {"messages": "conversation"}
+    for name in filter(columns.__contains__, texts):
+        too_long = pc.greater(pc.binary_length(columns[name]), limits.TEXT_BYTES)
+        faults[f"the {texts[name]} is longer than {limits.TEXT_BYTES:,} bytes"] = too_long
+    if layout.output:
+        faults[answers.reason("output", layout.output, "is blank")] = _is_blank(columns["output"])
+    for (column, fault), rows in answers.faults(columns).items():
+        faults[answers.reason(column, layout.wanted[column], fault)] = rows
     error = pc.coalesce(columns["error"], pc.case_when(pc.make_struct(*faults.values()), *faults))
-    marked: Columns = {"text": text, "error": error} | extras
+    marked = columns | blanked | answers.settled(columns) | {"error": error}
     if error.null_count < len(error):
-        marked |= {name: _unless(error.is_valid(), marked[name]) for name in texts}
+        scored = filter(marked.__contains__, (*texts, "logprobs", "tokens"))
+        marked |= {name: _unless(error.is_valid(), marked[name]) for name in scored}
     return marked
 
 
@@ -137,5 +161,5 @@ def _is_blank(texts: pa.Array) -> pa.Array:
     return pc.or_(pc.equal(pc.binary_length(texts), 0), pc.utf8_is_space(texts))
 
 
-def _unless(condition: pa.Array, texts: pa.Array) -> pa.Array:
-    return pc.if_else(condition, pa.scalar(None, pa.string()), texts)
+def _unless(condition: pa.Array, values: pa.Array) -> pa.Array:
+    return pc.if_else(condition, pa.scalar(None, values.type), values)

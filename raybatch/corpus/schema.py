@@ -12,6 +12,7 @@ from raybatch.corpus import streams
 from raybatch.corpus.formats import format_of, open_reader
 from raybatch.corpus.json_reader import JsonReader
 from raybatch.corpus.layout import (
+    ANSWER_COLUMNS,
     FIXED_TYPES,
     KEEP,
     CorpusFile,
@@ -21,6 +22,7 @@ from raybatch.corpus.layout import (
     match,
     missing_column,
 )
+from raybatch.corpus.messages import holds_conversations
 from raybatch.corpus.types import in_microseconds, plain, widen
 from raybatch.errors import JobError
 
@@ -52,9 +54,17 @@ def inspect(files: Sequence[CorpusFile], layout: Layout, rows: int | None = None
             listing(titled, 5),
         )
     columns = dict.fromkeys(["id", "text", "error", *layout.wanted])
-    for column in filter(layout.needs, layout.wanted):
-        if heads and not any(column in head.types for head in heads):
-            raise missing_column(heads[0].file, column, layout.wanted[column], heads[0].names)
+    if layout.logprobs:
+        columns["tokens"] = None
+    if any(map(_has_messages, heads)):
+        columns["messages"] = None
+    for column, name in layout.wanted.items():
+        if not heads or column in layout.optional or any(column in head.types for head in heads):
+            continue
+        if ends := [h.survey.dead_ends[column] for h in heads if column in h.survey.dead_ends]:
+            raise max(ends, key=lambda end: len(end.reached)).refusal(column, name)
+        if layout.needs(column):
+            raise missing_column(heads[0].file, column, name, heads[0].names)
     types = {c: FIXED_TYPES[c] if c in FIXED_TYPES else _shared(heads, layout, c) for c in columns}
     types |= {c: in_microseconds(types[c]) for head in heads for c in head.survey.far}
     # The schema is part of a score file's identity, so this has the wrong ones written again.
@@ -79,7 +89,8 @@ def _read_head(file: CorpusFile, layout: Layout, rows: int | None, spared: int) 
     types |= {column: list(map(plain, kinds)) for column, kinds in survey.types.items()}
     for column, name in opened.picked.items():
         if column not in types:
-            if layout.needs(column) and not is_spared:
+            # A file of failed requests has no answers, so a path need only be in some file.
+            if layout.needs(column) and not is_spared and column not in survey.dead_ends:
                 raise missing_column(file, column, name, source.names)
         elif column in FIXED_TYPES and not _holds_text(column, types[column][0]):
             raise JobError(
@@ -95,7 +106,13 @@ def _read_head(file: CorpusFile, layout: Layout, rows: int | None, spared: int) 
     return _Head(file, source.names, types, survey)
 
 
+def _has_messages(head: _Head) -> bool:
+    return head.survey.has_messages or any(map(holds_conversations, head.types.get("text", ())))
+
+
 def _holds_text(column: str, kind: pa.DataType) -> bool:
+    if column in ANSWER_COLUMNS or (column == "text" and holds_conversations(kind)):
+        return True
     if column == "label" and (pa.types.is_boolean(kind) or pa.types.is_floating(kind)):
         return True  # pandas writes whole numbers as floats if one is missing
     if column == "reference" and pa.types.is_list(kind):

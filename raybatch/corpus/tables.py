@@ -1,39 +1,94 @@
 """Rows in a program's memory: a list, a Series, or a table of any library that speaks Arrow."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from raybatch.corpus import limits
-from raybatch.corpus.layout import Columns, CorpusFile, Layout, Survey, fold
+from raybatch.corpus import limits, paths
+from raybatch.corpus.layout import (
+    ANSWER_COLUMNS,
+    FIXED_TYPES,
+    Columns,
+    CorpusFile,
+    Layout,
+    Survey,
+    fold,
+)
+from raybatch.corpus.messages import is_conversation
+from raybatch.corpus.objects import Broken, native
+from raybatch.corpus.values import joined, to_columns
 from raybatch.errors import JobError
 
-_ERROR = "\0error"  # a column name that no table has
+# No table has a column whose name starts so. The rest of the name is that of a batch's column.
+_READY = "\0"
+_DECODER = json.JSONDecoder(strict=False)
 
 
 def table_file(rows: Any, layout: Layout, name: str) -> CorpusFile:
     """The columns that `layout` names, in Arrow. Without an id, a row's is its position."""
-    columns, wanted = _columns(rows, layout.text), set(map(fold, layout.wanted.values()))
+    file, columns = CorpusFile(name, name), _columns(rows, layout.text)
     exact = set(layout.wanted.values()).intersection(columns)  # these win over another letter case
     columns = {n: v for n, v in columns.items() if n in exact or fold(n) not in map(fold, exact)}
-    if len(lengths := {len(v) for n, v in columns.items() if fold(n) in wanted}) > 1:
+    found = {c: paths.split(file, path, list(columns)) for c, path in layout.wanted.items()}
+    starts = {column: start for column, start in found.items() if start}
+    if len(lengths := {len(columns[root]) for root, _ in starts.values()}) > 1:
         raise JobError(f"The columns of {name} differ in length: {sorted(lengths)}.")
     count = lengths.pop() if lengths else 0
-    texts = {fold(n): role for role, n in layout.wanted.items() if role in ("text", "text_pair")}
     errors: list[str | None] = [None] * count
-    arrays = {}
-    for column, values in columns.items():
-        if fold(column) in texts:
-            arrays[column] = _texts(values, texts[fold(column)], errors)
-        elif fold(column) in wanted:
-            arrays[column] = _array(values, column, errors)
+    ready: Columns = {}
+    roles: dict[str, list[str]] = {}
+    for column, (root, rest) in starts.items():
+        if _needs_objects(column, columns[root], rest):
+            more = _from_objects(file, column, layout.wanted[column], root, columns[root], errors)
+            ready = joined(ready, more)
         else:
-            arrays[column] = pa.nulls(count)  # its name is for messages
+            roles.setdefault(root, []).append("path" if rest else column)
+    arrays = {}
+    for root, values in columns.items():
+        if texts := [role for role in roles.get(root, ()) if role in ("text", "text_pair")]:
+            arrays[root] = _texts(values, texts[-1], errors)
+        elif root in roles:
+            arrays[root] = _array(values, root, errors)
+        else:
+            arrays[root] = pa.nulls(count)  # its name is for messages
     if layout.id is None and "id" not in map(fold, arrays):
         arrays["id"] = pa.array(range(count), pa.int64())
-    return CorpusFile(name, name, pa.table(arrays | {_ERROR: pa.array(errors, pa.string())}))
+    ready = joined(ready, {"error": pa.array(errors, pa.string())})
+    return CorpusFile(name, name, pa.table(arrays | {_READY + c: v for c, v in ready.items()}))
+
+
+def _needs_objects(column: str, values: Any, rest: str) -> bool:
+    """Whether to read it row by row. Arrow would refuse it whole for one row of another shape."""
+    if isinstance(values, pa.Array | pa.ChunkedArray | str):
+        return False
+    if rest or column in ANSWER_COLUMNS:
+        return True
+    if column != "text" or str(getattr(values, "dtype", "")) in ("str", "string"):
+        return False
+    return any(is_conversation(native(v)) for v in _listed(values) if not isinstance(v, str))
+
+
+def _from_objects(
+    file: CorpusFile, column: str, path: str, root: str, values: Any, errors: list[str | None]
+) -> Columns:
+    rows = [{root: value} for value in _listed(values)]
+    found = [paths.follow(row, path, _DECODER) for row in rows]
+    if all(value is paths.ABSENT for value in found) and (end := paths.dead_end(file, path, rows)):
+        raise end.refusal(column, path)
+    if column in FIXED_TYPES and column != "label":
+        return to_columns(column, path, found, FIXED_TYPES[column])
+    for row, value in enumerate(found):
+        if isinstance(value, Broken):
+            errors[row] = value.reason
+    plain = [None if v is paths.ABSENT or isinstance(v, Broken) else v for v in found]
+    return {column: _array(plain, path, errors)}
+
+
+def _listed(values: Any) -> Any:
+    return values.to_list() if hasattr(values, "to_list") else values
 
 
 def content_hash(table: pa.Table) -> str:
@@ -50,14 +105,21 @@ class TableReader:
     def __init__(self, file: CorpusFile, layout: Layout) -> None:
         assert file.table is not None
         self._table = file.table
-        self.names = [name for name in self._table.column_names if name != _ERROR]
+        stored = self._table.column_names
+        self._ready = {name[1:]: name for name in stored if name.startswith(_READY)}
+        self.names = [name for name in stored if not name.startswith(_READY)]
+        # A path that has been followed is a column now.
+        followed = (path for column, path in layout.wanted.items() if column in self._ready)
+        self.names += {p: None for p in followed if fold(p) not in map(fold, self.names)}
 
     def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
-        return Survey({column: [self._table[name].type] for column, name in picked.items()})
+        types = {c: [self._table[self._ready.get(c, name)].type] for c, name in picked.items()}
+        return Survey(types, has_messages="messages" in self._ready)
 
     def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
+        stored = {**picked, **self._ready}
         for batch in self._table.to_batches(limits.BATCH_ROWS):
-            yield {column: batch[name] for column, name in {**picked, "error": _ERROR}.items()}
+            yield {column: batch[name] for column, name in stored.items()}
 
 
 def _columns(rows: Any, text: str) -> dict[str, Any]:
@@ -103,7 +165,9 @@ def _texts(values: Any, role: str, errors: list[str | None]) -> Any:
     """A value that can be no text becomes null, with the reason in `errors`. NaN is null."""
     if isinstance(values, str):
         raise TypeError("Give a list of texts; wrap a single one in a list.")
-    if isinstance(values, pa.ChunkedArray):
+    if isinstance(values, pa.ChunkedArray) or (
+        isinstance(values, pa.Array) and pa.types.is_nested(values.type)
+    ):
         return values
     try:
         return pa.array(values, pa.large_string(), from_pandas=True).cast(pa.large_string())

@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 from pyarrow import parquet
 
-from raybatch.corpus import Layout, find_files, inspect, read
+from raybatch.corpus import Layout, find_files, inspect, read, table_file
 
 
 def load(*paths, rows=None, sample=None, seed=0, **layout):
@@ -15,6 +15,22 @@ def load(*paths, rows=None, sample=None, seed=0, **layout):
     schema = inspect(files, layout, rows)
     batches = read(files, layout, schema, rows=rows, sample=sample, seed=seed)
     return pa.Table.from_batches(batches, schema)
+
+
+def load_table(rows, **layout):
+    layout = Layout(**layout)
+    files = [table_file(rows, layout, "table")]
+    schema = inspect(files, layout)
+    return pa.Table.from_batches(read(files, layout, schema), schema)
+
+
+def put_lines(path, rows):
+    return put(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def put_parquet(path, rows):
+    parquet.write_table(pa.Table.from_struct_array(pa.array(rows)), path)
+    return path
 
 
 def pairs(table):

@@ -197,8 +197,8 @@ def test_lines_that_cannot_change_a_type_are_not_parsed_for_it(tmp_path, monkeyp
     monkeypatch.setattr(limits, "HEAD_CHARACTERS", 500)
     line = f'{{"id": 1, "text": "a", "user_n": {value}}}\n'
     path = put(tmp_path / "a.jsonl", line * 1000 + '{"text": "z", "User N" : "late"}\n' + line)
-    parsed, decode = [], json_records._DECODER.decode
-    monkeypatch.setattr(json_records._DECODER, "decode", lambda s: parsed.append(s) or decode(s))
+    parsed, decode = [], json_records.DECODER.decode
+    monkeypatch.setattr(json_records.DECODER, "decode", lambda s: parsed.append(s) or decode(s))
     schema = inspect(find_files([str(path)]), Layout(keep=("user_n",)))
     assert [str(schema.field(name).type) for name in ("id", "keep.user_n")] == ["int64", "string"]
     assert len(parsed) < 60

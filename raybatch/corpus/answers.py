@@ -1,0 +1,129 @@
+"""What a log says about an answer: its tokens, their log-probabilities and its rating."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybatch.corpus.layout import Columns
+from raybatch.corpus.objects import Broken, native, opened
+
+FLOOR = -100.0  # for -inf, and for the -9999 that OpenAI gives a token outside its top 20
+ROUNDING = 1e-3  # a log-probability up to this is a rounded 0
+
+_NUMBERS = {float, int, bytes, Decimal}  # the bytes are a decimal in JSON
+_WORDS = {"true": True, "yes": True, "false": False, "no": False}
+
+
+def logprobs(value: Any) -> tuple[list[float] | Broken | None, list[str] | None]:
+    """The numbers, with NaN for a null, and the tokens if they came with them."""
+    items = opened(value)
+    if items is None or (isinstance(items, str) and not items.strip()):
+        return None, None
+    if not isinstance(items, list):
+        return Broken("is not a list"), None
+    words = None
+    if any(isinstance(item, dict) for item in items):
+        words = tokens([item.get("token") if isinstance(item, dict) else None for item in items])
+        items = [item.get("logprob") if isinstance(item, dict) else item for item in items]
+    return list(map(_number, items)), words
+
+
+def tokens(value: Any) -> list[str] | None:
+    """They only explain a score, so bad ones are no error."""
+    items = opened(value)
+    if not isinstance(items, list):
+        return None
+    try:
+        "".join(items).encode()
+    except (TypeError, UnicodeEncodeError):
+        return None
+    return items
+
+
+def correct(value: Any) -> bool | Broken | None:
+    if isinstance(value, str):
+        value = _WORDS.get(value.strip().lower(), value)
+    if isinstance(value, bool):
+        return value
+    if (number := quality(value)) is None:
+        return None
+    return number == 1 if number in (0, 1) else Broken("is not true, false, yes, no, 1 or 0")
+
+
+def quality(value: Any) -> float | Broken | None:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return None
+    number = _number(value.encode(errors="replace") if isinstance(value, str) else value)
+    return number if math.isfinite(number) else Broken("is not a number")
+
+
+def _number(value: Any) -> float:
+    try:
+        is_number = type(value) in _NUMBERS or type(native(value)) in _NUMBERS
+        return float(value) if is_number else math.nan
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def arrow_logprobs(lists: pa.Array) -> Columns | None:
+    """As `logprobs`, but many times as fast, for the usual types. None for the others."""
+    if not pa.types.is_list(lists.type):
+        return None
+    items, columns = lists.flatten(), {}
+    if pa.types.is_struct(items.type) and "logprob" in items.type.names:
+        fields = dict(zip(items.type.names, items.flatten(), strict=True))
+        items = fields["logprob"]
+        if "token" in fields and fields["token"].type in (pa.string(), pa.large_string()):
+            columns["tokens"] = _relisted(lists, fields["token"])
+    if not pa.types.is_floating(items.type):
+        return None
+    return columns | {"logprobs": _relisted(lists, items)}
+
+
+def faults(columns: Columns) -> dict[tuple[str, str], pa.Array]:
+    """The rows that have each fault, by its column and its words."""
+    named = [column for column in ("output", "logprobs", "correct", "quality") if column in columns]
+    found = {(column, "is null or missing"): columns[column].is_null() for column in named}
+    if (lists := columns.get("logprobs")) is not None:
+        numbers = lists.flatten().to_numpy(zero_copy_only=False)
+        found["logprobs", "is empty"] = pc.equal(pc.list_value_length(lists), 0)
+        found["logprobs", "has an item that is not a number"] = _any(lists, np.isnan(numbers))
+        found["logprobs", "has a number above 0"] = _any(lists, numbers > ROUNDING)
+    return found
+
+
+def settled(columns: Columns) -> Columns:
+    """The log-probabilities within their bounds, and only such tokens as are one for each."""
+    if "logprobs" not in columns:
+        return {}
+    lists, words = columns["logprobs"], columns["tokens"]
+    numbers = np.clip(lists.flatten().to_numpy(zero_copy_only=False), FLOOR, 0)
+    has_null = _any(words, words.flatten().is_null().to_numpy(zero_copy_only=False))
+    fits = pc.equal(pc.list_value_length(lists), pc.list_value_length(words))
+    return {
+        "logprobs": _relisted(lists, pa.array(numbers, pa.float32())),
+        "tokens": pc.if_else(pc.and_not(fits, has_null), words, pa.scalar(None, words.type)),
+    }
+
+
+def reason(column: str, name: str, fault: str) -> str:
+    return f"`{column}` {fault}" if name == column else f"`{column}` ({name!r}) {fault}"
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy()
+
+
+def _any(lists: pa.Array, marked: np.ndarray) -> pa.Array:
+    """Whether each list has a marked item."""
+    rows = np.repeat(np.arange(len(lists)), _lengths(lists))
+    return pa.array(np.bincount(rows[marked], minlength=len(lists)) > 0)
+
+
+def _relisted(lists: pa.Array, items: pa.Array) -> pa.Array:
+    offsets = pa.array(np.concatenate([[0], np.cumsum(_lengths(lists))]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, items, mask=lists.is_null())

@@ -1,0 +1,162 @@
+"""Dotted paths into Arrow's structs, lists and maps, and into the JSON text of a string."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybatch.corpus import paths
+from raybatch.corpus.cache import cached
+from raybatch.corpus.layout import (
+    FIXED_TYPES,
+    Columns,
+    CorpusFile,
+    DeadEnd,
+    FileReader,
+    Layout,
+    Survey,
+)
+from raybatch.corpus.messages import is_conversation
+from raybatch.corpus.objects import from_arrow
+from raybatch.corpus.types import plain, plain_values
+from raybatch.corpus.values import joined, to_columns
+
+_STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+@dataclass(frozen=True)
+class _Descent:
+    values: pa.Array
+    rest: str  # of the path: within JSON text, or where the type has no such step
+    is_reached: bool  # some row has each item and key on the way
+
+    @property
+    def is_text(self) -> bool:
+        """Whether each row has to be followed on its own from here."""
+        kind = self.values.type
+        return bool(self.rest) and (kind.item_type if pa.types.is_map(kind) else kind) in _STRINGS
+
+
+class NestedReader:
+    """A reader of top-level columns, as one that takes paths too."""
+
+    def __init__(self, file: CorpusFile, layout: Layout, source: FileReader) -> None:
+        self._file, self._layout, self._source = file, layout, source
+        self.names = source.names
+
+    def survey(self, picked: Mapping[str, str], rows: int | None) -> Survey:
+        roots, rests = self._split(picked)
+        survey = self._source.survey(roots, rows)
+        types, dead_ends, has_messages = dict(survey.types), {}, survey.has_messages
+        for column, rest in rests.items():
+            end = _descend(self._file, pa.nulls(0, plain(types.pop(column)[0])), rest)
+            is_there = end.is_text or not end.rest
+            if is_there and (end.is_text or not end.is_reached):
+                search = functools.partial(self._search, column, roots[column], rest, rows)
+                question = self._layout.facts, column, roots[column], rest, rows
+                is_there, chats = cached(self._file, question, search)
+                has_messages |= chats
+            if is_there:
+                types[column] = [pa.string() if end.is_text else end.values.type]
+            else:
+                dead_ends[column] = self._dead_end(roots[column], rest)
+        return replace(survey, types=types, dead_ends=dead_ends, has_messages=has_messages)
+
+    def batches(self, picked: Mapping[str, str], schema: pa.Schema) -> Iterator[Columns]:
+        roots, rests = self._split(picked)
+        for columns in self._source.batches(roots, schema):
+            ends = {c: _descend(self._file, columns.pop(c), rest) for c, rest in rests.items()}
+            for column, end in ends.items():
+                more = _at_end(column, picked[column], end)
+                if column == "logprobs" and "tokens" in picked:
+                    more.pop("tokens", None)
+                columns = joined(columns, more)
+            yield columns
+
+    def _split(self, picked: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+        """The file's column for each, and the rest of the path for those that have one."""
+        found = {c: paths.split(self._file, n, self.names) or (n, "") for c, n in picked.items()}
+        rests = {column: rest for column, (_, rest) in found.items() if rest}
+        return {column: root for column, (root, _) in found.items()}, rests
+
+    def _column(self, root: str) -> Iterator[pa.Array]:
+        return (columns["root"] for columns in self._source.batches({"root": root}, pa.schema([])))
+
+    def _search(self, column: str, root: str, path: str, rows: int | None) -> tuple[bool, bool]:
+        """Whether a row has the path or there is no row, and whether its JSON holds messages."""
+        is_there, done = False, 0
+        for values in self._column(root):
+            end = _descend(self._file, values, path)
+            cells = end.values
+            if not end.is_text:
+                is_there = end.is_reached
+            elif not is_there:
+                found = (paths.follow(cell, end.rest) for cell in from_arrow(cells))
+                is_there = any(value is not paths.ABSENT for value in found)
+            may_chat = column == "text" and end.is_text
+            if may_chat and cells.type in _STRINGS:
+                cells = cells.filter(pc.match_substring(cells, "role"))
+            if may_chat and any(
+                is_conversation(paths.follow(cell, end.rest)) for cell in from_arrow(cells)
+            ):
+                return True, True
+            done += len(values)
+            if is_there and (not may_chat or (rows and done >= rows)):
+                break
+        return is_there or not done, False
+
+    def _dead_end(self, root: str, rest: str) -> DeadEnd:
+        rows = [{root: value} for value in from_arrow(next(self._column(root), pa.nulls(0)))]
+        end = paths.dead_end(self._file, f"{root}.{rest}", rows)
+        return end or DeadEnd(self._file.path, root, "has no such field")
+
+
+def _at_end(column: str, path: str, end: _Descent) -> Columns:
+    """A field of JSON text stays text, as a CSV cell does, unless its column has a fixed type."""
+    if end.is_text:
+        found = [paths.follow(cell, end.rest) for cell in from_arrow(end.values)]
+        columns = to_columns(column, path, found, FIXED_TYPES.get(column, pa.string()))
+    else:
+        columns = {column: pa.nulls(len(end.values)) if end.rest else end.values}
+    # Where no row has the path, another file gives the type, and only nulls cast to any.
+    count = len(end.values)
+    return columns | {column: pa.nulls(count)} if columns[column].null_count == count else columns
+
+
+def _descend(file: CorpusFile, values: pa.Array, path: str) -> _Descent:
+    """As far along the path as the types lead. A row that ends sooner is null."""
+    is_reached = True
+    while True:
+        if isinstance(values, pa.ExtensionArray) and path:  # such as Parquet's JSON
+            values = values.storage
+        values, kind = plain_values(values), plain(values.type)
+        step, _, rest = path.partition(".")
+        if not path:
+            break
+        if pa.types.is_struct(kind) and (found := paths.split(file, path, kind.names)):
+            values, rest = pc.struct_field(values, [kind.names.index(found[0])]), found[1]
+        elif pa.types.is_list(kind) and (place := paths.index(step)) is not None:
+            has = pc.greater(pc.list_value_length(values), place if place >= 0 else -place - 1)
+            starts = values.offsets[:-1] if place >= 0 else values.offsets[1:]
+            values = values.values.take(pc.if_else(has, pc.add(starts, place), None))
+            is_reached &= has.true_count > 0
+        elif pa.types.is_map(kind) and kind.item_type not in _STRINGS:
+            # A map's type names no keys, so the key has as many dots as the items leave over.
+            items = pa.nulls(0, kind.item_type)
+            step, rest = next(
+                (key, rest)
+                for key, rest in reversed(list(paths.cuts(path)))
+                if not (end := _descend(file, items, rest)).rest or end.is_text
+            )
+            try:
+                key = pa.scalar(step).cast(kind.key_type)
+            except pa.ArrowException:
+                break
+            is_reached &= pc.map_lookup(values, key, "all").null_count < len(values)
+            values = pc.map_lookup(values, key, "last")
+        else:
+            break
+        path = rest
+    return _Descent(values, path, is_reached)
