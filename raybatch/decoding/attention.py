@@ -61,6 +61,12 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(visible, 0.0, -torch.inf).to(dtype)
 
 
+def causal_mask(fed: Tensor, dtype: torch.dtype) -> Tensor:
+    """The self-attention mask for tokens [inputs, steps] that are all fed at once."""
+    steps = torch.arange(fed.shape[1], device=fed.device)
+    return additive_mask(steps <= steps[:, None], dtype).expand(len(fed), 1, -1, -1)
+
+
 def ancestry_mask(slots: Tensor, dtype: torch.dtype) -> Tensor:
     """The self-attention mask for beams that were in `slots` [inputs, beams, steps] so far."""
     own = slots[..., None] == torch.arange(slots.shape[1], device=slots.device)

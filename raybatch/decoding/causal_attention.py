@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer
 
@@ -122,3 +122,17 @@ class PromptCache(Cache):
 
     def keep(self, kept: Kept) -> None:
         keep_inputs(self.layers, kept)
+
+
+def cache_of(prompts: Sequence[tuple[slice, Any]], rows: Sequence[int], length: int) -> Cache:
+    """A copy of these rows' keys and values, at one length, for teacher forcing to add to."""
+    held = [(cache, n) for group, cache in prompts for n in range(group.stop - group.start)]
+
+    def joined(layer: int, part: str) -> Tensor:
+        own = (getattr(held[row][0].layers[layer], part)[held[row][1]] for row in rows)
+        return torch.stack([pad(states, (0, 0, 0, length - states.shape[1])) for states in own])
+
+    cache = Cache(layer_class_to_replicate=DynamicLayer)
+    for layer in range(len(prompts[0][1].layers)):
+        cache.update(joined(layer, "keys"), joined(layer, "values"), layer)
+    return cache

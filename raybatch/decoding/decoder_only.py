@@ -12,11 +12,12 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from raybatch.decoding.active_rows import Kept
-from raybatch.decoding.attention import additive_mask, ancestry_mask
-from raybatch.decoding.causal_attention import Places, PromptCache
+from raybatch.decoding.attention import additive_mask, ancestry_mask, causal_mask
+from raybatch.decoding.causal_attention import Places, PromptCache, cache_of
 from raybatch.decoding.network import Encoding, Network, cache_argument, features_of, forward
 from raybatch.decoding.search import Paths
 from raybatch.decoding.settings import Settings
+from raybatch.models import families
 from raybatch.models.dropout import DropoutMasks
 
 
@@ -26,6 +27,26 @@ class DecoderOnly(Network):
     ) -> "Decoding":
         return Decoding(self, encoding, settings, all_layers)
 
+    def force(
+        self, encoding: Encoding, rows: list[int], fed: Tensor, *, all_layers: bool = False
+    ) -> Any:
+        keys, last = encoding.dropout_keys, encoding.is_token[rows].sum(1, keepdim=True) - 1
+        prompt = torch.arange(int(last.max()) + 1, device=self.device).expand(len(rows), -1)
+        here = last + torch.arange(fed.shape[1], device=self.device)
+        own = causal_mask(fed, self.dtype)
+        earlier = additive_mask(prompt < last, self.dtype)[:, None, None]
+        first = last.int()
+        return self.run(
+            fed,
+            None if keys is None else DropoutMasks(keys[rows], decoder=False, first_position=first),
+            cache_of(encoding.caches, rows, prompt.shape[1]),
+            attention_mask=torch.cat([earlier.expand(-1, -1, fed.shape[1], -1), own], -1),
+            # Only padding reaches past the model's positions.
+            position_ids=here.clamp(max=families.positions(self.config) - 1),
+            places=Places(here, torch.cat([prompt, here], -1)),
+            output_hidden_states=all_layers,
+        )
+
     def run(self, ids: Tensor, masks: DropoutMasks | None, cache: Cache | None, **more: Any) -> Any:
         cached = {self._cache_argument: cache, "use_cache": cache is not None}
         return forward(self.stack, masks, input_ids=ids, **cached, **more)
@@ -34,7 +55,7 @@ class DecoderOnly(Network):
         self.stack = model.base_model
         self._cache_argument = cache_argument(self.stack)
         if self.decodes:
-            self.head: Any = model.get_output_embeddings()
+            self.head = model.get_output_embeddings()
         config = self.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         width = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads

@@ -69,11 +69,15 @@ class LockStep:
         """The candidates of all rows, from each rank's for its share."""
         # One message: float32 holds every token id below 2 ** 24 exactly.
         packed = torch.cat([own.score[..., None], own.token[..., None].float(), own.statistics], -1)
-        parts = [torch.empty_like(packed) for _ in range(self._spread.size)]
-        self.roll_call()
-        distributed.all_gather(parts, packed)
-        whole = torch.cat(parts)[:rows]
+        whole = self.join(packed, rows)
         return Candidates(whole[..., 0], whole[..., 1].long(), whole[..., 2:].contiguous())
+
+    def join(self, own: Tensor, rows: int) -> Tensor:
+        """The values of all rows, from each rank's for its share."""
+        parts = [torch.empty_like(own) for _ in range(self._spread.size)]
+        self.roll_call()
+        distributed.all_gather(parts, own)
+        return torch.cat(parts)[:rows]
 
     def _share_size(self, rows: int) -> int:
         return math.ceil(rows / self._spread.size)

@@ -44,6 +44,7 @@ class Network(nn.Module):
     """
 
     cache_bytes_a_token: int  # while it decodes
+    head: Any  # from states to logits, if it decodes
 
     def __init__(
         self, model: PreTrainedModel, device: torch.device, *, decodes: bool, plain: bool
@@ -89,6 +90,15 @@ class Network(nn.Module):
         self, encoding: Encoding, settings: Settings, *, all_layers: bool = False
     ) -> Decoding:
         raise TypeError(f"{self.config.name_or_path} does not decode.")
+
+    def force(
+        self, encoding: Encoding, rows: list[int], fed: Tensor, *, all_layers: bool = False
+    ) -> Any:
+        """The decoder's output for all steps at once, if these rows are `fed` [rows, steps]."""
+        raise TypeError(f"{self.config.name_or_path} does not decode.")
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(states)
 
     def _take_parts(self, model: PreTrainedModel) -> None:
         """Hold the modules that will run, and let the others go."""

@@ -13,7 +13,7 @@ from raybatch.decoding.search import Candidates, Paths
 
 
 class ModelProposer:
-    """One model. It remembers its decoder's features, to be pooled along the winning path."""
+    """One model. It remembers each step's features and sums, to be read along the winning path."""
 
     statistics = MODEL_STATISTICS
 
@@ -21,6 +21,7 @@ class ModelProposer:
         self._decoding, self._reducer = decoding, reducer
         self._live: Tensor  # the place in the batch of each input that is still decoded
         self._features: Tensor  # [batch, steps, beams, width]
+        self._sums: Tensor  # [batch, steps, beams, statistics], from before each step
 
     def propose(self, beams: Paths, step: int) -> Candidates:
         logits, features = self._decoding.step(beams, step)
@@ -28,6 +29,8 @@ class ModelProposer:
         if step == 0:
             self._live = torch.arange(inputs, device=features.device)
             self._features = features.new_empty(inputs, steps, width, features.shape[-1])
+            self._sums = beams.statistics.new_zeros(inputs, steps, width, self.statistics)
+        self._sums[self._live, step] = beams.statistics
         self._features[self._live, step] = features.unflatten(0, (inputs, width))
         return self._reducer.of_model(logits, beams.prefixes(step))
 
@@ -40,6 +43,13 @@ class ModelProposer:
         slots = paths.slots[:, 0]
         is_step = torch.arange(slots.shape[-1], device=slots.device) < paths.steps[:, :1]
         return self._features.take_along_dim(slots[..., None, None], dim=2)[:, :, 0], is_step
+
+    def statistics_along(self, paths: Paths) -> Tensor:
+        """[batch, steps, statistics] for each input's best path; 0 at forced steps and after it."""
+        slots, total = paths.slots[:, 0], paths.statistics[:, :1]
+        is_step = torch.arange(slots.shape[-1], device=slots.device) < paths.steps[:, :1]
+        before = self._sums.take_along_dim(slots[..., None, None], dim=2)[:, :, 0]
+        return before.where(is_step[..., None], total).diff(dim=1, append=total)
 
 
 class EnsembleProposer:

@@ -83,6 +83,13 @@ class Reducer:
         return (slice(start, start + size) for start in range(0, rows, size))
 
 
+class GivenTokens(Reducer):
+    """For teacher forcing. In the place of a row's prefix it takes its next token, [rows, 1]."""
+
+    def _choose(self, scores: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
+        return scores.gather(1, prefixes), prefixes
+
+
 def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`scores.topk(count)`, looking only into the blocks that have the highest maxima.
 

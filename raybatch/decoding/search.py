@@ -59,9 +59,6 @@ class Paths:
         """Of the statistics, on the host; 0 in an empty place."""
         return self.statistics.where(self.score.isfinite()[..., None], 0).cpu().numpy()
 
-    def means(self) -> np.ndarray:
-        return self.sums() / self.lengths().clip(min=1)[..., None]
-
     def join(self, other: Self) -> Self:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return type(self)(*(torch.cat(pair, dim=1) for pair in pairs))

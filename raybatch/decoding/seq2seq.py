@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from raybatch.decoding.active_rows import Kept
-from raybatch.decoding.attention import BeamCache, additive_mask, ancestry_mask
+from raybatch.decoding.attention import BeamCache, additive_mask, ancestry_mask, causal_mask
 from raybatch.decoding.network import Encoding, Network, cache_argument, features_of, forward
 from raybatch.decoding.search import Paths
 from raybatch.decoding.settings import Settings
@@ -19,6 +19,22 @@ class Seq2Seq(Network):
     ) -> "Decoding":
         return Decoding(self, encoding, settings, all_layers)
 
+    def force(
+        self, encoding: Encoding, rows: list[int], fed: Tensor, *, all_layers: bool = False
+    ) -> Any:
+        keys, longest = encoding.dropout_keys, int(encoding.is_token[min(rows)].sum())
+        is_token = encoding.is_token[rows, None, None, :longest]
+        return forward(
+            self.decoder,
+            None if keys is None else DropoutMasks(keys[rows], decoder=True),
+            input_ids=fed,
+            attention_mask=causal_mask(fed, self.dtype),
+            encoder_hidden_states=encoding.states[rows, :longest],
+            encoder_attention_mask=additive_mask(is_token, self.dtype),
+            output_hidden_states=all_layers,
+            use_cache=False,
+        )
+
     def logits(self, states: Tensor) -> Tensor:
         if getattr(self.config, "scale_decoder_outputs", False):
             states = states * self.config.d_model**-0.5
@@ -30,7 +46,7 @@ class Seq2Seq(Network):
             return
         self.decoder = model.get_decoder()
         self.cache_argument = cache_argument(self.decoder)
-        self.head: Any = model.get_output_embeddings()
+        self.head = model.get_output_embeddings()
         if hasattr(model, "final_logits_bias"):
             self.head.bias = nn.Parameter(model.get_buffer("final_logits_bias")[0].to(self.dtype))
         config = self.config

@@ -1,9 +1,7 @@
 """A batch of rows in the job's `model`: the steps that its passes are put together from."""
 
 import functools
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,50 +12,41 @@ from raybatch.decoding import reduction
 from raybatch.decoding.network import Encoding, Network
 from raybatch.decoding.proposers import EnsembleProposer, ModelProposer
 from raybatch.decoding.search import Paths, Proposer, beam_search
+from raybatch.engine import logged
 from raybatch.engine.batched import Batch
+from raybatch.engine.decoded import Best, Decoded
+from raybatch.engine.prompted import Prompted, as_written
+from raybatch.models.answers import boundaries
 from raybatch.models.dropout import row_keys
-from raybatch.passes import Fields
 
 if TYPE_CHECKING:
     from raybatch.engine.engine import Engine
-    from raybatch.oov import Patched
-
-
-@dataclass(frozen=True)
-class Prompted:
-    text: str  # with its pair, before any patching
-    patched: "Patched | None"
-    ids: list[int]
-    truncated: bool
-    later: Sequence[list[int]] = ()  # the windows after `ids`, if the job asks for them
-    covered: bool = True  # whether they reach the end of the text
-    answer = None
-    is_pair = False
-
-    @property
-    def has_text(self) -> bool:
-        return bool(self.ids)
 
 
 class EngineBatch(Batch["Engine"]):
+    """Either all of its rows have a logged answer or none has."""
+
     def __init__(self, runner: "Engine", rows: list[Prompted]) -> None:
         super().__init__(runner, rows)
         self.ids = [row.ids for row in rows]
         self.pools_all_layers = runner.spec.pool_layers == "all"
-        self._encodings: dict[Network, tuple[Encoding, float]] = {}  # each with its seconds
 
     def encode(self, member: Network | None = None) -> Encoding:
-        """By the model, or by a member. Each encodes a batch once, however many passes ask."""
+        """By the model, or by a member."""
         network = member or self.runner.model
-        if network in self._encodings:
-            encoding, seconds = self._encodings[network]
-            self.spared += seconds
-            return encoding
-        start = time.perf_counter()
-        encoding = network.encode(self.ids, all_layers=self.pools_all_layers)
-        torch.get_device_module(network.device).synchronize(network.device)
-        self._encodings[network] = encoding, time.perf_counter() - start
-        return encoding
+        return self.once(
+            network, lambda: network.encode(self.ids, all_layers=self.pools_all_layers)
+        )
+
+    def encode_members(self) -> list[tuple[Network, Encoding]]:
+        """By each member that this process holds."""
+        encoded = []
+        for index, network in self.runner.members().items():
+            own = self.runner.spec.members
+            encoding = self.encode(network) if own else self.encode_with_dropout("member", index)
+            encoded.append((network, encoding))
+            self.runner.on_progress(0)
+        return encoded
 
     def encode_with_dropout(self, role: str, index: int) -> Encoding:
         """Dropout then stays on for the decoding. `role` and `index` choose its masks."""
@@ -75,28 +64,26 @@ class EngineBatch(Batch["Engine"]):
         decoding = self.runner.model.start(encoding, self.runner.settings, all_layers=all_layers)
         return ModelProposer(decoding, self._reducer())
 
-    def ensemble_proposer(self) -> EnsembleProposer:
-        engine, decodings = self.runner, []
-        for index, network in engine.members().items():
-            own = engine.spec.members
-            encoding = self.encode(network) if own else self.encode_with_dropout("member", index)
-            decodings.append(network.start(encoding, engine.settings))
-            engine.on_progress(0)
-        return EnsembleProposer(decodings, self._reducer(), engine.lock_step())
+    def decode(self) -> tuple[Decoded, Best]:
+        """The model's search, or teacher forcing of the logged answers."""
+        is_logged = self.rows[0].answer is not None
+        return self.once(
+            "decode", lambda: logged.force_model(self) if is_logged else self._search()
+        )
+
+    def decode_together(self) -> Decoded:
+        """The same for the ensemble."""
+        if self.rows[0].answer is not None:
+            return logged.force_members(self)
+        settings, gang = self.runner.settings, self.runner.lock_step()
+        decodings = [network.start(own, settings) for network, own in self.encode_members()]
+        return self._decoded(self.search(EnsembleProposer(decodings, self._reducer(), gang)))
 
     def search(self, proposer: Proposer) -> Paths:
         beat = functools.partial(self.runner.on_progress, 0)
         paths = beam_search(proposer, self._starts(), self.runner.settings, beat)
         self.unsound |= paths.lengths()[:, 0] == 0
         return paths
-
-    def hypotheses(self, paths: Paths) -> Fields:
-        length, sums = paths.lengths(), paths.sums()[..., reduction.LOG_PROBABILITY]
-        return {
-            "output": self.outputs(paths),
-            "length": length,
-            "log_probability": np.where(length > 0, sums, -np.inf),
-        }
 
     def outputs(self, paths: Paths) -> np.ndarray:
         """The text of each row's best hypothesis, with any patched characters restored."""
@@ -106,6 +93,45 @@ class EngineBatch(Batch["Engine"]):
         texts = self.runner.info.prompt.tokenizer.batch_decode(sequences, skip_special_tokens=True)
         rows = zip(self.rows, texts, strict=True)
         return np.array([row.patched.restore(t) if row.patched else t for row, t in rows], object)
+
+    def token_texts(self, beam: Decoded) -> list[list[str]]:
+        """Each row's output, divided among the free tokens of its first hypothesis."""
+        best = [hypotheses[0] if hypotheses else [] for hypotheses in beam.tokens]
+        decode = functools.partial(
+            self.runner.info.prompt.tokenizer.decode, skip_special_tokens=True
+        )
+        pieces = {token: decode([token]) for token in set(itertools.chain(*best))}
+        divided = []
+        for n, (row, output) in enumerate(zip(self.rows, beam.output, strict=True)):
+            places = boundaries([pieces[t] for t in best[n]], as_written(output, row.patched))
+            if beam.is_whole[n]:
+                places[-1] = len(output)
+            end = [""] * (beam.length[n, 0] - len(best[n]))
+            divided.append([output[a:b] for a, b in itertools.pairwise(places)] + end)
+        return divided
+
+    def _search(self) -> tuple[Decoded, Best]:
+        proposer = self.proposer(self.encode(), all_layers=self.pools_all_layers)
+        paths = self.search(proposer)
+        beam, first = self._decoded(paths), int(self.runner.settings.is_forced(0))
+        steps = zip(proposer.statistics_along(paths).cpu().numpy(), beam.length[:, 0], strict=True)
+        statistics = [own[first : first + length] for own, length in steps]
+        return beam, Best(statistics, self.pool(*proposer.features_along(paths)))
+
+    def _decoded(self, paths: Paths) -> Decoded:
+        settings, length = self.runner.settings, paths.lengths()
+        written = paths.tokens[..., paths.start + settings.is_forced(0) :].tolist()
+        tokens = [
+            [
+                own[: n - (own[n - 1] in settings.eos_token_id)]
+                for own, n in zip(*row, strict=True)
+                if n
+            ]
+            for row in zip(written, length.tolist(), strict=True)
+        ]
+        truncated = np.array([row.truncated for row in self.rows])
+        whole = np.ones_like(truncated)
+        return Decoded(self.outputs(paths), tokens, length, paths.sums(), truncated, whole)
 
     def _starts(self) -> Tensor:
         """What each row's output follows: a start token, or the prompt, which penalties see."""

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -129,14 +129,15 @@ class BatchedRunner(ABC):
             whole = _merge(parts)
             return replace(whole, seconds={n: s / len(parts) for n, s in whole.seconds.items()})
 
-        lengths: dict[bool, dict[int, int]] = {True: {}, False: {}}
+        # Pairs go apart, as BART wants as many end tokens in each row. So do logged answers.
+        lengths: dict[tuple[bool, bool], dict[int, int]] = defaultdict(dict)
         for position, row in enumerate(inputs):
             if (fault := self._fault(row)) and any(name.weights for name in passes):
                 yield [position], Outcome({}, {0: fault})
-            else:  # pairs go apart: BART wants as many end tokens in each row
-                lengths[row.is_pair][position] = len(row.ids)
+            else:
+                lengths[row.is_pair, row.answer is None][position] = len(row.ids)
         gang = self.lock_step() if any(name.ensemble for name in passes) else None
-        for group in filter(None, lengths.values()):
+        for group in lengths.values():
             for positions, outcome in run_batches(group, self._budget(passes), work, gang):
                 yield positions, outcome or Outcome({}, {0: self.out_of_memory})
 

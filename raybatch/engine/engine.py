@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,10 +11,11 @@ from raybatch.decoding.loading import NETWORKS, load_model
 from raybatch.decoding.lock_step import LockStep
 from raybatch.decoding.network import Network
 from raybatch.decoding.settings import Settings
-from raybatch.engine.batch import EngineBatch, Prompted
+from raybatch.engine.batch import EngineBatch
 from raybatch.engine.batched import BatchedRunner
 from raybatch.engine.model_info import ModelInfo
 from raybatch.engine.prefetch import Text
+from raybatch.engine.prompted import Prompted, RowReader
 from raybatch.errors import JobError
 from raybatch.models import checkpoint
 from raybatch.models.spec import EngineSpec, Spread, Weights
@@ -73,35 +73,24 @@ class Engine(BatchedRunner):
 
     def _read_model_info(self) -> None:
         self.info = ModelInfo(self.spec)
+        self._reader = RowReader(self.spec, self.info)
         self.vocabulary_size = self.info.config.vocab_size
         self._networks: dict[Weights, Network] = {}
         self._loaded: set[Pass] = set()
 
     def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Prompted]:
-        joined = [f"{text} {pair}" if pair else text for text, pair, *_ in texts]
-        patches = []
-        if vocabulary := self.spec.vocabulary:
-            from raybatch.oov import patch
+        return self._reader.read(texts, permute_seed)
 
-            patches = [patch(text, vocabulary, context=self.spec.prompt) for text in joined]
-        prompt, inputs = self.info.prompt, [patched.text for patched in patches] or joined
-        rows = [
-            Prompted(joined[n], patches[n] if patches else None, row.ids, row.truncated)
-            for n, row in enumerate(prompt.fill(inputs, permute_seed))
-        ]
-        for n, row in enumerate(rows):
-            if self.spec.windows and row.truncated:
-                later, covered = prompt.later_windows(inputs[n], permute_seed)
-                rows[n] = replace(row, later=later, covered=covered)
-        return rows
+    def _fault(self, row: Prompted) -> str | None:
+        return row.fault or super()._fault(row)
 
     def _is_safe_in_threads(self) -> bool:
         """A gang exchanges one batch at a time, and unknown code may not be safe in threads."""
         return self.device.type == "cpu" and not self.spread and not self.info.family.plain
 
     def _vectors(self, rows: list[Prompted], passes: Collection[Pass]) -> int:
-        decodes = any(name.decodes for name in passes)
-        return self.settings.num_beams if decodes else super()._vectors(rows, passes)
+        searches = rows[0].answer is None and any(name.decodes for name in passes)
+        return self.settings.num_beams if searches else super()._vectors(rows, passes)
 
     def _budget(self, passes: Collection[Pass]) -> batching.Budget:
         """The passes run one after another, so the one with the largest cache sets the budget."""

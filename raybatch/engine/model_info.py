@@ -1,5 +1,6 @@
 """All that can be known to be wrong with a spec before any weights are loaded."""
 
+import functools
 from collections.abc import Collection
 
 from transformers import PreTrainedConfig
@@ -30,6 +31,14 @@ class ModelInfo:
             )
             template = self._target.prefix + spec.prompt
             self.prompt = Prompt(template, tokenizer, self._window, chat=spec.chat)
+            self.positions = families.positions(self.config)
+            self.eos_token_id: int | None = tokenizer.eos_token_id
+
+    @functools.cached_property
+    def ensemble_positions(self) -> int:
+        """The fewest that any member has, on whichever rank."""
+        own = (families.positions(checkpoint.read_config(member)) for member in self._spec.members)
+        return min(own, default=self.positions)
 
     def settings(self) -> settings.Settings:
         own = checkpoint.read_generation(self._spec.model)

@@ -1,19 +1,26 @@
 """A prompt as a user's message in the tokenizer's chat template.
 
-The template is rendered once, around a mark that stands for the text. So no text passes through
-Jinja, and the template's words become part of the prompt, which no cut or permutation touches.
+The template is rendered around a mark that stands for the text. So no text passes through Jinja,
+and the template's words become part of the prompt, which no cut or permutation touches.
 """
 
 import datetime
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self, cast
 
 from transformers import PreTrainedTokenizerBase
 
 from raybatch.errors import JobError
+from raybatch.models.text_tokenizer import TextTokenizer
 
-_MARK = "\ue000Text\ue001"  # characters for private use, which no template holds
+Message = dict[str, str]  # a role and a content
+
+MARK = "\ue000{}\ue001"  # characters for private use, which no template holds
+ANY_MARK = re.compile(MARK.format(r"(\w+)"))
+_TEXT, _REPLY = MARK.format("Text"), MARK.format("Reply")
 # Some templates print today's date, which would give a row new scores every day. A template can be
 # given data but no function, so a macro takes the place of transformers' clock.
 _DAY = datetime.datetime(2024, 7, 26)
@@ -24,51 +31,82 @@ _STOPPED_CLOCK = (
 )
 
 
+class TemplateError(Exception):
+    """A chat template cannot serve these messages. It reads on from "the chat template"."""
+
+
 @dataclass(frozen=True)
 class Chat:
+    tokenizer: PreTrainedTokenizerBase
+    messages: list[Message]  # with marks
     parts: list[str]  # what stands before, between and after the places for the text
     trims_start: bool  # whether the template would strip white space from the text
     trims_end: bool
-    control_tokens: frozenset[int]  # added tokens that it uses, special or not, as <think>
+    quoted: Mapping[str, list[int]] = field(default_factory=dict)  # the ids behind other marks
 
     @classmethod
-    def around(cls, message: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> Self:
-        """`message` is split at the places for the text, as `parts` are."""
+    def alone(cls, message: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> Self:
         name = tokenizer.name_or_path
         if not tokenizer.chat_template:
             raise JobError(f"{name} has no chat template. Remove `model.chat`.")
-        parts, spaced = (
-            _render(mark.join(message), tokenizer).split(_MARK) for mark in (_MARK, f" {_MARK} ")
-        )
-        if len(parts) != len(message):
+        try:
+            return cls.around([], message, [], tokenizer)
+        except TemplateError as error:
             raise JobError(
-                f"The chat template of {name} drops, repeats or rewrites a user's message. "
+                f"Given one message from a user, the chat template of {name} {error}. "
                 "Remove `model.chat`, and write the template's words in `model.prompt`."
-            )
-        template = tokenizer.get_chat_template()
-        control = frozenset(
-            index
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if token.content.strip() and token.content in template
-        )
-        return cls(parts, spaced[0] == parts[0], spaced[-1] == parts[-1], control)
+            ) from error
+
+    @classmethod
+    def around(
+        cls,
+        before: Sequence[Message],
+        message: Sequence[str],  # split at the places for the text, as `parts` are
+        after: Sequence[Message],
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> Self:
+        chats = [
+            [*before, {"role": "user", "content": mark.join(message)}, *after]
+            for mark in (_TEXT, f" {_TEXT} ")
+        ]
+        parts, spaced = (_render(chat, tokenizer, prompts=True).split(_TEXT) for chat in chats)
+        if len(parts) != len(message):
+            raise TemplateError("drops, repeats or rewrites the user's message")
+        return cls(tokenizer, chats[0], parts, spaced[0] == parts[0], spaced[-1] == parts[-1])
 
     def trim(self, text: str) -> str:
         text = text.lstrip() if self.trims_start else text
         return text.rstrip() if self.trims_end else text
 
+    def ids(self, context: str, part: str, words: TextTokenizer) -> list[int]:
+        """Of a part where it follows `context`."""
+        first, *rest = ANY_MARK.split(part) if self.quoted else [part]
+        ids = words.after(context, first)
+        for name, following in zip(rest[::2], rest[1::2], strict=True):
+            ids += self.quoted[name] + words.after("a", following)
+        return ids
 
-def _render(message: str, tokenizer: PreTrainedTokenizerBase) -> str:
+    @functools.cached_property
+    def reply(self) -> tuple[str, str]:
+        """What the template writes before an answer, and after it. Empty if it will not say."""
+        answered = [*self.messages, {"role": "assistant", "content": _REPLY}]
+        try:
+            before, found, after = _render(answered, self.tokenizer, prompts=False).partition(
+                _REPLY
+            )
+        except TemplateError:
+            return "", ""
+        return before if found else "", after
+
+
+def _render(messages: list[Message], tokenizer: PreTrainedTokenizerBase, *, prompts: bool) -> str:
     try:
         rendered = tokenizer.apply_chat_template(
-            [{"role": "user", "content": message}],
+            messages,
             tokenize=False,
-            add_generation_prompt=True,
+            add_generation_prompt=prompts,
             chat_template=_STOPPED_CLOCK + tokenizer.get_chat_template(),
         )
     except Exception as error:  # a template is a program, and may raise anything
-        raise JobError(
-            f"The chat template of {tokenizer.name_or_path} fails on one message from a user: "
-            f"{error}. Remove `model.chat`, and write the template's words in `model.prompt`."
-        ) from error
+        raise TemplateError(f"fails: {error}") from error
     return cast(str, rendered)

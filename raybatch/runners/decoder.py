@@ -1,4 +1,4 @@
-"""One model's beam search."""
+"""One model's beam search, or its teacher forcing of a logged answer."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,6 +16,8 @@ class Hypotheses(PassResult):
     Sums and means run over a hypothesis's free tokens: its end token counts, the start token and
     tokens that the settings force do not. A place that the search left empty has length 0, log
     probability -inf, and 0 in every other field.
+
+    A logged answer is hypothesis 0, and leaves the other places empty.
     """
 
     may_be_infinite = ("log_probability",)
@@ -34,12 +36,8 @@ class Beam(Hypotheses):
 def decode(batch: "EngineBatch") -> Fields:
     from raybatch.decoding.reduction import ENTROPY
 
-    proposer = batch.proposer(batch.encode(), all_layers=batch.pools_all_layers)
-    paths = batch.search(proposer)
-    return batch.hypotheses(paths) | {
-        "entropy": paths.means()[..., ENTROPY],
-        "embedding": batch.pool(*proposer.features_along(paths)),
-    }
+    beam, best = batch.decode()
+    return beam.hypotheses() | {"entropy": beam.means()[..., ENTROPY], "embedding": best.embedding}
 
 
 DECODER = Pass("decoder", Beam, decode, settings=("pooling", "generation"), decodes=True)

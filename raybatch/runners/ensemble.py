@@ -27,10 +27,10 @@ class EnsembleBeam(Hypotheses):
 def decode_together(batch: "EngineBatch") -> Fields:
     from raybatch.decoding import reduction
 
-    paths = batch.search(batch.ensemble_proposer())
-    means = paths.means()
-    return batch.hypotheses(paths) | {
-        "member_log_probability": paths.sums()[..., reduction.MEMBER_LOG_PROBABILITY],
+    beam = batch.decode_together()
+    means = beam.means()
+    return beam.hypotheses() | {
+        "member_log_probability": beam.sums[..., reduction.MEMBER_LOG_PROBABILITY],
         "total_uncertainty": means[..., reduction.TOTAL_UNCERTAINTY],
         "data_uncertainty": means[..., reduction.DATA_UNCERTAINTY],
         "pairwise_divergence": means[..., reduction.PAIRWISE_DIVERGENCE],

@@ -18,7 +18,6 @@ from raybatch.engine.engine import Engine
 from raybatch.models.spec import Spread
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.ensemble import ENSEMBLE
-from tests.models.reference import rows_of
 
 
 def out_of_memory(target, call):
@@ -45,17 +44,17 @@ def one_rank(rank, folder, size, jobs):
         timeout=datetime.timedelta(seconds=180),
     )
     outcomes, progress, engines = {}, [], {}
-    for name, (spec, texts, faults) in jobs.items():
+    for name, (spec, rows, faults) in jobs.items():
         progress.clear()
         fresh = Engine(spec, spread=Spread(rank, size), on_progress=progress.append)
         engine = engines.setdefault(repr(spec), fresh)
         with contextlib.ExitStack() as stack:
             if rank in faults:
                 stack.callback(out_of_memory(*faults[rank]).stop)
-            outcome = engine.run(rows_of(texts), {ENSEMBLE})
-        outcomes[name] = outcome, [rows for rows in progress if rows]
+            outcome = engine.run(rows, {ENSEMBLE})
+        outcomes[name] = outcome, [count for count in progress if count]
     if rank == 0:  # the other passes need no other rank
-        assert engine.run(rows_of(texts), {DECODER}).errors == {}
+        assert engine.run(rows, {DECODER}).errors == {}
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcomes))
     distributed.destroy_process_group()
 

@@ -40,8 +40,8 @@ def spec_of(folder, generation=BEAMS, members=(), **fields):
     return EngineSpec(Weights(folder), generation=generation, members=members, **fields)
 
 
-def rows_of(texts, pairs=None):
-    columns = {"text": texts, "text_pair": pairs or [None] * len(texts)}
+def rows_of(texts, pairs=None, **others):
+    columns = {"text": texts, "text_pair": pairs or [None] * len(texts)} | others
     return pa.table({name: pa.array(values, pa.string()) for name, values in columns.items()})
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from raybatch.engine.engine import Engine
 from raybatch.runners.ensemble import ENSEMBLE
-from tests.models.reference import BEAMS, SHORT, TEXTS, assert_same, run, spec_of
+from tests.models.reference import BEAMS, SHORT, TEXTS, assert_same, rows_of, spec_of
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +24,8 @@ FAULTS = {
     "after the last exchange": {1: ("raybatch.engine.batch.EngineBatch.outputs", 1)},
 }
 UNDISTURBED = ("uneven members", "decoder-only", "fewer beams than ranks", "bfloat16")
+LOGGED = ("logged answers", "logged answers and a lack of memory")
+OUTPUTS = ["hi", None, "a b c " * 40, "", "no", None, "yes, it is"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +34,7 @@ def jobs(checkpoint):
     penalised = spec_of(members[0], BEAMS | {"no_repeat_ngram_size": 2}, members)
     brief = spec_of(members[0], SHORT, dropout_members=3)
     prompted = spec_of(checkpoint("gpt2"), SHORT | {"repetition_penalty": 1.6}, dropout_members=3)
-    return {
+    searches = {
         "decoder-only": (prompted, TEXTS, {}),
         "uneven members": (penalised, TEXTS, {}),
         "fewer beams than ranks": (
@@ -42,6 +45,14 @@ def jobs(checkpoint):
         "bfloat16": (spec_of(members[0], SHORT, members, precision="bfloat16"), TEXTS[:2], {}),
         "too large alone": (brief, TEXTS[:1], {2: (STEP, 2)}),
         **{name: (brief, TEXTS, faults) for name, faults in FAULTS.items()},
+    }
+    logged = rows_of(TEXTS, output=OUTPUTS)
+    return {
+        LOGGED[0]: (penalised, logged, {}),
+        LOGGED[1]: (prompted, logged, {1: ("raybatch.decoding.reduction.Reducer.of_members", 1)}),
+        **{
+            name: (spec, rows_of(texts), faults) for name, (spec, texts, faults) in searches.items()
+        },
     }
 
 
@@ -64,11 +75,11 @@ def ranks(jobs, tmp_path_factory):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(SIZE)]
 
 
-@pytest.mark.parametrize("name", [*UNDISTURBED, *FAULTS])
+@pytest.mark.parametrize("name", [*UNDISTURBED, *LOGGED, *FAULTS])
 def test_every_rank_gets_what_packed_members_give(jobs, ranks, name):
-    spec, texts, _ = jobs[name]
+    spec, rows, _ = jobs[name]
     first, *others = (rank[name][0].results[ENSEMBLE] for rank in ranks)
-    assert_same(first, run(spec, ENSEMBLE, texts))
+    assert_same(first, Engine(spec).run(rows, {ENSEMBLE}).results[ENSEMBLE])
     for other in others:
         assert_same(other, first, tolerance=0)
 

@@ -10,11 +10,12 @@ import transformers
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M_CODES
 from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART_CODES
 
+from raybatch.engine.engine import Engine
 from raybatch.engine.model_info import ModelInfo
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
 from tests.models import reference
-from tests.models.reference import BEAMS, TEXTS, check, run, spec_of
+from tests.models.reference import BEAMS, TEXTS, check, rows_of, run, spec_of
 from tests.models.refusals import refused
 from tests.tiny import save_tiny
 
@@ -90,6 +91,14 @@ def test_the_languages_are_those_asked_for(translator, name, source, target, tok
     (row,) = prompt.fill([">>fra<< de_DE __de__ deu_Latn " * 50], permute_seed=0)
     codes = [token for token in row.ids if token >= len(PIECES)]
     assert (row.truncated, codes) == (True, [token for token in ids if token >= len(PIECES)])
+
+    # A logged answer follows the target's code, which does not count.
+    logged = Engine(spec).run(rows_of(["x"], output=["no"]), {DECODER}).results[DECODER]
+    given = [generation.get("decoder_start_token_id", 2), generation.get("forced_bos_token_id")]
+    answer = id_of(["▁", "n", "o", "</s>"])
+    log_p = reference.log_probabilities(folder, ids, [*filter(None, given), *answer])[-4:]
+    assert logged.length[0, 0] == 4
+    assert logged.log_probability[0, 0] == pytest.approx(log_p[range(4), answer].sum(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

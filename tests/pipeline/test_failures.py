@@ -36,7 +36,7 @@ def raising(kind, applies):
     tokenise = Engine._tokenise
 
     def tokenise_or_raise(self, texts, seed):
-        for text, _ in texts:
+        for text, *_ in texts:
             if applies(text):
                 raise kind(f"no good: {text}")
         return tokenise(self, texts, seed)

@@ -1,0 +1,99 @@
+"""A row as the job's `model` reads it: patched, prompted and tokenised, with its logged answer."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from raybatch.engine.model_info import ModelInfo
+from raybatch.engine.prefetch import Text
+from raybatch.models import answers, conversation
+from raybatch.models.answers import Logged
+from raybatch.models.chat import TemplateError
+from raybatch.models.families import Kind
+from raybatch.models.prompt import Prompt
+from raybatch.models.spec import EngineSpec
+from raybatch.models.text_tokenizer import TextTokenizer
+
+if TYPE_CHECKING:
+    from raybatch.oov import Patched
+
+
+@dataclass(frozen=True)
+class Prompted:
+    text: str  # with its pair, before any patching
+    patched: "Patched | None"
+    ids: list[int]
+    truncated: bool
+    later: Sequence[list[int]] = ()  # the windows after `ids`, if the job asks for them
+    covered: bool = True  # whether they reach the end of the text
+    answer: Logged | None = None
+    fault: str | None = None  # why its messages give no input
+    is_pair = False
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.ids)
+
+
+def as_written(output: str, patched: "Patched | None") -> str:
+    """What the model wrote for `output` to be restored from it. The two are equally long."""
+    if patched is None:
+        return output
+    return replace(patched, text=patched.original, original=patched.text).restore(output)
+
+
+class RowReader:
+    def __init__(self, spec: EngineSpec, info: ModelInfo) -> None:
+        self._spec, self._prompt, self._kind = spec, info.prompt, info.family.kind
+        self._chats = self._kind is Kind.DECODER_ONLY and bool(info.prompt.tokenizer.chat_template)
+
+    def read(self, texts: Sequence[Text], permute_seed: int | None) -> list[Prompted]:
+        joined = [f"{text} {pair}" if pair else text for text, pair, *_ in texts]
+        patches = [self._patch(text) for text in joined]
+        inputs = [patched.text if patched else joined[n] for n, patched in enumerate(patches)]
+        rows = []
+        for n, alone in enumerate(self._prompt.fill(inputs, permute_seed)):
+            prompt, row = self._prompt, Prompted(joined[n], patches[n], alone.ids, alone.truncated)
+            if self._chats and (messages := texts[n].messages) is not None:
+                prompt, row = self._in_chat(row, messages, inputs[n], permute_seed)
+            if self._spec.windows and row.truncated:
+                later, covered = prompt.later_windows(inputs[n], permute_seed)
+                row = replace(row, later=later, covered=covered)
+            if (output := texts[n].output) is not None:
+                row = replace(row, answer=self._answer(output, row, prompt))
+            rows.append(row)
+        return rows
+
+    def _patch(self, text: str) -> "Patched | None":
+        if not self._spec.vocabulary:
+            return None
+        from raybatch.oov import patch
+
+        return patch(text, self._spec.vocabulary, context=self._spec.prompt)
+
+    def _in_chat(
+        self, row: Prompted, messages: str, text: str, permute_seed: int | None
+    ) -> tuple[Prompt, Prompted]:
+        try:
+            prompt, is_cut = conversation.prompt_for(messages, text, self._prompt, self._chat_words)
+        except TemplateError as error:
+            return self._prompt, replace(row, fault=f"the chat template {error}")
+        (filled,) = prompt.fill([text], permute_seed)
+        return prompt, replace(row, ids=filled.ids, truncated=is_cut or filled.truncated)
+
+    def _answer(self, output: str, row: Prompted, prompt: Prompt) -> Logged | None:
+        written = as_written(output, row.patched)
+        if self._kind is Kind.SEQ2SEQ:
+            return self._targets.read(output, written)
+        if self._kind is Kind.DECODER_ONLY and row.ids:
+            return answers.continuation(output, written, prompt, row.ids)
+        return None
+
+    @functools.cached_property
+    def _chat_words(self) -> TextTokenizer:
+        return TextTokenizer(self._prompt.tokenizer, chat=True)
+
+    @functools.cached_property
+    def _targets(self) -> answers.Targets:
+        return answers.Targets(self._prompt.tokenizer)

@@ -1,0 +1,74 @@
+"""Tokenising what users wrote, so that none of it becomes a control token."""
+
+from typing import cast
+
+from transformers import PreTrainedTokenizerBase
+
+_CHARACTERS_A_TOKEN = 8  # generous, so that the first piece of a long text usually fills the window
+_UNSETTLED_TOKENS = 32  # the last tokens of a piece may change with the characters that follow
+
+
+class TextTokenizer:
+    """In a `chat`, the added tokens that its template uses, such as <think>, are special too.
+
+    For a `target` it tokenises as for a decoder, for which Marian has other subwords.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, *, chat: bool = False, target: bool = False
+    ) -> None:
+        self.tokenizer, self._side = tokenizer, "text_target" if target else "text"
+        template = tokenizer.get_chat_template() if chat else ""
+        added = {
+            index
+            for index, token in tokenizer.added_tokens_decoder.items()
+            if token.special or (token.content.strip() and token.content in template)
+        }
+        self.special = (added | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}
+
+    def encode(self, text: str, *, as_text: bool = False) -> list[int]:
+        options = {"add_special_tokens": False, "split_special_tokens": as_text, "verbose": False}
+        return self.tokenizer(**{self._side: text}, **options)["input_ids"]
+
+    def after(self, context: str, text: str, *, as_text: bool = False) -> list[int]:
+        """The ids of `text` where it follows `context`, or alone if a subword would span both."""
+        head, both = (self.encode(piece, as_text=as_text) for piece in (context, context + text))
+        if both[: len(head)] == head:
+            return both[len(head) :]
+        return self.encode(text, as_text=as_text)
+
+    def text_ids(self, before: str, text: str) -> list[int]:
+        """The same with no special token. A space at the end of `before` goes with the text."""
+        context = before.removesuffix(" ")
+        own = self.after(context, before[len(context) :] + text, as_text=True)
+        return self._spell_out_special(own)
+
+    def enough_of(self, text: str, tokens: int) -> str:
+        """The text, or a start of it that has more than this many tokens."""
+        tokens += _UNSETTLED_TOKENS
+        size = tokens * _CHARACTERS_A_TOKEN
+        while size < len(text) and len(self.encode(text[:size], as_text=True)) <= tokens:
+            size *= 4
+        return text[:size]
+
+    def count_special(self, ids: list[int]) -> int:
+        return sum(token in self.special for token in ids)
+
+    def spells_unknown(self, text: str) -> bool:
+        return bool(self.tokenizer.unk_token) and self.tokenizer.unk_token in text
+
+    def _spell_out_special(self, ids: list[int]) -> list[int]:
+        """`split_special_tokens` misses a chat's `<think>`, and T5's `</s>`, a subword too."""
+        spelled: list[int] = []
+        for token in ids:
+            if token in self.special:
+                for character in self.tokenizer.convert_ids_to_tokens(token):
+                    spelled += self._spell(character)
+            else:
+                spelled.append(token)
+        return spelled
+
+    def _spell(self, character: str) -> list[int]:
+        if "!" <= character <= "~":  # its own token in any vocabulary; encoding may add a space
+            return [cast(int, self.tokenizer.convert_tokens_to_ids(character))]
+        return self.encode(character, as_text=True)
