@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,44 +12,53 @@ from raybatch import corpus, files
 from raybatch.checkpoints import locate_model
 from raybatch.cluster.worker import Worker
 from raybatch.config import Corpus
-from raybatch.config.schema import OTHER_MODELS
+from raybatch.config.schema import OTHER_MODELS, Rated
 from raybatch.detector import storage
 from raybatch.detector.fitted import FittedDetector
 from raybatch.errors import RaybatchError
+from raybatch.pipeline.binding import for_corpora
 from raybatch.pipeline.shard_work import Computed, LoadedShard, ShardTask, compute
 from raybatch.pipeline.sources import keyed, layout_of
 from raybatch.progress import progress
 from raybatch.store.output import Output
 
 Location = str | os.PathLike[str]
+_COLUMNS = ("text", "text_pair")
 
 
 class Detector:
     """Scores texts in this process, with no Ray, as the run that saved it would."""
 
     def __init__(self, fitted: FittedDetector, device: str | None = None) -> None:
-        from raybatch.models.device import default_device  # imports torch
-
         self._fitted, config = fitted, fitted.config
-        self._columns: dict[str, str] = {}  # the keys `text` and `text_pair` that `fit` was given
-        self._worker = Worker(config, device or default_device(), lambda rows: None)
+        self._columns: dict[str, str] = {}  # those of `_COLUMNS` that `fit` was given
+        if not device and config.models.named:
+            from raybatch.models.device import default_device  # imports torch
+
+            device = default_device()
+        self._worker = Worker(config, device or "cpu", lambda rows: None)
         self._worker.load([name for name in config.passes if name.model == "model"])
 
     @classmethod
-    def fit(cls, train: Any, **job: Any) -> "Detector":
+    def fit(cls, train: Any = None, **job: Any) -> "Detector":
         """Fit and calibrate on in-domain rows: texts, a table with a `text` column, or a path.
 
         The keywords are job keys, such as `model` and `flag`. `fit` holds any options of `train`,
         such as `{"text": "body"}`, and `calibration` may be rows too. With an `output` folder, a
-        later fit computes only the rows that are new.
+        later fit computes only the rows that are new. `p_error` needs `rated`, and no `train`.
         """
         from raybatch import run
 
         job = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in job.items()}
-        job["fit"] = {**(job.get("fit") or {}), **_corpus(train)}
-        columns = {key: job["fit"][key] for key in ("text", "text_pair") if key in job["fit"]}
+        job["fit"] = {**(job.get("fit") or {}), **({} if train is None else _corpus(train))}
+        columns = {key: job["fit"][key] for key in _COLUMNS if key in job["fit"]}
         if job.get("calibration") is not None:
             job["calibration"] = columns | _corpus(job["calibration"])
+        if job.get("rated") is not None:
+            job["rated"] = columns | _corpus(job["rated"])
+            columns = {key: job["rated"][key] for key in _COLUMNS if key in job["rated"]} | columns
+        if train is None:
+            del job["fit"]
         job["resources"] = {"executor": "local", **(job.get("resources") or {})}
         with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
             output = files.absolute(job.pop("output", None) or scratch, ".")
@@ -100,13 +110,14 @@ class Detector:
         pairs: Iterable[str | None] | None = None,
         text: str | None = None,
         text_pair: str | None = None,
+        output: str | None = None,
+        logprobs: str | None = None,
     ) -> pa.Table:
         """One row for each text, or for each row of a table, with the columns of a run's scores.
 
-        `id` is the table's own, or else the row's position. `text` and `text_pair` name a table's
-        columns, by default as `fit` did. `pairs` holds the second texts of a list.
+        `id` is the table's own, or else the row's position. `pairs` holds the second texts of a
+        list. The other keywords name a table's columns, by default as the fit did.
         """
-        config = self._fitted.config
         text = text or self._columns.get("text", "text")
         text_pair = text_pair or self._columns.get("text_pair")
         if pairs is not None:
@@ -116,15 +127,19 @@ class Detector:
             texts = {text: _listed(texts), text_pair: _listed(pairs)}
             if len(set(counts := list(map(len, texts.values())))) > 1:
                 raise ValueError(f"There are {counts[0]} texts and {counts[1]} pairs.")
-        layout = layout_of(Corpus(table=[], text=text, text_pair=text_pair), config.settings)
+        columns = self._fitted.answer_columns
+        output, logprobs = output or columns.get("output"), logprobs or columns.get("logprobs")
+        given = Corpus(table=[], text=text, text_pair=text_pair, output=output, logprobs=logprobs)
+        config = for_corpora({"The table": given}, self._fitted.config)
+        layout = layout_of(given, config.settings)
         found = [corpus.table_file(texts, layout, "the table")]
         schema = corpus.inspect(found, layout)
         rows = keyed(pa.Table.from_batches(corpus.read(found, layout, schema), schema), None)
         task = ShardTask("datasets", "", len(rows), False, config.stored(config.passes))
         shard = LoadedShard(task, rows, {name: [] for name in task.passes}, Computed())
         self._compute(shard)
-        table = self._fitted.table(shard.scorable(config), shard.errors())
-        return table.add_column(0, "id", rows["id"])
+        table = replace(self._fitted, config=config).table(shard.scorable(config), shard.errors())
+        return self._fitted.with_logged_output(table, rows).add_column(0, "id", rows["id"])
 
     def _compute(self, shard: LoadedShard) -> None:
         config, passes, done = self._fitted.config, shard.task.passes, 0
@@ -137,7 +152,7 @@ class Detector:
             nonlocal done
             if rows:
                 done += rows
-                advance(done // visits)
+                advance(done // max(1, visits))
 
         with progress("Scoring", total) as advance:
             self._worker.report_to(count)
@@ -147,7 +162,7 @@ class Detector:
 def _corpus(rows: Any) -> dict[str, Any]:
     if isinstance(rows, str | os.PathLike):
         return {"path": os.fspath(rows)}
-    is_section = isinstance(rows, Mapping) and rows.keys() <= Corpus.model_fields.keys()
+    is_section = isinstance(rows, Mapping) and rows.keys() <= Rated.model_fields.keys()
     return dict(rows) if is_section and rows.keys() & {"path", "table"} else {"table": rows}
 
 

@@ -4,6 +4,7 @@
 dataset have, so that it never meets a row that lacks one.
 """
 
+from collections.abc import Mapping
 from typing import Literal
 
 from raybatch.config.schema import Corpus, Job, ScoringConfig
@@ -27,8 +28,16 @@ def origin(corpus: Corpus) -> Origin:
 
 def answered(job: Job) -> dict[str, Corpus]:
     """The corpora that every score must be able to score, by role."""
-    datasets = {f"datasets.{n}": d for n, d in job.datasets.items() if d.permute is None}
-    return ({"rated": job.rated} if job.rated else {}) | datasets
+    datasets: dict[str, Corpus] = {
+        f"datasets.{n}": d for n, d in job.datasets.items() if d.permute is None
+    }
+    only = {role: given for role in ("fit", "calibration") if (given := getattr(job, role))}
+    return {"rated": job.rated, **datasets} if job.rated else datasets or only
+
+
+def all_logged(corpora: Mapping[str, Corpus], settings: ScoringConfig) -> bool:
+    """Whether no model is to give log-probabilities."""
+    return not settings.model or all(corpus.logprobs for corpus in corpora.values())
 
 
 def is_logged(corpus: Corpus) -> bool:

@@ -1,5 +1,7 @@
 """A scoring config bound to exact weights: its scores, their passes, and what shapes those."""
 
+import functools
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +11,7 @@ from raybatch.checkpoints import Checkpoint
 from raybatch.config.models import ResolvedModels
 from raybatch.config.schema import Flag, ScoringConfig
 from raybatch.errors import JobError
+from raybatch.models import hub
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.passes import Pass
 from raybatch.runners.answer import ANSWER
@@ -17,6 +20,7 @@ from raybatch.runners.classes import CLASSES
 from raybatch.runners.epochs import EPOCHS, epoch_passes, stack_epochs
 from raybatch.runners.windows import WINDOWED, WINDOWS
 from raybatch.scores import SCORES, column_names
+from raybatch.scores.answers import review_score
 from raybatch.scores.error_features import EVIDENCE
 from raybatch.scores.score import Score
 
@@ -91,8 +95,7 @@ class ResolvedConfig:
 
     @property
     def review_score(self) -> str | None:
-        """The one that puts answers in the order in which to review them."""
-        return next((n for n in ("p_error", "output_nll") if n in self.settings.scores), None)
+        return review_score(self.settings.scores)
 
     @property
     def flag_rate(self) -> float:
@@ -165,6 +168,11 @@ class ResolvedConfig:
         changed = (k for now, then in pairs for k in now | dict(then) if now.get(k) != then.get(k))
         return list(dict.fromkeys(changed))
 
+    def class_names(self, count: int) -> list[str]:
+        """The classifier's, by number."""
+        names = _id2label(self.models.named["classifier"])
+        return [str(names.get(str(number), f"LABEL_{number}")) for number in range(count)]
+
     def lack(self, name: str) -> str | None:
         """What the settings lack for a score, in words."""
         needs, classifier = self.needs(name), self.settings.classifier
@@ -229,3 +237,10 @@ class ResolvedConfig:
         if key == "ensemble":
             return {key: [member.fingerprint for member in self.models.members]}
         return settings.model_dump(include={key})
+
+
+@functools.cache
+def _id2label(classifier: Checkpoint) -> Mapping[str, str]:
+    """Read without transformers, which a run that computes nothing never imports."""
+    path = hub.find(classifier.fetch(weights=False), "config.json")
+    return (path and json.loads(path.read_bytes()).get("id2label")) or {}

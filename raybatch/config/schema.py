@@ -385,7 +385,7 @@ class Job(ScoringConfig):
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         others = not self.model and any(getattr(self, key) for key in OTHER_MODELS)
-        corpora = filter(None, [self.rated, *self.datasets.values()])
+        corpora = filter(None, [self.fit, self.rated, *self.datasets.values()])
         others |= not self.model and any(corpus.logprobs for corpus in corpora)
         if not ((self.model and self.model.name) or others or self.detector):
             raise ValueError(

@@ -46,6 +46,7 @@ class FittedDetector:
     calibration: Mapping[str, FloatArray] = field(default_factory=dict)  # sorted, by signal
     rows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # counts, by role
     calibration_keys: Mapping[str, np.ndarray] = field(default_factory=dict)  # in that order
+    answer_columns: Mapping[str, str] = field(default_factory=dict)  # as the fit named them
 
     @property
     def notes(self) -> list[str]:
@@ -114,8 +115,14 @@ class FittedDetector:
             rows = replace(rows, scores=dict(values))
         return rows
 
+    def with_logged_output(self, table: pa.Table, rows: pa.Table) -> pa.Table:
+        """The scores of a shard's `rows`, with the answers that the log has for them."""
+        if "output" not in rows.column_names or "output" in table.column_names:
+            return table
+        return table.append_column("output", rows["output"])
+
     def _values(self, rows: Rows) -> dict[str, np.ndarray]:
-        results, values = rows.results, dict(self.scored(rows).scores)
+        results, values = rows.results, dict[str, np.ndarray](self.scored(rows).scores)
         if self.can_flag:
             name = self.config.flag_score
             ranked, calibration = ranking(name, pa.table(values)), self.calibration[name]
@@ -128,7 +135,7 @@ class FittedDetector:
             values["n_tokens"] = results[first[0]].n_tokens
         if classes := results.get(CLASSES):
             best = classes.log_probability.argmax(axis=-1)
-            names = self.config.models.class_names(classes.log_probability.shape[-1])
+            names = self.config.class_names(classes.log_probability.shape[-1])
             values["prediction"] = np.array(names, object)[best]
             values["confidence"] = np.exp(classes.log_probability.max(axis=-1), dtype=np.float64)
         values["truncated"] = truncated(rows)

@@ -61,6 +61,7 @@ def save(detector: FittedDetector, folder: str) -> None:
         "notes": {name: fit.notes for name, fit in gaussians.items()},
         "fits": {name: fit.notes for name, fit in detector.fits.items() if name not in gaussians},
         "versions": config.versions,
+        "answer_columns": detector.answer_columns,
         "evidence": sorted(config.evidence),
         "vocabulary": config.models.vocabulary and asdict(config.models.vocabulary),
         "arrays": arrays_name,
@@ -106,7 +107,8 @@ class SavedDetector:
         calibration = _within(arrays, suffix=".calibration")
         identity, rows = self.index["identity"], self.index["rows"]
         keys = _within(arrays, suffix=".calibration_keys")
-        return FittedDetector(config, identity, self.fits(), calibration, rows, keys)
+        columns = self.index.get("answer_columns", {})
+        return FittedDetector(config, identity, self.fits(), calibration, rows, keys, columns)
 
     def fits(self) -> dict[str, Fit]:
         arrays = self._arrays

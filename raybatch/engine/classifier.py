@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 
+from raybatch.engine.batched import Batch
 from raybatch.engine.pretrained import PretrainedRunner
 from raybatch.errors import JobError
 from raybatch.models import checkpoint, families
@@ -19,7 +21,28 @@ from raybatch.models.spec import EngineSpec
 from raybatch.passes import Pass
 
 
+class ClassifierBatch(Batch["Classifier"]):
+    """Goes through the model once, however many passes ask."""
+
+    _found: tuple[Tensor, float] | None = None  # the logits, and the seconds that they took
+
+    def states(self) -> tuple[Tensor, Tensor]:
+        """The last layer's, and which of them are not padding."""
+        start = time.perf_counter()
+        states, is_token, logits = self.runner.states_and_logits(self.rows)
+        self._found = logits.cpu(), time.perf_counter() - start
+        return states, is_token
+
+    def logits(self) -> Tensor:
+        return self._found[0] if self._found else self.runner.logits(self.rows)
+
+    def log_probabilities(self) -> np.ndarray:
+        self.spared += self._found[1] if self._found else 0
+        return _log_softmax(self.logits())
+
+
 class Classifier(PretrainedRunner):
+    batch_class = ClassifierBatch
     auto_class = AutoModelForSequenceClassification
 
     @classmethod
@@ -57,10 +80,11 @@ class Classifier(PretrainedRunner):
 
     def classify(self, rows: list[Input]) -> np.ndarray:
         """Log probabilities, [rows, classes]."""
+        return _log_softmax(self.logits(rows))
+
+    def logits(self, rows: list[Input]) -> Tensor:
         with _padding(self.model.config, rows) as padding:
-            logits = self.model(**collate(rows, padding, self.device)).logits
-        # In float32 the softmax would round the probability of every confident class to 1.
-        return logits.cpu().double().log_softmax(-1).float().numpy()
+            return self.model(**collate(rows, padding, self.device)).logits
 
     def states_and_logits(self, rows: list[Input]) -> tuple[Tensor, Tensor, Tensor]:
         """The last layer's states, which of them are not padding, and the logits."""
@@ -69,6 +93,11 @@ class Classifier(PretrainedRunner):
             output = self.model(**batch, output_hidden_states=True)
         layers = output.get("decoder_hidden_states") or output.hidden_states
         return layers[-1], batch["attention_mask"].bool(), output.logits
+
+
+def _log_softmax(logits: Tensor) -> np.ndarray:
+    # In float32 the softmax would round the probability of every confident class to 1.
+    return logits.cpu().double().log_softmax(-1).float().numpy()
 
 
 def reader(spec: EngineSpec, config: PreTrainedConfig) -> Reader:

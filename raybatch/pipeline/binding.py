@@ -1,8 +1,9 @@
 """From a job's scoring keys to a resolved config: its models, its default scores, and `all`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from raybatch.config import Flag, Job, ScoringConfig, answers
+from raybatch.config import Corpus, Flag, Job, ScoringConfig, answers
 from raybatch.config.models import ResolvedModels
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import JobError
@@ -19,7 +20,8 @@ WITHOUT_A_MODEL = ("meta", "class_msp", "meta_density", "ppl")  # the default is
 def bind(job: Job, settings: ScoringConfig, earlier: Manifest) -> ResolvedConfig:
     models = ResolvedModels.find(settings, {}, earlier.get("hashed", {}))
     evidence = answers.shared_evidence(job, settings) if job.rated else frozenset()
-    config = _knowing_logs(job, ResolvedConfig(settings, models, evidence))
+    corpora = answers.answered(job)
+    config = ResolvedConfig(settings, models, evidence, answers.all_logged(corpora, settings))
     if "scores" not in settings.model_fields_set:
         config = config.having(scores=_default_scores(job, config))
     if settings.precision == "auto":
@@ -31,7 +33,7 @@ def bind(job: Job, settings: ScoringConfig, earlier: Manifest) -> ResolvedConfig
         raise JobError("Every score that these models allow is fitted: name rows under `fit`.")
     if "p_error" not in config.settings.scores:
         config = replace(config, evidence=frozenset())
-    config = for_corpora(job, config)
+    config = for_corpora(corpora, config)
     config.check_scores()
     if config.fitted and not job.fit:
         raise JobError(
@@ -44,9 +46,9 @@ def bind(job: Job, settings: ScoringConfig, earlier: Manifest) -> ResolvedConfig
     return config
 
 
-def for_corpora(job: Job, config: ResolvedConfig) -> ResolvedConfig:
+def for_corpora(corpora: Mapping[str, Corpus], config: ResolvedConfig) -> ResolvedConfig:
     """Refuses a corpus that lacks what a score needs, or whose answers a score would replace."""
-    for role, corpus in answers.answered(job).items():
+    for role, corpus in corpora.items():
         for name in config.settings.scores:
             answers.require(config.answer_evidence(name), role, corpus, config.settings, name)
             if corpus.output and SAMPLES in config.needs(name):
@@ -54,13 +56,7 @@ def for_corpora(job: Job, config: ResolvedConfig) -> ResolvedConfig:
                     f"{role} has an `output`, so nothing is generated for it, and {name} compares "
                     "generated answers. Leave one of them out."
                 )
-    return _knowing_logs(job, config)
-
-
-def _knowing_logs(job: Job, config: ResolvedConfig) -> ResolvedConfig:
-    corpora = list(answers.answered(job).values()) or filter(None, [job.calibration or job.fit])
-    is_logged = not config.settings.model or all(corpus.logprobs for corpus in corpora)
-    return replace(config, logged=is_logged)
+    return replace(config, logged=answers.all_logged(corpora, config.settings))
 
 
 def _default_scores(job: Job, config: ResolvedConfig) -> list[str]:

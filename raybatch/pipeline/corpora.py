@@ -8,7 +8,6 @@ from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import JobError
 from raybatch.pipeline.sources import Source, by_file, whole
 
-
 MOST_RATED_ROWS = 20_000
 
 
@@ -33,9 +32,12 @@ def fit_sources(job: Job, config: ResolvedConfig) -> tuple[list[Source], list[So
 
 def calibrated_scores(job: Job, config: ResolvedConfig) -> list[str]:
     """An answer's scores are calibrated only by rows whose answers are known in the same way."""
-    given, origins = job.calibration or job.fit, set(map(answers.origin, answers.answered(job).values()))
+    given, origins = (
+        job.calibration or job.fit,
+        set(map(answers.origin, answers.answered(job).values())),
+    )
     has = answers.evidence_of(given, config.settings) if given else frozenset()
-    if given and origins and answers.origin(given) not in origins:
+    if given and answers.origin(given) not in origins:
         has &= {"classes"}
     return [name for name in config.settings.scores if config.answer_evidence(name) <= has]
 
@@ -45,7 +47,9 @@ def rated_sources(job: Job, config: ResolvedConfig) -> list[Source]:
         return []
     rated = job.rated.with_rule(config.evidence == {"classes"})
     if rated.label and not config.settings.classifier:
-        raise JobError("`rated.label` is compared with a classifier's prediction: give a `classifier`.")
+        raise JobError(
+            "`rated.label` is compared with a classifier's prediction: give a `classifier`."
+        )
     if rated.reference and "words" not in answers.evidence_of(rated, config.settings):
         raise JobError("`rated.reference` is compared with the answer's text: name its `output`.")
     source = whole("rated", rated, job, config.settings, labels=bool(rated.label))

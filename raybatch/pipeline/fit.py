@@ -27,7 +27,7 @@ from raybatch.scores.windows import one_window_each
 def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDetector:
     config = plan.config
     fits, fitted_rows = _fit(config, work.of("fit"), scheduler)
-    detector = FittedDetector(config, work.identity, fits)
+    detector = FittedDetector(config, work.identity, fits, answer_columns=plan.answer_columns)
     scored = {"fit": fitted_rows}
     if plan.rated:
         detector, scored["rated"] = with_error_model(detector, plan, work.of("rated"), scheduler)

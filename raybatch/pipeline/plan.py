@@ -8,7 +8,7 @@ from itertools import chain
 
 from raybatch import __version__, files
 from raybatch.cluster.executor import uses_ray
-from raybatch.config import Job, ScoringConfig
+from raybatch.config import Job, ScoringConfig, answers
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.detector.fitted import PREDICTION, FittedDetector
 from raybatch.detector.storage import SavedDetector
@@ -47,6 +47,14 @@ class Plan:
     def fitting(self) -> list[Source]:
         """The sources that the detector is made from."""
         return self.fit + self.calibration + self.rated
+
+    @property
+    def answer_columns(self) -> dict[str, str]:
+        """Where a table in Python is taken to have its answers, if a score reads them."""
+        if not (self.config.review_score or any(name.decodes for name in self.config.passes)):
+            return {}
+        first = next(iter(answers.answered(self.job).values()))
+        return first.model_dump(include={"output", "logprobs"}, exclude_none=True)
 
     @property
     def calibration_config(self) -> ResolvedConfig:
@@ -179,7 +187,9 @@ class Plan:
         )
         is_of_answers = SCORES[self.config.flag_score].of_answer
         if is_of_answers:
-            message += f" For {self.config.flag_score} they need answers, given as the datasets' are."
+            message += (
+                f" For {self.config.flag_score} they need answers, given as the datasets' are."
+            )
         if self.wants_flags:
             raise JobError(message)
         return None if is_of_answers and not rows else f"No row is flagged. {message}"
@@ -195,8 +205,10 @@ def make_plan(job: Job) -> Plan:
     settings = job.model_dump(exclude_unset=True, include=set(ScoringConfig.model_fields))
     saved = SavedDetector.open(job.detector) if job.detector else None
     detector = saved.restore(settings, earlier.get("hashed", {})) if saved else None
-    config = detector.config if detector else bind(job, ScoringConfig.model_validate(settings), earlier)
-    config = for_corpora(job, config)
+    config = (
+        detector.config if detector else bind(job, ScoringConfig.model_validate(settings), earlier)
+    )
+    config = for_corpora(answers.answered(job), config)
     detector = detector and replace(detector, config=config)
     if job.embeddings and not config.settings.model:
         raise JobError("`embeddings` are those of `model`, and the job has none. Remove the key.")

@@ -64,7 +64,8 @@ def preview(job: Job) -> Preview:
             ": its scores, settings or rows changed" if plan.earlier else ""
         )
     return Preview(
-        model=", ".join(checkpoint.name for checkpoint in plan.config.models.named.values()) or "none",
+        model=", ".join(checkpoint.name for checkpoint in plan.config.models.named.values())
+        or "none",
         precision=plan.config.settings.precision,
         passes=passes,
         corpora=corpora,

@@ -33,9 +33,9 @@ def with_error_model(
     found = {task.path: table for task, table in scheduler.finish("Rating", tasks, read)}
     tables = [table for task in tasks if (table := found[task.path])]
     error_model.require_rated_rows(sum(map(len, tables)))
-    rows, fits, notes = pa.concat_tables(tables), dict(detector.fits), []
+    rows, fits, notes = pa.concat_tables(tables), dict(detector.fits), list[str]()
     if config.settings.classifier:
-        names = np.array(config.models.class_names(rows["classes"][0].as_py()), object)
+        names = np.array(config.class_names(rows["classes"][0].as_py()), object)
         fits[CLASS_MIX] = class_mix(names[rows["predicted"].to_numpy()])
     if "label" in rows.column_names:
         rows, notes = _with_labels_compared(rows, list(names))
@@ -60,12 +60,14 @@ def _is_wrong(rated: Rated, grade: FloatArray) -> np.ndarray:
 
 
 def _features(detector: FittedDetector, metric: str, shard: LoadedShard) -> pa.Table | None:
-    """Of the rows that have no error, with what is known of their quality: the higher the better."""
+    """Of the rows that have no error, with their grades: the higher, the better."""
     rows, sound = shard.scorable(detector.config), shard.rows.filter(shard.errors().is_null())
     if not len(sound):
         return None
     found = features(detector.scored(rows), detector.config.evidence)
-    columns = {"key": rows.keys} | {_FEATURE + n: values.astype(float) for n, values in found.items()}
+    columns = {"key": rows.keys} | {
+        _FEATURE + n: values.astype(float) for n, values in found.items()
+    }
     if classes := rows.results.get(CLASSES):
         columns["predicted"] = classes.log_probability.argmax(axis=1)
         columns["classes"] = np.full(len(sound), classes.log_probability.shape[1])
@@ -94,6 +96,8 @@ def _with_labels_compared(rows: pa.Table, names: list[str]) -> tuple[pa.Table, l
             f"of the classifier's: {listing(names, 10)}. Give those names, or their numbers from 0."
         )
     is_right = pc.equal(numbers, rows["predicted"]).fill_null(False).cast(pa.float64())
-    note = f"{len(unknown):,} rated rows have a label that the classifier lacks, and count as wrong."
+    note = (
+        f"{len(unknown):,} rated rows have a label that the classifier lacks, and count as wrong."
+    )
     grade = pc.if_else(labels.is_valid(), is_right, None)
     return rows.append_column("grade", grade), [note] * bool(len(unknown))

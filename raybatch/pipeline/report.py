@@ -1,20 +1,24 @@
 """A run's reports: finding what they say, publishing them, and drawing them again later."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import cast
+from typing import Any, cast
 
 from raybatch import files
-from raybatch.config import Job
-from raybatch.detector.fitted import FittedDetector
+from raybatch.config import Job, answers
+from raybatch.detector.fitted import CLASS_MIX, PREDICTION, FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import DamagedError, JobError, RunError
 from raybatch.pipeline.plan import Plan
 from raybatch.report import Findings, Report, page
 from raybatch.report.context import ReportContext
+from raybatch.report.errors import RatedRows
 from raybatch.report.findings import Scored, gather_findings
 from raybatch.report.schema import DatasetFigures
 from raybatch.report.wording import listed
+from raybatch.runners.answer import ANSWER
+from raybatch.scores.score import Fit
 from raybatch.store.groups import POINTS, read_found
 from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Mapper
@@ -33,6 +37,10 @@ _FROM_SCORES = {
     "examples",
     "groups",
     "roc",
+    "error_prediction",
+    "outside_rated",
+    "review",
+    "classes",
 }
 
 
@@ -48,6 +56,7 @@ def findings(
         config.flag_score,
         config.flag_rate,
         config.settings.seed,
+        *_references(scores, detector.fits),
     )
     found = gather_findings(plan.job, context, scored, output, run)
     return found | {"notes": _notes(plan, detector) + found["notes"]}
@@ -83,6 +92,7 @@ def redraw(output: Output) -> Report:
                 flag["score"],
                 flag["rate"],
                 detector.index["recipe"]["seed"],
+                *_references(last["scores"], detector.fits()),
             )
             scored = {name: _scored(output, name, last["datasets"][name]) for name in job.datasets}
             _check_groups(output)
@@ -97,6 +107,12 @@ def redraw(output: Output) -> Report:
     return report
 
 
+def _references(scores: Sequence[str], fits: Mapping[str, Fit]) -> tuple[RatedRows | None, Any]:
+    """The rated rows if the job has `p_error`, and the usual counts of a classifier's classes."""
+    usual = {name: int(rows) for name, rows in fits.get(CLASS_MIX, Fit()).arrays.items()}
+    return RatedRows.of(fits["p_error"]) if "p_error" in scores else None, usual
+
+
 def _notes(plan: Plan, detector: FittedDetector) -> list[str]:
     job, notes = plan.job, list(detector.notes)
     for role, counts in detector.rows.items():
@@ -104,7 +120,9 @@ def _notes(plan: Plan, detector: FittedDetector) -> list[str]:
             notes.append(
                 f"{counts['failed']:,} of {counts['rows']:,} {role} rows could not be scored."
             )
-    referenced = [name for name, dataset in job.datasets.items() if dataset.reference]
+    referenced = [
+        name for name, dataset in job.datasets.items() if dataset.reference and not dataset.output
+    ]
     if referenced and "output" not in detector.schema().names:
         notes.append(
             f"The references of {listed(referenced)} are unused, because no score decodes. For "
@@ -120,8 +138,38 @@ def _notes(plan: Plan, detector: FittedDetector) -> list[str]:
         for name, column in plan.group_columns.items()
         if column != "group"
     )
-    sources = chain(plan.fit, plan.calibration, *plan.datasets.values())
+    notes += (
+        f"{name} keeps a column `{column}` of its own, so the classifier's is `raybatch_{column}`."
+        for name, dataset in job.datasets.items()
+        for column in PREDICTION
+        if detector.config.settings.classifier and column in dataset.keep
+    )
+    notes += _mixed_answers(plan)
+    sources = chain(plan.fitting, *plan.datasets.values())
     notes += dict.fromkeys(note for source in sources for note in source.notes)
+    return notes
+
+
+def _mixed_answers(plan: Plan) -> list[str]:
+    """A model finds its own answers more likely than a log's, and so may another model."""
+    job, decodes = plan.job, any(name.decodes and name != ANSWER for name in plan.config.passes)
+    corpora = list(answers.answered(job).values())
+    notes = []
+    if (
+        plan.rated
+        and "logprobs" in plan.config.evidence
+        and len(set(map(answers.origin, corpora))) > 1
+    ):
+        notes.append(
+            "The rated rows and the datasets differ in whether they name `logprobs` and `output`. "
+            "p_error holds only if one model, with the same settings, is behind all of them."
+        )
+    corpora += filter(None, [job.fit, job.calibration])
+    if decodes and len({bool(corpus.output) for corpus in corpora}) > 1:
+        notes.append(
+            "Some corpora have an `output`, and the answers of others are generated. Scores that "
+            "decode will tell the two apart, so name an `output` for all of them or for none."
+        )
     return notes
 
 

@@ -80,7 +80,9 @@ def _started(
         )
         executor = stack.enter_context(opening)
         executor.check_visible(plan.inputs())
-        if plan.passes and not plan.earlier:  # nothing is stored, so a worker imports torch while we do
+        if (
+            plan.passes and not plan.earlier
+        ):  # nothing is stored, so a worker imports torch while we do
             executor.start()
         plan.check_models()
         models, hashed = config.models.identities(), plan.hashed()

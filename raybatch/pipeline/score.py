@@ -17,12 +17,13 @@ from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.shard_work import LoadedShard
 from raybatch.report import examples, quality
 from raybatch.report.findings import Scored
+from raybatch.runners.answer import ANSWER
 from raybatch.scores.rows import Rows
 from raybatch.store.examples import EXAMPLES, write_examples
 from raybatch.store.groups import POINTS
 from raybatch.store.lease import Lease
 from raybatch.store.output import Output
-from raybatch.store.parts import Parts, provisional, write_part
+from raybatch.store.parts import Parts, provisional, unclaimed, write_part
 
 
 def score_datasets(
@@ -83,13 +84,16 @@ class _Writer:
         """The score file's path, and counts of the rows that this run computed."""
         rows = shard.scorable(self.detector.config)
         table = self.detector.table(rows, shard.errors(), self.embeddings)
+        table = self.detector.with_logged_output(table, shard.rows)
         new = table.select(["error", "flagged"]).filter(pa.array(shard.is_computed()))
         failed = len(new) - new["error"].null_count
         assert shard.task.part
         path = shard.task.part if self.whole_fit and not failed else provisional(shard.task.part)
         checksum = points_checksum = ""
         if count := self.examples:
-            unusual = examples.of_shard(shard.rows, table, self.detector.config.flag_score, count)
+            config = self.detector.config
+            by = [config.flag_score, *filter(None, [config.review_score])]
+            unusual = examples.of_shard(shard.rows, table, by, count, rows.results.get(ANSWER))
             checksum = write_examples(self.output, path, unusual)
         if column := self.group_columns.get(shard.task.role.partition(".")[2]):
             table = table.append_column(column, pa.nulls(len(table), pa.int64()))  # filled in later
@@ -112,7 +116,12 @@ class _Writer:
             texts = table["output"].to_pylist(), rows["reference"].to_pylist()
             for name, column in quality.measure_rows(self.metric, *texts).items():
                 table = table.append_column(name, column)
-        for name in rows.column_names:
-            if name.startswith(KEEP):
-                table = table.append_column(name.removeprefix(KEEP), rows[name])
+        kept = {
+            name.removeprefix(KEEP): rows[name]
+            for name in rows.column_names
+            if name.startswith(KEEP)
+        }
+        table = table.rename_columns([unclaimed(name, kept) for name in table.column_names])
+        for name, column in kept.items():
+            table = table.append_column(name, column)
         return table

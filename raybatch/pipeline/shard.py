@@ -217,7 +217,9 @@ class WorkPlan:
         passes = config.fingerprint_fields(self._plan.passes)
         columns = config.settings.scores, job.embeddings, job.metric, job.report.examples
         flags = config.flag_score, config.flag_rate, conformal.VERSION
-        return files.digest(self.identity, passes, columns, config.versions, flags, *self._additions)
+        return files.digest(
+            self.identity, passes, columns, config.versions, flags, *self._additions
+        )
 
     @property
     def _additions(self) -> list[Any]:
@@ -228,6 +230,8 @@ class WorkPlan:
             found.append(PREDICTION)
         if config.review_score:
             found += [sorted(config.evidence), plan.calibration_config.settings.scores]
+        if plan.answer_columns and not plan.detector:
+            found.append(plan.answer_columns)
         if plan.job.rated:
             found += [plan.job.rated.at_least, plan.job.metric]
         return found

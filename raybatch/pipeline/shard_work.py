@@ -108,7 +108,9 @@ class LoadedShard:
         fresh = [table.select(["key"]).filter(table["fresh"]) for table in found]
         failed = pa.table({"key": pa.array(self.computed.failures.keys(), KEY)})
         is_read = not self.task.passes  # with no model, nothing is stored to reuse
-        return _among(self.rows["key"], [failed, *fresh]) | (is_read & self.rows["key"].is_valid().to_numpy())
+        return _among(self.rows["key"], [failed, *fresh]) | (
+            is_read & self.rows["key"].is_valid().to_numpy()
+        )
 
 
 def compute(shard: LoadedShard, worker: Worker, folders: Mapping[Pass, str] | None) -> None:

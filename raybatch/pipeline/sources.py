@@ -122,7 +122,9 @@ class Shard:
     number: int  # within its source
     rows: int
     unreadable: int  # rows with an error, such as a blank text
-    checksum: int  # of the keys, and any labels, answers and ratings; no order of the rows changes it
+    checksum: (
+        int  # of the keys, and any labels, answers and ratings; no order of the rows changes it
+    )
 
 
 def keyed(rows: Any, permutation_seed: int | None) -> Any:

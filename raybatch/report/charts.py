@@ -17,7 +17,7 @@ import jinja2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybatch.report.schema import Distribution, Quality, RocCurve
+from raybatch.report.schema import Distribution, ErrorPrediction, Quality, RocCurve
 from raybatch.report.wording import percent, rate
 
 # From Okabe and Ito's palette for the colour-blind.
@@ -158,6 +158,27 @@ def rejection(quality: Quality, strokes: Mapping[str, Stroke]) -> str:
     chart.level(overall, _BASELINE)
     for score, stroke in strokes.items():
         chart.path(shares, quality["curves"][score], stroke)
+    return chart.image()
+
+
+def calibration(found: ErrorPrediction) -> str:
+    """A bin with too few rows to show its share has a hollow dot."""
+    ticks = {0: "0", 0.5: "50%", 1: "100%"}
+    chart = Chart(Axis(-0.03, 1.03, ticks, "p_error"), Axis(-0.03, 1.03, ticks, "wrong"), width=176)
+    chart.path([0, 1], [0, 1], _BASELINE)
+    for bin_ in found["calibration"]:
+        fill = BLUE if bin_["rows"] >= 10 else "#fff"
+        chart.dots.append((*chart.place(bin_["p_error"], bin_["wrong_share"]), fill))
+    return chart.image()
+
+
+def wrong_left(found: ErrorPrediction) -> str:
+    shares, left = found["set_aside"], found["wrong_left"]
+    ticks = {share: rate(share) for share in shares[::2]}
+    across = Axis(-0.05 * shares[-1], 1.05 * shares[-1], ticks, "rows set aside")
+    chart = Chart(across, _share_axis(1.1 * max(left)), width=176)
+    chart.level(left[0], _BASELINE)
+    chart.path(shares, left, STROKES[0])
     return chart.image()
 
 

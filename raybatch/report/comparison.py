@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from raybatch.report.schema import DetectionRow, Quality, Report, Shift
+from raybatch.report.schema import ClassMix, ClassShare, DetectionRow, Quality, Report, Shift
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,11 @@ def milestones(quality: Quality, score: str) -> list[float]:
     """The metric with 10%, 25% and 50% of the rows set aside."""
     curve = dict(zip(quality["set_aside"], quality["curves"][score], strict=True))
     return [curve[0.1], curve[0.25], curve[0.5]]
+
+
+def telling_classes(mix: ClassMix) -> list[ClassShare]:
+    """Those that moved most first; with nothing to compare with, the largest."""
+    return sorted(mix["classes"], key=lambda found: -abs(found["share"] - (found["expected"] or 0)))
 
 
 def most_moved(shifts: dict[str, Shift]) -> list[str]:

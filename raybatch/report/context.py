@@ -1,13 +1,15 @@
 """What a report needs to know of the detector. None of it takes a model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from raybatch.passes import FloatArray, IntArray
+from raybatch.report.errors import RatedRows
 from raybatch.scores import conformal
+from raybatch.scores.answers import review_score
 
 BINS = 100
 
@@ -36,6 +38,17 @@ class ReportContext:
     flag_score: str
     flag_rate: float
     seed: int
+    rated: RatedRows | None = None
+    usual_classes: Mapping[str, int] = field(default_factory=dict)  # predictions, by class
+
+    @property
+    def review_score(self) -> str | None:
+        return review_score(self.scores)
+
+    @property
+    def example_scores(self) -> list[str]:
+        """Those that examples are chosen by."""
+        return [self.flag_score, *filter(None, [self.review_score])]
 
     @property
     def flag_parts(self) -> Sequence[str]:

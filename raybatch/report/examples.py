@@ -1,5 +1,6 @@
 """The most unusual rows: chosen in each shard, merged over a dataset, and explained."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,26 +9,37 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch.report.context import ReportContext, percentiles
+from raybatch.report.doubtful import doubtful_tokens
 from raybatch.report.schema import Example
+from raybatch.runners.answer import Answer
 from raybatch.scores import ranking
 from raybatch.text import shortened
 
 CHARACTERS = 400  # kept of each text
-_TEXTS = ("text", "text_pair", "output")
+_TEXTS = ("text", "text_pair", "output", "prediction")
 
 
-def of_shard(rows: pa.Table, scores: pa.Table, score: str, count: int) -> pa.Table:
-    """The shard's examples: their columns of `scores`, with their keys and shortened texts."""
+def of_shard(
+    rows: pa.Table, scores: pa.Table, by: Sequence[str], count: int, answers: Answer | None = None
+) -> pa.Table:
+    """The shard's examples: their columns of `scores`, with their keys and shortened texts.
+
+    They are the highest by each of the scores `by`. `answers` are of the rows that have no error.
+    """
     numbers = [field.name for field in scores.schema if pa.types.is_float64(field.type)]
-    chosen = _most_unusual(ranking(score, scores), rows["key"], count)
+    chosen = _highest(scores, rows["key"], by, count)
+    among_scored = np.cumsum(scores["error"].is_null().to_numpy())[chosen] - 1
     rows, scores = rows.take(chosen), scores.take(chosen)
     columns = {name: scores[name] for name in (*numbers, "flagged", "truncated")}
     columns |= {"key": rows["key"], "id": shown_ids(rows["id"].combine_chunks())}
-    for name, table in zip(_TEXTS, (rows, rows, scores), strict=True):
+    for name, table in zip(_TEXTS, (rows, rows, scores, scores), strict=True):
         if name in table.column_names:
             columns[name] = _shortened(table[name].to_pylist())
     if "lost" in scores.column_names:
         columns["lost"] = _lost_in_sight(scores["lost"], columns)
+    if answers:
+        found = (json.dumps(doubtful_tokens(answers, row)) for row in among_scored)
+        columns["doubtful"] = pa.array(found, pa.string())
     return pa.table(columns)
 
 
@@ -36,15 +48,16 @@ def shown_ids(ids: pa.Array) -> pa.Array:
     return ids if pa.types.is_integer(ids.type) else _shortened(_ids(ids))
 
 
-def merge(tables: Sequence[pa.Table | None], score: str, count: int) -> pa.Table | None:
+def merge(tables: Sequence[pa.Table | None], by: Sequence[str], count: int) -> pa.Table | None:
     if not (present := [table for table in tables if table is not None]):
         return None
-    rows = pa.concat_tables(present)
-    return rows.take(_most_unusual(ranking(score, rows), rows["key"], count))
+    rows = pa.concat_tables(present, promote_options="default")
+    return rows.take(_highest(rows, rows["key"], by, count))
 
 
-def explain(examples: pa.Table, context: ReportContext) -> list[Example]:
-    """The examples as the report gives them."""
+def explain(examples: pa.Table, context: ReportContext, score: str, count: int) -> list[Example]:
+    """The highest examples by `score`, as the report gives them."""
+    examples = examples.take(_most_unusual(ranking(score, examples), examples["key"], count))
     columns = [*context.scores, *context.flag_parts]
     values = {name: ranking(name, examples) for name in columns}
     standings = {
@@ -66,8 +79,19 @@ def explain(examples: pa.Table, context: ReportContext) -> list[Example]:
             scores={name: row[name] if math.isfinite(row[name]) else None for name in columns},
             percentiles={name: float(found[place]) for name, found in standings.items()},
         )
+        | _of_answer(row)
         for place, row in enumerate(examples.to_pylist())
     ]
+
+
+def _of_answer(row: dict[str, Any]) -> Any:
+    found = {name: row[name] for name in ("prediction", "confidence") if name in row}
+    return found | ({"doubtful": json.loads(row["doubtful"])} if "doubtful" in row else {})
+
+
+def _highest(table: pa.Table, keys: pa.ChunkedArray, by: Sequence[str], count: int) -> np.ndarray:
+    """The positions of the highest rows by any of the scores, in the table's order."""
+    return np.unique(np.concatenate([_most_unusual(ranking(s, table), keys, count) for s in by]))
 
 
 def _most_unusual(values: np.ndarray, keys: pa.ChunkedArray, count: int) -> np.ndarray:

@@ -8,7 +8,8 @@ from itertools import product
 from typing import cast
 
 from raybatch.config import Job
-from raybatch.report import drift, examples, quality, schema
+from raybatch.report import drift, errors, examples, quality, schema
+from raybatch.report.classes import class_mix
 from raybatch.report.comparison import leading, mean_aurocs
 from raybatch.report.context import ReportContext
 from raybatch.report.distribution import distribution
@@ -45,7 +46,7 @@ def gather_findings(
     recorded_as: str | None = None,
 ) -> schema.Findings:
     """`recorded_as` is the id of the run that wrote the scores, if it is in the history already."""
-    searches = read_found(output).searches
+    searches, rated = read_found(output).searches, context.rated
     summaries, notes = _summarise(job, context, scored, searches, output, run)
     datasets = {
         name: _figures(job.datasets[name].known_domain, summary, scored[name].computed, context)
@@ -64,6 +65,11 @@ def gather_findings(
         for name, figures in datasets.items()
         if name in searches
     }
+
+    def highest(score: str) -> dict[str, list[schema.Example]]:
+        stored = {name: s.examples for name, s in summaries.items() if s.examples}
+        return {n: examples.explain(stored[n], context, score, job.report.examples) for n in stored}
+
     found: schema.Measurements = {
         "scores": context.scores,
         "parts": context.parts,
@@ -82,13 +88,17 @@ def gather_findings(
             if summary.quality is not None
         },
         "lost_characters": {name: _lost(s) for name, s in summaries.items() if s.lost},
-        "examples": {
-            name: examples.explain(summary.examples, context)
-            for name, summary in summaries.items()
-            if summary.examples
-        },
+        "examples": highest(context.flag_score),
         "groups": groups,
         "roc": _roc(pairs, context, summaries),
+        "error_prediction": errors.error_prediction(rated, context.seed) if rated else None,
+        "outside_rated": errors.far_outside(datasets, rated) if rated else {},
+        "review": highest(context.review_score) if context.review_score else {},
+        "classes": {
+            name: class_mix(summary.classes, context.usual_classes)
+            for name, summary in summaries.items()
+            if summary.classes
+        },
     }
     return {"verdict": verdict(found), **found}
 
@@ -158,7 +168,7 @@ def _figures(
 ) -> schema.DatasetFigures:
     counts, can_flag = summary.counts, context.threshold is not None
     scored = counts["rows"] - counts["failed"]
-    return {
+    figures: schema.DatasetFigures = {
         "domain": domain,
         "rows": counts["rows"],
         "failed": counts["failed"],
@@ -171,6 +181,13 @@ def _figures(
         "failed_share": counts["failed"] / counts["rows"] if counts["rows"] else None,
         "errors": dict(summary.reasons),
     }
+    if context.rated:
+        sums = summary.p_error if scored else None
+        figures["expected_wrong"] = (
+            None if sums is None else errors.expected_wrong(sums, context.rated)
+        )
+        figures["outside_rated"] = counts["outside_rated"]
+    return figures
 
 
 def _detection(
@@ -235,6 +252,8 @@ def _alerts(
 ) -> list[schema.Alert]:
     def share_of(name: str, kind: schema.AlertKind) -> float:
         figures = datasets[name]
+        if kind == "expected_wrong":
+            return found["share"] if (found := figures.get(kind)) else 0
         if kind != "group_share":
             return figures[kind] or 0
         largest = max((group["rows"] for group in groups.get(name, ())), default=0)

@@ -4,15 +4,18 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 
 from raybatch.config.schema import OTHER_MODELS
 from raybatch.report import charts, comparison, wording
-from raybatch.report.schema import Report, RocCurve
+from raybatch.report.schema import Example, Report, RocCurve
 from raybatch.scores import column_names, describe
+from raybatch.scores.answers import review_score
 from raybatch.text import printable, shortened
+
+K = TypeVar("K")
 
 MOST_BYTES = 1_950_000  # 2 MB, less room to say that examples were left out
 MOST_ROC_CHARTS = 24
@@ -30,6 +33,8 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
     labelled = [name for name in datasets if name not in watched]
     flag = report["flag"]
     as_run = {"scores": report["scores"], "flag": {"score": flag["score"], "rate": flag["rate"]}}
+    models = (job[key]["name"] for key in _MODEL_KEYS if job.get(key))
+    review = review_score(report["scores"])
     draw = functools.partial(
         _environment().get_template("page.html").render,
         report=report,
@@ -38,14 +43,20 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
         watched=watched,
         troubled=troubled,
         labelled=labelled,
-        lead_model=_without_secrets(next(job[key]["name"] for key in _MODEL_KEYS if job.get(key))),
+        lead_model=_without_secrets(next(models, "logged answers")),
+        review_score=review,
         models={_without_secrets(name): facts for name, facts in manifest["models"].items()},
         versions=manifest["versions"],
         settings=list(_settings(job | as_run)),
         roc_pairs=_roc_pairs(report["roc"]),
         most_roc_charts=MOST_ROC_CHARTS,
     )
-    examples = {name: _drawn_examples(report, name) for name in (*watched, *labelled)}
+    lists = {flag["score"]: report["examples"]} | ({review: report["review"]} if review else {})
+    examples = {
+        (name, score): _drawn_examples(report, found.get(name, ()), score)
+        for name in (*watched, *labelled)
+        for score, found in lists.items()
+    }
     page = draw(drawn_examples=examples)
     if (excess := len(page.encode()) - MOST_BYTES) > 0:
         page = draw(drawn_examples=_fewer(examples, excess))
@@ -58,16 +69,16 @@ def with_timing(page: str, report: Report) -> str:
     return page.replace("<!-- timing -->", timing.strip())
 
 
-def _drawn_examples(report: Report, name: str) -> list[str]:
+def _drawn_examples(report: Report, examples: Sequence[Example], score: str) -> list[str]:
     """Each as HTML of its own, so that its size is known."""
     template = _environment().get_template("example.html")
     return [
-        template.render(report=report, flag=report["flag"], example=example)
-        for example in report["examples"].get(name, ())
+        template.render(report=report, flag=report["flag"], example=example, score=score)
+        for example in examples
     ]
 
 
-def _fewer(examples: Mapping[str, list[str]], excess: int) -> dict[str, list[str]]:
+def _fewer(examples: Mapping[K, list[str]], excess: int) -> dict[K, list[str]]:
     """Less `excess` bytes, off the longest lists, the last datasets' first. Each keeps one."""
     kept = {name: list(items) for name, items in reversed(list(examples.items()))}
     while excess > 0 and len(longest := max(kept.values(), key=len)) > 1:
@@ -93,7 +104,9 @@ def _environment() -> jinja2.Environment:
         "metric_names": wording.METRICS,
         "column_names": column_names,
         "describe": describe,
+        "gain_sentence": wording.gain_sentence,
         "marked": _marked,
+        "marked_answer": _marked_answer,
         "runs_so_far": _runs_so_far,
         "strokes_for": _strokes_for,
     }
@@ -103,6 +116,8 @@ def _environment() -> jinja2.Environment:
         "percent": wording.percent,
         "percentile": wording.percentile,
         "rate": wording.rate,
+        "interval": wording.interval,
+        "token_label": wording.token_label,
         "number": wording.number,
         "code_point": wording.code_point,
         "shortened": shortened,
@@ -114,6 +129,14 @@ def _marked(text: str, lost: str | None) -> Iterator[tuple[bool, str]]:
     """The text in stretches, each with whether its characters are lost."""
     for is_lost, characters in groupby(text, set(lost or "").__contains__):
         yield is_lost, "".join(characters)
+
+
+def _marked_answer(example: Example) -> Iterator[tuple[bool, str]]:
+    """Its output in stretches, each with whether it is of doubtful tokens."""
+    known = (t for t in example.get("doubtful", ()) if t["start"] is not None)
+    places = {(t["start"] or 0) + n for t in known for n in range(len(t["token"] or ""))}
+    for is_marked, found in groupby(enumerate(example["output"] or ""), lambda c: c[0] in places):
+        yield is_marked, "".join(character for _, character in found)
 
 
 def _runs_so_far(report: Report, name: str) -> list[charts.TrendPoint]:

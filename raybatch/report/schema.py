@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NotRequired, TypedDict, get_args
 
 Level = Literal["alert", "warning", "ok", "info"]
-AlertKind = Literal["flagged_share", "failed_share", "group_share"]
+AlertKind = Literal["flagged_share", "failed_share", "group_share", "expected_wrong"]
 ALERT_KINDS: tuple[AlertKind, ...] = get_args(AlertKind)
 Pair = TypedDict("Pair", {"in": str, "out": str, "score": str})  # `in` is a keyword
 
@@ -22,6 +22,45 @@ class RowCounts(TypedDict):
     computed: int
 
 
+class ExpectedWrong(TypedDict):
+    share: float
+    low: float
+    high: float
+
+
+class CalibrationBin(TypedDict):
+    rows: int
+    p_error: float  # their mean
+    wrong_share: float
+
+
+class ErrorPrediction(TypedDict):
+    rated_rows: int
+    wrong_share: float
+    auroc: float
+    tpr1: float
+    prr: float
+    ece: float
+    doubt_auroc: float | None  # of the mean log-probability or the confidence alone
+    signals: list[str]
+    calibration: list[CalibrationBin]
+    set_aside: list[float]
+    wrong_left: list[float]  # for each of `set_aside`
+
+
+class ClassShare(TypedDict):
+    name: str
+    rows: int
+    share: float
+    expected: float | None  # None with no in-domain rows to compare with, as are the two below
+
+
+class ClassMix(TypedDict):
+    classes: list[ClassShare]
+    distance: float | None  # the total variation
+    p_value: float | None
+
+
 class DatasetFigures(RowCounts):
     domain: str | None
     reused: int
@@ -31,6 +70,8 @@ class DatasetFigures(RowCounts):
     flagged_share: float | None
     failed_share: float | None
     errors: dict[str, int]
+    expected_wrong: NotRequired[ExpectedWrong | None]  # with p_error; None if no row has one
+    outside_rated: NotRequired[int]
 
 
 class Repeats(TypedDict):
@@ -120,6 +161,13 @@ class LostCharacters(TypedDict):
     commonest: list[LostCharacter]
 
 
+class DoubtfulToken(TypedDict):
+    position: int  # among the answer's tokens, from 0
+    token: str | None
+    probability: float
+    start: int | None  # in the answer's text, if its tokens spell it
+
+
 class Example(TypedDict):
     id: int | str | None
     text: str
@@ -132,6 +180,9 @@ class Example(TypedDict):
     signal: str
     scores: dict[str, float | None]
     percentiles: dict[str, float]
+    doubtful: NotRequired[list[DoubtfulToken]]
+    prediction: NotRequired[str]
+    confidence: NotRequired[float]
 
 
 class Group(TypedDict):
@@ -172,6 +223,10 @@ class Measurements(TypedDict):
     examples: dict[str, list[Example]]
     groups: dict[str, list[Group]]
     roc: list[RocCurve]
+    error_prediction: ErrorPrediction | None
+    outside_rated: dict[str, float]  # the share, where it is far more than among the rated rows
+    review: dict[str, list[Example]]
+    classes: dict[str, ClassMix]
 
 
 class Findings(Measurements):

@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch.passes import FloatArray
-from raybatch.report import examples, quality
+from raybatch.report import errors, examples, quality
 from raybatch.report.context import PercentileHistogram, ReportContext
 from raybatch.scores import column_names, ranking
+from raybatch.scores.answers import OUTSIDE
 from raybatch.store.examples import read_examples
 from raybatch.store.output import Output
-from raybatch.store.parts import read_part
+from raybatch.store.parts import read_part, unclaimed
 
 MOST_REASONS = 10
 _PLACE = re.compile(r".* (line|item) \d+ ")
@@ -24,11 +25,14 @@ _PLACE = re.compile(r".* (line|item) \d+ ")
 
 @dataclass
 class Summary:
-    # Rows by kind: rows, failed, truncated, flagged, lost, unpatched. Files: without_examples.
+    # Rows by kind: rows, failed, truncated, flagged, lost, unpatched, outside_rated.
+    # Files: without_examples.
     counts: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)  # the commonest errors
     lost: Counter[str] = field(default_factory=Counter)  # rows, by lost character
     groups: Counter[int] = field(default_factory=Counter)  # rows, by id
+    classes: Counter[str] = field(default_factory=Counter)  # rows, by prediction
+    p_error: FloatArray | None = None  # the sums of its terms
     histograms: dict[str, PercentileHistogram] = field(default_factory=dict)
     examples: pa.Table | None = None
     quality: FloatArray | None = None  # the sums of the metric's terms
@@ -54,6 +58,7 @@ class Summariser:
         optional = "lost", "unpatched", *quality.columns(self.metric)
         columns = ["error", "truncated", "flagged", *(c for c in optional if c not in self.kept)]
         columns += [column for name in self.context.scores for column in column_names(name)]
+        columns += [unclaimed("prediction", self.kept), *[OUTSIDE] * bool(self.context.rated)]
         columns += filter(None, [self.group_column])
         total = Summary()
         for path in paths:
@@ -61,13 +66,16 @@ class Summariser:
         if self.examples:
             stored = [read_examples(self.output, path) for path in paths]
             total.counts["without_examples"] = sum(table is None for table in stored)
-            total.examples = examples.merge(stored, self.context.flag_score, self.examples)
+            total.examples = examples.merge(stored, self.context.example_scores, self.examples)
         return total
 
     def add(self, total: Summary, other: Summary) -> None:
         total.counts.update(other.counts)
         total.lost.update(other.lost)
         total.groups.update(other.groups)
+        total.classes.update(other.classes)
+        if other.p_error is not None:
+            total.p_error = other.p_error + (0 if total.p_error is None else total.p_error)
         total.reasons = Counter(dict((total.reasons + other.reasons).most_common(MOST_REASONS)))
         for name, histogram in other.histograms.items():
             before = total.histograms.get(name)
@@ -77,12 +85,11 @@ class Summariser:
         if other.quality is not None:
             total.quality = other.quality + (0 if total.quality is None else total.quality)
         both = total.examples, other.examples
-        total.examples = examples.merge(both, self.context.flag_score, self.examples)
+        total.examples = examples.merge(both, self.context.example_scores, self.examples)
 
     def _summarise(self, table: pa.Table) -> Summary:
-        errors = table["error"].drop_null().to_pylist()
-        reasons = Counter(map(_kind_of, errors))
-        summary = Summary(Counter(rows=len(table), failed=len(errors)), reasons)
+        reasons = Counter(map(_kind_of, table["error"].drop_null().to_pylist()))
+        summary = Summary(Counter(rows=len(table), failed=reasons.total()), reasons)
         for column in ("truncated", "flagged"):
             summary.counts[column] = pc.sum(table[column]).as_py() or 0
         if "lost" in table.column_names:
@@ -91,6 +98,11 @@ class Summariser:
             summary.counts[column] = sum(map(bool, table[column].to_pylist()))
         if self.group_column in table.column_names:
             summary.groups.update(table[self.group_column].drop_null().to_pylist())
+        if (column := unclaimed("prediction", self.kept)) in table.column_names:
+            summary.classes.update(table[column].drop_null().to_pylist())
+        if self.context.rated:
+            summary.p_error = errors.terms(ranking("p_error", table))
+            summary.counts[OUTSIDE] = pc.sum(table[OUTSIDE]).as_py() or 0
         size = math.ceil(len(table) * self.sampled_share)
         spaced = np.arange(size) * len(table) // max(1, size)
         for name in self.context.scores:

@@ -13,7 +13,19 @@ from rich.text import Text
 from raybatch.report import comparison
 from raybatch.report.groups import sized
 from raybatch.report.schema import Actor, DetectionRow, Gang, Report
-from raybatch.report.wording import METRICS, code_point, counted, listed, percent, percentile, rate
+from raybatch.report.wording import (
+    METRICS,
+    code_point,
+    counted,
+    gain_sentence,
+    interval,
+    listed,
+    percent,
+    percentile,
+    rate,
+    token_label,
+)
+from raybatch.scores.answers import review_score
 from raybatch.text import printable, shortened
 
 # The page and report.json have it all; a terminal gets what fits on about a screen.
@@ -22,10 +34,17 @@ MOST_EXAMPLES = 5
 MOST_DATASETS_WITH_EXAMPLES = 3
 MOST_GROUPS = 5  # of a dataset
 MOST_GROUP_EXAMPLES = 2
+MOST_CLASSES = 4
 MOST_LOST = 6
 EXAMPLE_CHARACTERS = 100
 
 _COUNTS: Final = ("rows", "computed", "reused", "failed", "flagged")
+_ALERTS = {
+    "flagged_share": "flagged",
+    "failed_share": "failed",
+    "group_share": "in one new group",
+    "expected_wrong": "probably wrong",
+}
 _STYLES = {"alert": "bold red", "warning": "bold yellow", "ok": "bold green", "info": "bold"}
 
 
@@ -50,9 +69,12 @@ def print_report(report: Report, output: str) -> None:
     """The verdict comes last, where a terminal or the tail of a log shows it."""
     _print_detection(report)
     _print_quality(report)
+    _print_error_prediction(report)
     print_datasets(report)
     _print_lost(report)
     _print_examples(report)
+    _print_classes(report)
+    _print_review(report)
     _print_groups(report)
     if agreement := report["cluster"]["agreement"]:
         _print_gangs(report["cluster"]["gangs"])
@@ -159,6 +181,8 @@ def _print_lost(report: Report) -> None:
 
 
 def _print_examples(report: Report) -> None:
+    if report["flag"]["score"] == review_score(report["scores"]):
+        return  # they are the answers to review
     watched = [name for name in report["examples"] if report["datasets"][name]["domain"] is None]
     watched.sort(key=lambda name: -(report["datasets"][name]["flagged_share"] or 0))
     for name in watched[:MOST_DATASETS_WITH_EXAMPLES]:
@@ -175,6 +199,50 @@ def _print_examples(report: Report) -> None:
         say()
 
 
+def _print_error_prediction(report: Report) -> None:
+    if not (found := report["error_prediction"]):
+        return
+    say("p_error on the rated rows, cross-validated", "bold")
+    figures = found["auroc"], found["tpr1"], found["prr"], found["ece"]
+    row = [found["rated_rows"], percent(found["wrong_share"]), *(f"{x:.3f}" for x in figures)]
+    show_table(["rows", "wrong", "AUROC", "TPR1", "PRR", "ECE"], [row], text_columns=0)
+    say(gain_sentence(found).removesuffix(".") + " wrong.\n")
+    estimates = {name: d["expected_wrong"] for name, d in report["datasets"].items()}
+    if rows := [[n, percent(e["share"]), interval(e)] for n, e in estimates.items() if e]:
+        show_table(["dataset", "expected wrong", "95% interval"], rows)
+
+
+def _print_classes(report: Report) -> None:
+    for name, found in list(report["classes"].items())[:MOST_DATASETS_WITH_EXAMPLES]:
+        shares = (
+            f"{shortened(c['name'], 40)} {percent(c['share'])}"
+            + ("" if c["expected"] is None else f" (usually {percent(c['expected'])})")
+            for c in comparison.telling_classes(found)[:MOST_CLASSES]
+        )
+        say(f"Predicted classes in {name}: {', '.join(shares)}")
+    if report["classes"]:
+        say()
+
+
+def _print_review(report: Report) -> None:
+    score = review_score(report["scores"]) or ""
+    watched = [name for name in report["review"] if report["datasets"][name]["domain"] is None]
+    for name in watched[:MOST_DATASETS_WITH_EXAMPLES]:
+        say(f"The answers to review first in {name}, by {score}", "bold")
+        for example in report["review"][name][:MOST_EXAMPLES]:
+            say(f"  {example['scores'][score]:5.2f}  id {example['id']}: {_line(example['text'])}")
+            if answer := example["output"] or example.get("prediction"):
+                say(f"         answer: {_line(answer)}")
+            if doubtful := example.get("doubtful"):
+                tokens = (f"{token_label(t)} {t['probability']:.0%}" for t in doubtful)
+                say(f"         doubtful: {', '.join(tokens)}")
+        say()
+
+
+def _line(text: str) -> str:
+    return shortened(" ".join(text.split()), EXAMPLE_CHARACTERS)
+
+
 def _print_groups(report: Report) -> None:
     """In full for the datasets with no domain, and in a line for the others."""
     found = {name: groups for name, groups in report["groups"].items() if groups}
@@ -186,7 +254,7 @@ def _print_groups(report: Report) -> None:
             words = shortened(", ".join(group["words"]), EXAMPLE_CHARACTERS)
             say(f"  group {group['id']}: {sized(group)}{': ' if words else ''}{words}")
             for text in group["texts"][:MOST_GROUP_EXAMPLES]:
-                say(f"    {shortened(' '.join(text.split()), EXAMPLE_CHARACTERS)}")
+                say(f"    {_line(text)}")
         if more := len(found[name][MOST_GROUPS:]):
             say(f"  The report has {more} more.")
         say()
@@ -202,7 +270,7 @@ def _print_verdict(report: Report) -> None:
     if not report["alerts"]:
         say(verdict["sentence"], _STYLES[verdict["level"]])
     for alert in report["alerts"]:
-        kind = alert["kind"].removesuffix("_share").replace("group", "in one new group")
+        kind = _ALERTS[alert["kind"]]
         say(
             f"ALERT: {percent(alert['share'])} of {alert['dataset']} {kind}, "
             f"above the limit of {rate(alert['limit'])}.",

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 
-from raybatch.report.comparison import mean_aurocs
+from raybatch.report.comparison import mean_aurocs, telling_classes
 from raybatch.report.groups import named
 from raybatch.report.schema import AlertKind, Concern, DatasetFigures, Level, Measurements, Verdict
-from raybatch.report.wording import counted, listed, percent, percentile, rate
+from raybatch.report.wording import counted, listed, percent, percentile, rate, wrong_clause
+from raybatch.scores import SCORES
+from raybatch.text import shortened
 
 CHANCE = 0.01  # that one kind of test warns of nothing, over all of a run's datasets and scores
 DOUBT = 0.1  # a chance below this is no warning yet, and no all-clear either
 LEAST_SHIFT = 0.1  # as a KS distance: with enough rows, any trifle is significant
 LEAST_FAILED = 0.01
+MOST_ESTIMATES = 4  # of wrong answers, in one verdict
 
 
 def verdict(report: Measurements) -> Verdict:
@@ -66,6 +69,15 @@ def _concerns(report: Measurements, name: str) -> Iterator[Concern]:
             share = percent(largest["rows"] / (rows - failed))
             finding = f"{name} has {kinds} {named(largest)}, with {share} of its rows"
             yield against_limit("group_share", finding, ".")
+        if "expected_wrong" in limits:
+            yield against_limit("expected_wrong", wrong_clause(figures, name), "")
+        if outside := report["outside_rated"].get(name):
+            yield concern(
+                f"{percent(outside)} of the rows of {name} lie outside what the rated rows cover, "
+                "so p_error may be off. Rate some of the rows that `outside_rated` marks."
+            )
+        if figures["domain"] != "out" and (sentence := _class_drift(report, name)):
+            yield concern(sentence)
         if "failed_share" in limits or failed >= LEAST_FAILED * rows:
             share = f"{failed:,} of {rows:,} rows of {name} ({percent(failed / rows)})"
             yield against_limit("failed_share", f"{share} could not be scored", _mostly(figures))
@@ -104,11 +116,38 @@ def _quieter_signs(report: Measurements, name: str) -> str | None:
     )
 
 
+def _class_drift(report: Measurements, name: str) -> str | None:
+    found = report["classes"].get(name)
+    if not found or (found["distance"] or 0) < LEAST_SHIFT:
+        return None
+    if not _is_surprising(report, name, found["p_value"]):
+        return None
+    moved = telling_classes(found)[0]
+    return (
+        f"The mix of predicted classes in {name} has drifted. "
+        f"{shortened(moved['name'], 40)} moved most: it has {percent(moved['share'])} of the rows, "
+        f"against {percent(moved['expected'] or 0)} usually."
+    )
+
+
 def _all_clear(report: Measurements, watched: list[str]) -> tuple[Level, str]:
     figures, flag = [report["datasets"][name] for name in watched], report["flag"]
     failed = sum(dataset["failed"] for dataset in figures)
     scored = sum(dataset["rows"] for dataset in figures) - failed
     failures = f" {counted(failed, 'row')} could not be scored." if failed else ""
+    wrong = [
+        f"{wrong_clause(d, n)}."
+        for n, d in zip(watched, figures, strict=True)
+        if d.get("expected_wrong")
+    ]
+    if flag["threshold"] is None and wrong:
+        return "info", " ".join(wrong[:MOST_ESTIMATES]) + failures
+    if flag["threshold"] is None and SCORES[flag["score"]].of_answer:
+        return "info", (
+            f"Scored {counted(scored, 'answer')} of {listed(watched)}. To learn how many are "
+            f"wrong, judge a few hundred and name them under `rated`.{failures}"
+        )
+    failures = "".join(f" {sentence}" for sentence in wrong[:MOST_ESTIMATES]) + failures
     if flag["threshold"] is None:
         lack = "too few" if flag["calibration_rows"] else "no"
         return "info", (

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from raybatch.report.schema import DatasetFigures, DoubtfulToken, ErrorPrediction, ExpectedWrong
+
 METRICS = {"bleu": "BLEU", "rouge2": "ROUGE-2", "exact_match": "Exact match"}
 
 
@@ -30,6 +32,35 @@ def listed(names: Sequence[str]) -> str:
     if len(names) > 3:
         return counted(len(names), "dataset")
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def wrong_clause(figures: DatasetFigures, dataset: str) -> str:
+    found, rows = figures["expected_wrong"], figures["rows"] - figures["failed"]
+    assert found
+    return (
+        f"About {round(found['share'] * rows):,} of {counted(rows, 'answer')} in {dataset} are "
+        f"probably wrong: {percent(found['share'])} ({interval(found)})"
+    )
+
+
+def interval(found: ExpectedWrong) -> str:
+    return f"{found['low']:.1%} to {found['high']:.1%}"
+
+
+def gain_sentence(found: ErrorPrediction) -> str:
+    left = dict(zip(found["set_aside"], found["wrong_left"], strict=True))
+    return (
+        f"With the 10% or 25% of highest p_error set aside, {percent(left[0.1])} or "
+        f"{percent(left[0.25])} of the others are."
+    )
+
+
+def token_label(found: DoubtfulToken) -> str:
+    """A token that shows as nothing is named or quoted."""
+    token = found["token"]
+    if token is None:
+        return f"token {found['position'] + 1}"
+    return token.strip() or (repr(token) if token else "(end)")
 
 
 def number(value: float) -> str:

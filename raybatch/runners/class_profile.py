@@ -7,8 +7,7 @@ from raybatch.passes import Fields, FloatArray, Pass
 from raybatch.runners.profile import Profile, profile_fields
 
 if TYPE_CHECKING:
-    from raybatch.engine.batched import Batch
-    from raybatch.engine.classifier import Classifier
+    from raybatch.engine.classifier import ClassifierBatch
 
 
 @dataclass(frozen=True)
@@ -16,10 +15,9 @@ class ClassProfile(Profile):
     logits: FloatArray  # [rows, classes], float32
 
 
-def class_profile(batch: "Batch[Classifier]") -> Fields:
-    states, is_token, logits = batch.runner.states_and_logits(batch.rows)
-    fields = profile_fields([row.ids for row in batch.rows], states, is_token)
-    return fields | {"logits": logits.float().cpu().numpy()}
+def class_profile(batch: "ClassifierBatch") -> Fields:
+    fields = profile_fields([row.ids for row in batch.rows], *batch.states())
+    return fields | {"logits": batch.logits().float().numpy()}
 
 
 CLASS_PROFILE = Pass("class_profile", ClassProfile, class_profile, model="classifier")

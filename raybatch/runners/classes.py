@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from raybatch.passes import Fields, FloatArray, Pass, PassResult
 
 if TYPE_CHECKING:
-    from raybatch.engine.batched import Batch
-    from raybatch.engine.classifier import Classifier
+    from raybatch.engine.classifier import ClassifierBatch
 
 
 @dataclass(frozen=True)
@@ -15,8 +14,8 @@ class Classes(PassResult):
     log_probability: FloatArray  # [rows, classes], float32
 
 
-def classify(batch: "Batch[Classifier]") -> Fields:
-    return {"log_probability": batch.runner.classify(batch.rows)}
+def classify(batch: "ClassifierBatch") -> Fields:
+    return {"log_probability": batch.log_probabilities()}
 
 
 CLASSES = Pass("classes", Classes, classify, model="classifier")

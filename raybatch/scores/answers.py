@@ -1,5 +1,7 @@
 """Scores of a row's answer: how improbable it is, and how likely to be wrong."""
 
+from collections.abc import Collection
+
 from raybatch.passes import FloatArray
 from raybatch.runners.answer import ANSWER, Answer
 from raybatch.scores import error_model
@@ -8,6 +10,11 @@ from raybatch.scores.rows import Rows
 from raybatch.scores.score import Columns, Fit, Score, formula
 
 OUTSIDE = "outside_rated"  # the column that says whether a row lies beyond the rated rows
+
+
+def review_score(scores: Collection[str]) -> str | None:
+    """The one that puts answers in the order in which to review them."""
+    return next((name for name in ("p_error", "output_nll") if name in scores), None)
 
 
 def output_nll(answer: Answer) -> FloatArray:

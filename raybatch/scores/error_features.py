@@ -15,7 +15,7 @@ from raybatch.runners.classes import CLASSES
 from raybatch.runners.likeness import LIKENESS
 from raybatch.scores.rows import Rows
 
-Features = dict[str, FloatArray]  # each [rows]
+Features = dict[str, np.ndarray]  # each [rows]
 
 QUANTILES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 MOST_CLASSES = 20  # with more, each has too few rated rows to tell its own error rate
@@ -33,7 +33,7 @@ class Evidence:
 def features(rows: Rows, evidence: Collection[str]) -> Features:
     """Named `kind.feature`. The job's other scores, and the text's length, are always there."""
     assert rows.texts is not None
-    found = {f"scores.{name}": values for name, values in rows.scores.items()}
+    found: Features = {f"scores.{name}": values for name, values in rows.scores.items()}
     found["text.characters"] = _lengths(rows.texts)
     for kind in evidence:
         found |= {f"{kind}.{n}": values for n, values in EVIDENCE[kind].features(rows).items()}

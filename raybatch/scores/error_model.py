@@ -13,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybatch.errors import JobError
-from raybatch.passes import FloatArray, IntArray
+from raybatch.passes import FloatArray
 from raybatch.scores.error_features import EVIDENCE, Features
 from raybatch.scores.score import Fit
 from raybatch.scores.statistics import draw_lots
 
 Arrays = Mapping[str, np.ndarray]
 Mask = NDArray[np.bool_]
+Keys = NDArray[np.uint64]
 
 FEWEST_ROWS = 50
 FEWEST_OF_A_KIND = 10
@@ -41,7 +42,7 @@ def require_rated_rows(rows: int) -> None:
         )
 
 
-def fit(found: Features, grade: FloatArray, wrong: Mask, keys: IntArray, seed: int) -> Fit:
+def fit(found: Features, grade: FloatArray, wrong: Mask, keys: Keys, seed: int) -> Fit:
     """`grade` is each row's quality. Rows with one key have one text, and stay in one fold."""
     _require_both_kinds(wrong)
     lots = draw_lots(keys, seed)
@@ -60,7 +61,9 @@ def fit(found: Features, grade: FloatArray, wrong: Mask, keys: IntArray, seed: i
     for fold in folds:
         checked[fold] = _probability(_logistic(both[~fold], wrong[~fold]), both[fold])
     rated = {"p_error": checked, "wrong": wrong, "doubt": both[:, 0], "outside": _extremes(found)}
-    note = "The other signals add nothing clear to the model's own doubt, so it only calibrates that."
+    note = (
+        "The other signals add nothing clear to the model's own doubt, so it only calibrates that."
+    )
     notes = () if arrays["logistic"][-1] or not both[:, 0].any() else (note,)
     return Fit(arrays | {f"rated.{name}": values for name, values in rated.items()}, notes)
 
@@ -83,6 +86,12 @@ def evidence(arrays: Arrays) -> set[str]:
     return {name.partition(".")[0] for name in _fitted_knots(arrays)} & EVIDENCE.keys()
 
 
+def signals(arrays: Arrays) -> list[str]:
+    """The kinds of evidence that it was fitted on, and the other scores."""
+    scores = (n.removeprefix("scores.") for n in _fitted_knots(arrays) if n.startswith("scores."))
+    return [*sorted(evidence(arrays)), *scores]
+
+
 def doubt(found: Features) -> FloatArray:
     """The model's own: from the mean log-probability, or else from the classifier's confidence."""
     if "logprobs.mean" in found:
@@ -97,7 +106,7 @@ def _require_both_kinds(wrong: Mask) -> None:
             raise JobError(
                 f"p_error needs at least {FEWEST_OF_A_KIND} right and {FEWEST_OF_A_KIND} wrong "
                 f"rated rows, and {count} of the {len(wrong):,} are {kind}. Rate rows until "
-                f"{FEWEST_OF_A_KIND - count} more are {kind}, or check what `rated` counts as right."
+                f"{FEWEST_OF_A_KIND - count} more are {kind}, or check the rule under `rated`."
             )
 
 
@@ -124,7 +133,7 @@ def _kernel(points: FloatArray, landmarks: FloatArray) -> FloatArray:
     return np.exp(-GAMMA * (squares - 2 * points @ landmarks.T))
 
 
-def _folds(lots: IntArray, wrong: Mask) -> Iterator[Mask]:
+def _folds(lots: Keys, wrong: Mask) -> Iterator[Mask]:
     """Texts are dealt out in turn, those with a wrong answer first, so each fold has its share."""
     _, first, text = np.unique(lots, return_index=True, return_inverse=True)
     if len(first) < 2 * FOLDS:  # all but one request, answered many times

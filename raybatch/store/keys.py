@@ -36,7 +36,9 @@ def with_context(keys: pa.Array, *columns: Sequence[str | None]) -> pa.Array:
     def key(own: bytes | None, *context: str | None) -> bytes | None:
         if own is None or not any(context):
             return own
-        return own[:8] + hashlib.blake2b(json.dumps(context).encode(), digest_size=8, key=own).digest()
+        return (
+            own[:8] + hashlib.blake2b(json.dumps(context).encode(), digest_size=8, key=own).digest()
+        )
 
     return pa.array([key(*row) for row in zip(keys.to_pylist(), *columns, strict=True)], KEY)
 

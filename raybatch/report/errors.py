@@ -1,0 +1,116 @@
+"""How well `p_error` predicts wrong answers, and how many a dataset is expected to hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from raybatch.passes import FloatArray
+from raybatch.report import schema
+from raybatch.report.metrics import detection
+from raybatch.report.quality import SET_ASIDE
+from raybatch.scores import error_model
+from raybatch.scores.score import Fit
+
+BINS = 10
+LEAST_OUTSIDE = 0.1  # of a dataset's rows, beyond the share that rows like the rated ones have
+Z = 1.96  # for 95%
+
+
+@dataclass(frozen=True)
+class RatedRows:
+    p_error: FloatArray  # [rows], each from a fit that did not see the row
+    wrong: np.ndarray  # [rows]
+    doubt: FloatArray  # [rows], the model's own; constant if it has none
+    outside_share: float  # of rows like these, that `outside_rated` marks
+    signals: list[str]
+
+    @classmethod
+    def of(cls, fit: Fit) -> "RatedRows":
+        arrays = fit.arrays
+        p_error, wrong, doubt = (arrays[f"rated.{name}"] for name in ("p_error", "wrong", "doubt"))
+        outside = float(arrays["rated.outside"].mean())
+        return cls(p_error, wrong, doubt, outside, error_model.signals(arrays))
+
+
+def error_prediction(rated: RatedRows, seed: int) -> schema.ErrorPrediction:
+    p, wrong = rated.p_error, rated.wrong
+    ours, theirs = (detection(v[~wrong], v[wrong], seed) for v in (p, rated.doubt))
+    assert ours.auroc is not None and ours.tpr1 is not None
+    bins = np.minimum(BINS * p, BINS - 1).astype(int)
+    rows, predicted, found = (np.bincount(bins, v, BINS) for v in (None, p, wrong))
+    return {
+        "rated_rows": len(p),
+        "wrong_share": float(wrong.mean()),
+        "auroc": ours.auroc,
+        "tpr1": ours.tpr1,
+        "prr": rejection_ratio(p, wrong),
+        "ece": float(np.abs(predicted - found).sum() / len(p)),
+        "doubt_auroc": theirs.auroc if rated.doubt.any() else None,
+        "signals": rated.signals,
+        "calibration": [
+            {"rows": int(n), "p_error": float(total / n), "wrong_share": float(count / n)}
+            for n, total, count in zip(rows, predicted, found, strict=True)
+            if n
+        ],
+        "set_aside": SET_ASIDE,
+        "wrong_left": [
+            float(_wrong_kept(p, wrong)[kept] / kept)
+            for kept in (len(p) - int(round(share * len(p), 6)) for share in SET_ASIDE)
+        ],
+    }
+
+
+def rejection_ratio(scores: FloatArray, wrong: np.ndarray) -> float:
+    """PRR (Malinin and Gales, 2020): the area gained over random rejection, against the oracle's.
+
+    The curve is the number of wrong rows that are left as rows are rejected, highest score first.
+    """
+    random = wrong.mean() * np.arange(len(wrong) + 1)
+    gain, best = ((random - _wrong_kept(by, wrong)).sum() for by in (scores, wrong))
+    return float(gain / best)
+
+
+def terms(p_error: FloatArray) -> FloatArray:
+    """What `expected_wrong` needs of some rows. Those of several shards add up."""
+    p = p_error[~np.isnan(p_error)]
+    return np.array([len(p), p.sum(), *(p * (1 - p)) @ _design(p)])
+
+
+def expected_wrong(sums: FloatArray, rated: RatedRows) -> schema.ExpectedWrong:
+    """The mean of `p_error`, with an interval for two kinds of chance.
+
+    One is which of these rows turn out wrong. The other is which rows were rated: the covariance
+    of a logistic calibration on them, carried over to the mean by the delta method.
+    """
+    rows, share, slope = sums[0], sums[1] / sums[0], sums[2:] / sums[0]
+    design, p = _design(rated.p_error), rated.p_error
+    covariance = np.linalg.pinv(design.T * (p * (1 - p)) @ design, hermitian=True)
+    reach = Z * np.sqrt(slope[0] / rows + slope @ covariance @ slope)
+    low, high = np.clip([share - reach, share + reach], 0, 1).tolist()
+    return {"share": float(share), "low": low, "high": high}
+
+
+def far_outside(
+    datasets: Mapping[str, schema.DatasetFigures], rated: RatedRows
+) -> dict[str, float]:
+    """The share of rows beyond the rated rows, where neither chance nor a few rows explain it."""
+    found, usual = {}, rated.outside_share
+    for name, figures in datasets.items():
+        if rows := figures["rows"] - figures["failed"]:
+            share = figures["outside_rated"] / rows
+            chance = 3 * np.sqrt(usual * (1 - usual) * (1 / rows + 2 / len(rated.wrong)))
+            if share - usual > max(LEAST_OUTSIDE, chance, 2 / rows):
+                found[name] = share
+    return found
+
+
+def _design(p: FloatArray) -> FloatArray:
+    p = p.clip(1e-9, 1 - 1e-9)
+    return np.column_stack([np.ones(len(p)), np.log(p / (1 - p))])
+
+
+def _wrong_kept(scores: np.ndarray, wrong: np.ndarray) -> FloatArray:
+    """[rows + 1]: the wrong ones among the 0, 1, 2… lowest rows. Tied rows count in part."""
+    _, tie, sizes = np.unique(scores, return_inverse=True, return_counts=True)
+    return np.append(0, (np.bincount(tie, wrong) / sizes).repeat(sizes).cumsum())
