@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybatch.corpus.layout import Columns
+from raybatch.corpus.layout import ANSWER_COLUMNS, Columns
 from raybatch.corpus.objects import Broken, native, opened
 
 FLOOR = -100.0  # for -inf, and for the -9999 that OpenAI gives a token outside its top 20
@@ -86,8 +86,8 @@ def arrow_logprobs(lists: pa.Array) -> Columns | None:
 
 def faults(columns: Columns) -> dict[tuple[str, str], pa.Array]:
     """The rows that have each fault, by its column and its words."""
-    named = [column for column in ("output", "logprobs", "correct", "quality") if column in columns]
-    found = {(column, "is null or missing"): columns[column].is_null() for column in named}
+    needed = (column for column in ANSWER_COLUMNS if column in columns and column != "tokens")
+    found = {(column, "is null or missing"): columns[column].is_null() for column in needed}
     if (lists := columns.get("logprobs")) is not None:
         numbers = lists.flatten().to_numpy(zero_copy_only=False)
         found["logprobs", "is empty"] = pc.equal(pc.list_value_length(lists), 0)

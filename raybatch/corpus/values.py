@@ -28,7 +28,7 @@ def to_columns(column: str, key: str, values: Sequence[Any], kind: pa.DataType) 
     """The column and its errors, with the `messages` or `tokens` that its values hold."""
     errors = [value.reason if isinstance(value, Broken) else None for value in values]
     values = [None if e or v is ABSENT else v for v, e in zip(values, errors, strict=True)]
-    beside = {}
+    beside: dict[str, list[Any]] = {}
     if column == "logprobs":
         read = list(map(answers.logprobs, values))
         values, beside["tokens"] = [r[0] for r in read], [r[1] for r in read]
