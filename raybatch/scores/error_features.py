@@ -18,7 +18,6 @@ from raybatch.scores.rows import Rows
 Features = dict[str, np.ndarray]  # each [rows]
 
 QUANTILES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
-MOST_CLASSES = 20  # with more, each has too few rated rows to tell its own error rate
 CHARACTERS = 10_000  # of a text, whose words are compared
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\p{L}\p{M}]+|\p{N}+")
 _MARK = regex.compile(r"[\p{P}\p{S}]")
@@ -118,16 +117,15 @@ def _of_likeness(rows: Rows) -> Features:
 
 
 def _of_classes(rows: Rows) -> Features:
+    """Not which class it is: each one's error rate follows the mix of classes, which drifts."""
     classes = rows.results[CLASSES]
     log_p = classes.log_probability.astype(float)
-    ordered, predicted = np.sort(log_p), log_p.argmax(axis=1)
-    named = range(log_p.shape[1] if log_p.shape[1] <= MOST_CLASSES else 0)
+    ordered = np.sort(log_p)
     return {
         "log_odds": ordered[:, -1] - np.logaddexp.reduce(ordered[:, :-1], axis=1),
         "margin": ordered[:, -1] - ordered[:, -2],
         "entropy": -(np.exp(log_p) * log_p).sum(axis=1),
         "truncated": classes.truncated,
-        **{f"is{number}": predicted == number for number in named},
     }
 
 

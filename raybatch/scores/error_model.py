@@ -61,10 +61,9 @@ def fit(found: Features, grade: FloatArray, wrong: Mask, keys: Keys, seed: int) 
     for fold in folds:
         checked[fold] = _probability(_logistic(both[~fold], wrong[~fold]), both[fold])
     rated = {"p_error": checked, "wrong": wrong, "doubt": both[:, 0], "outside": _extremes(found)}
-    note = (
-        "The other signals add nothing clear to the model's own doubt, so it only calibrates that."
-    )
-    notes = () if arrays["logistic"][-1] or not both[:, 0].any() else (note,)
+    left = "the model's own doubt, calibrated" if both[:, 0].any() else "the same for every row"
+    note = f"The rated rows show no clear gain from the other signals, so it is {left}."
+    notes = () if arrays["logistic"][-1] else (note,)
     return Fit(arrays | {f"rated.{name}": values for name, values in rated.items()}, notes)
 
 
@@ -179,7 +178,7 @@ def _logistic_on(both: FloatArray, wrong: Mask, columns: list[int]) -> FloatArra
     if wrong.all() or not wrong.any():  # one text has all the answers of a kind
         return np.array([np.log((wrong.sum() + 1) / ((~wrong).sum() + 1)), 0, 0])
     mean, scale = chosen.mean(axis=0), np.maximum(chosen.std(axis=0), 1e-6)
-    fitted = LogisticRegression(solver="newton-cholesky").fit((chosen - mean) / scale, wrong)
+    fitted = LogisticRegression(tol=1e-8).fit((chosen - mean) / scale, wrong)
     weights[np.add(columns, 1)] = slopes = fitted.coef_[0] / scale
     weights[0] = fitted.intercept_[0] - slopes @ mean
     return weights

@@ -75,7 +75,7 @@ class Lookup:
         self.complete: IntArray = np.zeros(len(requests), np.int64)
         self.request_starts = _cuts([request.rows for request in requests], KEYS_A_TASK)
         self._misses: list[Scattered] = []
-        if requests:
+        if passes:
             self._match()
 
     def missing(self) -> Iterator[tuple[int, list[Partition]]]:

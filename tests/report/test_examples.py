@@ -82,7 +82,7 @@ def test_a_run_that_dies_between_the_two_files_loses_no_example(job, tmp_path, m
 
 def test_no_examples_leaves_no_text_output_or_id_even_of_earlier_runs(job, tmp_path, model_calls):
     rows = [{"id": f"PRIVATE-{n}", "text": f"PRIVATE {n}"} for n in range(3)]
-    rows.append({"id": "PRIVATE-list", "text": ["PRIVATE"]})  # its error quotes it
+    rows.append({"id": "PRIVATE-list", "text": ["PRIVATE"]})
     (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
     job |= {"datasets": {"new": str(tmp_path / "new.jsonl")}, "scores": ["md_enc", "msp"]}
 
@@ -95,7 +95,7 @@ def test_no_examples_leaves_no_text_output_or_id_even_of_earlier_runs(job, tmp_p
     model_calls.clear()
     report = raybatch.run(job | {"report": {"examples": 0}})
     assert (holders(), report["examples"], model_calls) == (set(), {}, [])
-    assert report["datasets"]["new"]["errors"] == {"the text is not a string": 1}
+    assert report["datasets"]["new"]["errors"] == {"the text is not a string but a list": 1}
     assert not Path(job["output"], "examples").exists()
 
 
@@ -126,7 +126,7 @@ def test_the_signal_is_the_part_that_stands_highest_and_then_furthest():
     calibration = {"meta": usual, "ppl": 1000 * usual, "meta_bald": usual}
     context = ReportContext(["meta"], {"meta": ["ppl", "meta_bald"]}, calibration, "meta", 0.1, 0)
     table = pa.table({"meta": [9.0] * 3, "ppl": [900, 1100, np.inf], "meta_bald": [0.5, 7, 7]})
-    found = examples.explain(table, context)
+    found = examples.explain(table, context, "ood", len(table))
     assert [example["signal"] for example in found] == ["ppl", "meta_bald", "ppl"]
     assert json.loads(json.dumps(found, allow_nan=False))[2]["scores"]["ppl"] is None
 

@@ -1,0 +1,107 @@
+"""`p_error` on a translation system's rated answers, and on a classifier's mistakes.
+
+    python -m benchmarks.answers --data DIR [--cases logs encoder classifier]
+
+DIR holds the corpora of docs/results.md. A gap is `expected_wrong` less the true share, in points.
+"""
+
+import argparse
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from sklearn.metrics import roc_auc_score
+
+import raybatch
+
+PAIRS = ("en_de", "et_en", "en_zh", "ru_en")
+ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+LOGGED = {"output": "output", "logprobs": "logprobs"}
+AT_LEAST = 70
+
+
+def run(job: dict[str, Any], output: Path) -> dict[str, tuple[pa.Table, dict[str, float]]]:
+    """Each dataset's scores, and its `expected_wrong`."""
+    found = raybatch.run(job | {"resources": {"executor": "local"}}, output)["datasets"]
+    return {n: (pq.read_table(output / "scores" / n), found[n]["expected_wrong"]) for n in found}
+
+
+def calibration_error(p_error: np.ndarray, wrong: np.ndarray) -> float:
+    bins = np.minimum(10 * p_error, 9).astype(int)
+    return np.abs(np.bincount(bins, p_error - wrong)).sum() / len(wrong)
+
+
+def translations(data: Path, pair: str, keys: dict[str, str], output: Path) -> dict[str, float]:
+    def scored(rated: pa.Table, **nights: pa.Table) -> dict[str, Any]:
+        datasets = {name: {"table": rows, **LOGGED} for name, rows in nights.items()}
+        job = {"rated": {"table": rated, **LOGGED, "quality": "quality", "at_least": AT_LEAST}}
+        found = run(job | keys | {"datasets": datasets}, output)
+        return {n: (*found[n], nights[n]["quality"].to_numpy() < AT_LEAST) for n in nights}
+
+    dev, test = (pq.read_table(data / f"mlqe_{pair}/{split}.parquet") for split in ("dev", "test"))
+    table, _, wrong = scored(dev, test=test)["test"]
+    found = {name: roc_auc_score(wrong, table[name]) for name in ("output_nll", "p_error")}
+
+    pooled = pa.concat_tables([dev, test])
+    even, odd = (pooled.take(np.arange(first, len(pooled), 2)) for first in (0, 1))
+    weights = np.array([len(text.split()) ** 2 for text in odd["text"].to_pylist()])
+    long = odd.take(np.random.default_rng(0).choice(len(odd), len(odd), p=weights / weights.sum()))
+    nights = scored(even, odd=odd, long=long)
+    table, _, wrong = nights["odd"]
+    found["ECE"] = calibration_error(table["p_error"].to_numpy(), wrong)
+    for name, (_, expected, wrong) in nights.items():
+        found[f"gap, {name}"] = 100 * (expected["share"] - wrong.mean())
+    halves = (np.mean(rows["quality"].to_numpy() < AT_LEAST) for rows in (even, odd))
+    return found | {"even - odd": 100 * np.subtract(*halves)}
+
+
+def mistakes(data: Path, output: Path) -> None:
+    tables = {name: pq.read_table(data / f"{name}.parquet") for name in ("sst2/dev", "imdb/test")}
+    even, odd = (
+        {
+            n[:4]: t.select(["text", "label"]).take(np.arange(first, len(t), 2))
+            for n, t in tables.items()
+        }
+        for first in (0, 1)
+    )
+    job = {"classifier": CLASSIFIER, "rated": {"table": pa.concat_tables(even.values())}}
+    datasets = {name: {"table": rows} for name, rows in odd.items()}
+    for name, (table, expected) in run(job | {"datasets": datasets}, output).items():
+        wrong = (table["prediction"].to_numpy() == "POSITIVE") != odd[name]["label"].to_numpy()
+        print(
+            f"{name}: AUROC {roc_auc_score(wrong, table['p_error']):.4f} by p_error, "
+            f"{roc_auc_score(~wrong, table['confidence']):.4f} by confidence; "
+            f"{wrong.mean():.1%} wrong, {expected['share']:.1%} expected"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    cases = {"logs": {}, "encoder": {"sentence_encoder": ENCODER}, "classifier": None}
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
+    options = parser.parse_args()
+    logging.getLogger("raybatch").setLevel(logging.ERROR)
+    for case in options.cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            if (keys := cases[case]) is None:
+                mistakes(options.data, Path(scratch))
+                continue
+            found = [translations(options.data, pair, keys, Path(scratch)) for pair in PAIRS]
+        print(f"{case:12}", *(f"{name:>8}" for name in (*PAIRS, "mean |x|")))
+        for name in found[0]:
+            values = [figures[name] for figures in found]
+            print(
+                f"{name:12}", *(f"{x:8.3f}" for x in (*values, np.abs(values).mean())), flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
