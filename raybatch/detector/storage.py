@@ -25,7 +25,7 @@ from raybatch.runners.classes import CLASSES
 from raybatch.runners.epochs import EPOCHS
 from raybatch.runners.sentence import SENTENCE
 from raybatch.runners.windows import WINDOWED, WINDOWS
-from raybatch.scores import SCORES
+from raybatch.scores import SCORES, error_model
 from raybatch.scores.score import Fit
 from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.output import check_format
@@ -161,7 +161,14 @@ class SavedDetector:
             )
         config.check_scores()
         self._refuse_changes(config)
-        return self.fitted(config)
+        fitted = self.fitted(config)
+        for name in error_model.scores_read(fitted.fits["p_error"].arrays) if evidence else ():
+            if name not in config.columns:
+                raise JobError(
+                    f"The p_error of the detector {self.folder} reads {name}. Keep all of its "
+                    f"`scores`: {', '.join(own['scores'])}."
+                )
+        return fitted
 
     def _refuse_changes(self, config: ResolvedConfig) -> None:
         for name, version in config.versions.items():

@@ -11,7 +11,7 @@ TAIL = 0.002
 
 
 def distribution(
-    values: FloatArray, calibration: FloatArray, threshold: float | None
+    values: FloatArray, calibration: FloatArray, threshold: float | None, *, linear: bool = False
 ) -> Distribution | None:
     """Shares of the rows by bin; the outer bins take all beyond them. None without any spread."""
     values = values[~np.isnan(values)]
@@ -22,7 +22,7 @@ def distribution(
     marks = [*np.ravel(spans), *([] if threshold is None else [threshold])]
     marks = [mark for mark in marks if np.isfinite(mark)]
     # Distances and perplexities spread over orders of magnitude.
-    logarithmic = bool(min(marks) > 0 and max(marks) > 10 * min(marks))
+    logarithmic = bool(not linear and min(marks) > 0 and max(marks) > 10 * min(marks))
     scale = np.log if logarithmic else np.asarray
     low, high = scale([min(marks), max(marks)])
     # A few very strange rows must not squeeze the usual ones into one bin.

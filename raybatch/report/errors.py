@@ -30,7 +30,8 @@ class RatedRows:
         arrays = fit.arrays
         p_error, wrong, doubt = (arrays[f"rated.{name}"] for name in ("p_error", "wrong", "doubt"))
         outside = float(arrays["rated.outside"].mean())
-        return cls(p_error, wrong, doubt, outside, error_model.signals(arrays))
+        signals = [*sorted(error_model.evidence(arrays)), *error_model.scores_read(arrays)]
+        return cls(p_error, wrong, doubt, outside, signals)
 
 
 def error_prediction(rated: RatedRows, seed: int) -> schema.ErrorPrediction:

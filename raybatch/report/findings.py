@@ -241,7 +241,10 @@ def _drift(
             if scored
         },
         "distribution": distribution(
-            summary.sampled(score), context.calibration_of(score), context.threshold
+            summary.sampled(score),
+            context.calibration_of(score),
+            context.threshold,
+            linear=score == "p_error",
         ),
         "earlier": earlier,
     }

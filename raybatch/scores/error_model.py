@@ -85,10 +85,8 @@ def evidence(arrays: Arrays) -> set[str]:
     return {name.partition(".")[0] for name in _fitted_knots(arrays)} & EVIDENCE.keys()
 
 
-def signals(arrays: Arrays) -> list[str]:
-    """The kinds of evidence that it was fitted on, and the other scores."""
-    scores = (n.removeprefix("scores.") for n in _fitted_knots(arrays) if n.startswith("scores."))
-    return [*sorted(evidence(arrays)), *scores]
+def scores_read(arrays: Arrays) -> list[str]:
+    return [n.removeprefix("scores.") for n in _fitted_knots(arrays) if n.startswith("scores.")]
 
 
 def doubt(found: Features) -> FloatArray:

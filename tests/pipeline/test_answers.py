@@ -203,6 +203,13 @@ def test_p_error_reads_every_signal_and_ood_still_flags_by_rows_with_no_answers(
         first = table.sort_by([(score, "descending")])["id"][:10].to_pylist()
         assert [example["id"] for example in report[kind]["new"]] == first
     assert raybatch.run(job)["datasets"]["new"]["computed"] == 0
+    fewer = {
+        "detector": f"{job['output']}/detector",
+        "scores": "p_error",
+        "datasets": job["datasets"],
+    }
+    with pytest.raises(raybatch.JobError, match="reads ood"):
+        raybatch.run(fewer, tmp_path / "fewer")
 
 
 def test_generated_answers_are_rated_by_the_metric_against_references(job, tmp_path):

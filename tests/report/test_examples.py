@@ -126,7 +126,7 @@ def test_the_signal_is_the_part_that_stands_highest_and_then_furthest():
     calibration = {"meta": usual, "ppl": 1000 * usual, "meta_bald": usual}
     context = ReportContext(["meta"], {"meta": ["ppl", "meta_bald"]}, calibration, "meta", 0.1, 0)
     table = pa.table({"meta": [9.0] * 3, "ppl": [900, 1100, np.inf], "meta_bald": [0.5, 7, 7]})
-    found = examples.explain(table, context, "ood", len(table))
+    found = examples.explain(table.append_column("key", [[1, 2, 3]]), context, "meta", 3)
     assert [example["signal"] for example in found] == ["ppl", "meta_bald", "ppl"]
     assert json.loads(json.dumps(found, allow_nan=False))[2]["scores"]["ppl"] is None
 
