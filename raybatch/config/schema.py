@@ -73,6 +73,12 @@ def _folder_name(name: str) -> str:
     return name
 
 
+def _variable_name(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):  # the message must not repeat a URL
+        raise ValueError("give the name of an environment variable that holds the URL")
+    return name
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         defer_build=True, frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
@@ -198,11 +204,21 @@ class Flag(Section):
     rate: Annotated[float, Field(gt=0, lt=1)] = 0.01
 
 
+def _as_share(percentile: float) -> float:
+    return percentile / 100 if percentile > 1 else percentile
+
+
 class Alert(Section):
+    over: Literal["all", "new"] = "all"
     flagged_share: Share | None = None
     failed_share: Share | None = None
     group_share: Share | None = None
+    truncated_share: Share | None = None
     expected_wrong: Share | None = None
+    mean_percentile: Annotated[float, Field(ge=0, le=100), AfterValidator(_as_share)] | None = None
+    min_rows: NonNegativeInt | None = None
+    min_flagged: NonNegativeInt = 0
+    webhook_env: Annotated[str, AfterValidator(_variable_name)] | None = None
 
 
 class Report(Section):
@@ -272,6 +288,8 @@ class Corpus(Section):
     output: Text | None = None
     logprobs: Text | None = None
     tokens: Text | None = None
+    time: Text | None = None
+    by: Annotated[Texts, Field(max_length=20)] = []
     keep: Keep = []
     format: Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json", "text"] | None = None
     delimiter: Text | None = None

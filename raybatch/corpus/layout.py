@@ -12,6 +12,8 @@ import pyarrow as pa
 from raybatch.errors import JobError
 
 KEEP = "keep."
+# Columns are kept under these names for the job keys `time` and `by`.
+KEPT_TIME, KEPT_BY = "time.given", "by."
 
 # These columns have one type in every corpus. The others have the type that the files give them.
 FIXED_TYPES = {

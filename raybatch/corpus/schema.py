@@ -15,6 +15,8 @@ from raybatch.corpus.layout import (
     ANSWER_COLUMNS,
     FIXED_TYPES,
     KEEP,
+    KEPT_BY,
+    KEPT_TIME,
     CorpusFile,
     Layout,
     Survey,
@@ -155,6 +157,8 @@ def _shared(heads: list[_Head], layout: Layout, column: str) -> pa.DataType:
 
 
 def _missing_kept(head: _Head, name: str, column: str) -> JobError:
+    if name == KEPT_TIME or name == KEPT_BY + column:
+        return missing_column(head.file, name.partition(".")[0], column, head.names)
     error = missing_column(head.file, "keep", column, head.names)
     if name != column and match(head.file, name, head.names):
         return JobError(f"{error} The new name comes first: `keep: {{{column}: {name}}}`.")

@@ -30,6 +30,7 @@ from raybatch.scores.windows import of_highest_window, truncated
 _OUTPUT = (ENSEMBLE, DECODER, ANSWER)
 _EMBEDDINGS = {"embedding_enc": ENCODER, "embedding_dec": DECODER}
 GROUPS = "groups"  # among the fits, the reference rows of the search for groups
+ACCEPTED = "accepted"  # among the fits, the keys and points of rows that are never flagged
 CLASS_MIX = "class_mix"  # among the fits, how many in-domain rows were given each class
 PREDICTION = ("prediction", "confidence")  # the columns of a classifier
 
@@ -64,6 +65,11 @@ class FittedDetector:
     def reference(self) -> Reference | None:
         """None if it was fitted without groups."""
         return Reference.from_arrays(self.fits.get(GROUPS, Fit()).arrays)
+
+    @property
+    def accepted_points(self) -> pa.Table | None:
+        found = Reference.from_arrays(self.fits.get(ACCEPTED, Fit()).arrays)
+        return found.fit if found else None
 
     def points(self, rows: Rows, texts: Sequence[str]) -> pa.Table:
         """The rows as the search for groups takes them."""
@@ -129,6 +135,8 @@ class FittedDetector:
             if (keys := self.calibration_keys.get(name)) is not None and not rows.logged:
                 ranked = conformal.as_calibrated(ranked, rows.keys, calibration, keys)
             p_value = conformal.p_values(conformal.with_ties(calibration), ranked)
+            if accepted := self.fits.get(ACCEPTED):
+                p_value[np.isin(rows.keys, accepted.arrays["keys"])] = 1
             values |= {"p_value": p_value, "flagged": p_value <= self.config.flag_rate}
         read = [p for p in PASSES if p in results and (p != ANSWER or results[p].n_tokens.any())]
         if first := [p for p in read if p != CLASSES or p in self.config.score_passes] or read:

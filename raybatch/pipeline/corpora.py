@@ -1,18 +1,23 @@
 """Which rows a job fits on, calibrates on and scores."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from raybatch import corpus
-from raybatch.config import Job, answers
+from raybatch.config import Corpus, Job, answers
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import JobError
-from raybatch.pipeline.sources import Source, by_file, whole
+from raybatch.pipeline.sources import Source, by_file, layout_of, whole
+from raybatch.store.accepted import in_force
+from raybatch.store.output import Output
 
 MOST_RATED_ROWS = 20_000
 
 
-def fit_sources(job: Job, config: ResolvedConfig) -> tuple[list[Source], list[Source]]:
-    """The rows to fit on, and the rows to calibrate on."""
+def fit_sources(
+    job: Job, config: ResolvedConfig, accepted: Sequence[Source]
+) -> tuple[list[Source], list[Source]]:
+    """The rows to fit on, and the rows to calibrate on. None of the latter is also accepted."""
     settings = config.settings
     wishes = {score.labels for score in config.fitted}
     labels = "if there" in wishes or ("if named" in wishes and bool(job.fit and job.fit.label))
@@ -26,8 +31,31 @@ def fit_sources(job: Job, config: ResolvedConfig) -> tuple[list[Source], list[So
         return fit, []
     if job.calibration:
         calibration = whole("calibration", job.calibration, job, settings)
-        return fit, [replace(calibration, apart_from=tuple(fit))]
-    return fit, [replace(given, role="calibration", held_out=True)] if given else []
+        return fit, [replace(calibration, apart_from=(*fit, *accepted))]
+    held_out = given and replace(given, role="calibration", held_out=True)
+    return fit, [replace(held_out, apart_from=tuple(accepted))] if held_out else []
+
+
+def accepted_sources(job: Job, config: ResolvedConfig) -> list[Source]:
+    """They join the fit, and never the calibration: rows chosen for being odd would blunt it."""
+    if job.detector or not job.output:
+        return []
+    output, sources = Output(job.output), []
+    has_classes = {score.labels for score in config.fitted} - {"never"} == {"if named"}
+    for entry in in_force(output):
+        path, answer = entry.path(output), "output" if entry.has_output else None
+        given = Corpus(path=[path], text_pair="text_pair", output=answer)
+        layout = layout_of(given, config.settings, labels=has_classes)
+        layout = replace(layout, optional=frozenset({"text_pair"}))
+        found, stamps = (
+            (corpus.CorpusFile(path, f"accepted/{entry.number}"),),
+            (f"0-{entry.checksum}",),
+        )
+        schema, seed = corpus.inspect(found, layout), config.settings.seed
+        sources.append(
+            Source("accepted", found, stamps, layout, schema, None, None, seed, job.shard_rows)
+        )
+    return sources
 
 
 def calibrated_scores(job: Job, config: ResolvedConfig) -> list[str]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raybatch import files
 from raybatch.config.resolved import ResolvedConfig
-from raybatch.detector.fitted import CLASS_MIX, GROUPS, FittedDetector, class_mix
+from raybatch.detector.fitted import ACCEPTED, CLASS_MIX, GROUPS, FittedDetector, class_mix
 from raybatch.errors import JobError
 from raybatch.groups.points import MOST_CALIBRATION_ROWS, MOST_ROWS, Reference, sample
 from raybatch.pipeline.infer import Scheduler
@@ -26,9 +26,11 @@ from raybatch.scores.windows import one_window_each
 
 def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDetector:
     config = plan.config
-    fits, fitted_rows = _fit(config, work.of("fit"), scheduler)
+    fits, fitted_rows = _fit(config, work, scheduler)
     detector = FittedDetector(config, work.identity, fits, answer_columns=plan.answer_columns)
     scored = {"fit": fitted_rows}
+    if plan.accepted:
+        detector, scored["accepted"] = _with_accepted(detector, plan, work, scheduler)
     if plan.rated:
         detector, scored["rated"] = with_error_model(detector, plan, work.of("rated"), scheduler)
     detector, scored["calibration"] = _calibrated(detector, plan, work.of("calibration"), scheduler)
@@ -45,20 +47,31 @@ def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDete
 
 
 def _fit(
-    config: ResolvedConfig, tasks: list[ShardTask], scheduler: Scheduler
+    config: ResolvedConfig, work: WorkPlan, scheduler: Scheduler
 ) -> tuple[dict[str, Fit], int]:
-    settings, merged, count = config.settings, dict[str, Any](), 0
+    settings, tasks = config.settings, work.of("fit")
+    merged, count = _merged(config, tasks, scheduler)
+    if config.fitted and not count:
+        total = sum(task.rows for task in tasks)
+        raise JobError(f"None of the {total:,} fit rows has a text that can be scored.")
+    for name, accepted in _merged(config, work.of("accepted"), scheduler)[0].items():
+        merged[name] = config.score(name).join(merged[name], accepted, settings.seed)
+    assert settings.precision != "auto"
+    options = FitOptions(settings.rde.components, settings.seed, settings.precision)
+    return {score.name: score.fit_on(merged[score.name], options) for score in config.fitted}, count
+
+
+def _merged(
+    config: ResolvedConfig, tasks: list[ShardTask], scheduler: Scheduler
+) -> tuple[dict[str, Any], int]:
+    """Each score's summary of the rows, and their number."""
+    seed, merged, count = config.settings.seed, dict[str, Any](), 0
     for _, (rows, summaries) in scheduler.finish("Fitting", tasks, partial(_summarise, config)):
         count += rows
         for score in config.fitted if rows else ():
             new, old = summaries[score.name], merged.get(score.name)
-            merged[score.name] = new if old is None else score.merge(old, new, settings.seed)
-    if config.fitted and not count:
-        total = sum(task.rows for task in tasks)
-        raise JobError(f"None of the {total:,} fit rows has a text that can be scored.")
-    assert settings.precision != "auto"
-    options = FitOptions(settings.rde.components, settings.seed, settings.precision)
-    return {score.name: score.fit_on(merged[score.name], options) for score in config.fitted}, count
+            merged[score.name] = new if old is None else score.merge(old, new, seed)
+    return merged, count
 
 
 def _summarise(config: ResolvedConfig, shard: LoadedShard) -> tuple[int, dict[str, Any]]:
@@ -99,6 +112,25 @@ def _with_reference(
 
     reference = Reference(sampled("calibration", MOST_CALIBRATION_ROWS), sampled("fit", MOST_ROWS))
     return replace(detector, fits={**detector.fits, GROUPS: Fit(reference.to_arrays())})
+
+
+def _with_accepted(
+    detector: FittedDetector, plan: Plan, work: WorkPlan, scheduler: Scheduler
+) -> tuple[FittedDetector, int]:
+    """With the accepted rows' keys, their points if it finds groups, and their number."""
+    read = partial(_accepted, detector, plan.finds_groups)
+    shards = [found for _, found in scheduler.finish("Accepting", work.of("accepted"), read)]
+    keys = np.concatenate([keys for keys, _ in shards])
+    points = sample((points for _, points in shards if points), detector.config.settings.seed)
+    arrays = {"keys": np.unique(keys)} | Reference(points[:0], points).to_arrays()
+    note = f"{len(keys):,} rows are taken as familiar. `raybatch accept --list` has the record."
+    return replace(detector, fits={**detector.fits, ACCEPTED: Fit(arrays, (note,))}), len(keys)
+
+
+def _accepted(
+    detector: FittedDetector, with_points: bool, shard: LoadedShard
+) -> tuple[np.ndarray, pa.Table | None]:
+    return shard.scorable(detector.config).keys, _points(detector, shard) if with_points else None
 
 
 def _points(detector: FittedDetector, shard: LoadedShard) -> pa.Table:

@@ -15,7 +15,13 @@ from raybatch.detector.storage import SavedDetector
 from raybatch.errors import JobError
 from raybatch.passes import Pass
 from raybatch.pipeline.binding import bind, for_corpora
-from raybatch.pipeline.corpora import calibrated_scores, dataset_sources, fit_sources, rated_sources
+from raybatch.pipeline.corpora import (
+    accepted_sources,
+    calibrated_scores,
+    dataset_sources,
+    fit_sources,
+    rated_sources,
+)
 from raybatch.pipeline.sources import Source
 from raybatch.report import quality
 from raybatch.runners import runner_class
@@ -41,12 +47,13 @@ class Plan:
     fit: list[Source]
     calibration: list[Source]
     rated: list[Source]
+    accepted: list[Source]
     datasets: dict[str, list[Source]]
 
     @property
     def fitting(self) -> list[Source]:
         """The sources that the detector is made from."""
-        return self.fit + self.calibration + self.rated
+        return self.fit + self.calibration + self.rated + self.accepted
 
     @property
     def answer_columns(self) -> dict[str, str]:
@@ -71,7 +78,7 @@ class Plan:
         """What the rows of each role need."""
         config = self.config
         fit = frozenset().union(*(config.needs(score.name) for score in config.fitted))
-        needs = {"fit": fit, "calibration": self.calibration_config.passes}
+        needs = {"fit": fit, "accepted": fit, "calibration": self.calibration_config.passes}
         needs |= {"rated": config.passes, "datasets": self.passes}
         return {role: config.stored(passes) for role, passes in needs.items()}
 
@@ -197,7 +204,9 @@ class Plan:
     @property
     def wants_flags(self) -> bool:
         limits = self.job.alert.model_dump(exclude_none=True) if self.job.alert else {}
-        return bool(self.job.flag or limits.keys() & {"flagged_share", "group_share"})
+        return bool(
+            self.job.flag or limits.keys() & {"flagged_share", "group_share", "mean_percentile"}
+        )
 
 
 def make_plan(job: Job) -> Plan:
@@ -213,7 +222,8 @@ def make_plan(job: Job) -> Plan:
     if job.embeddings and not config.settings.model:
         raise JobError("`embeddings` are those of `model`, and the job has none. Remove the key.")
     datasets = dataset_sources(job, config)
-    fitting = *fit_sources(job, config), rated_sources(job, config)
+    accepted = accepted_sources(job, config)
+    fitting = *fit_sources(job, config, accepted), rated_sources(job, config), accepted
     plan = Plan(job, earlier, config, detector, *fitting, datasets)
     if detector or not plan.calibration:
         plan.require_calibration(detector.calibration_rows if detector else 0)

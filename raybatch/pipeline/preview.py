@@ -93,7 +93,7 @@ def _passes(plan: Plan, output: Output) -> list[PassPreview]:
 
 
 def _corpora(plan: Plan, work: WorkPlan) -> list[CorpusPreview]:
-    groups = [] if work.detector else [plan.fit, plan.calibration, plan.rated]
+    groups = [] if work.detector else [plan.fit, plan.accepted, plan.calibration, plan.rated]
     previews = []
     for sources in filter(None, [*groups, *plan.datasets.values()]):
         role = sources[0].role

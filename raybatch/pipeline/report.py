@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, cast
 
@@ -19,6 +20,8 @@ from raybatch.report.schema import DatasetFigures
 from raybatch.report.wording import listed
 from raybatch.runners.answer import ANSWER
 from raybatch.scores.score import Fit
+from raybatch.store.accepted import acceptances
+from raybatch.store.arrivals import read_arrivals
 from raybatch.store.groups import POINTS, read_found
 from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Mapper
@@ -41,6 +44,9 @@ _FROM_SCORES = {
     "outside_rated",
     "review",
     "classes",
+    "arrivals",
+    "timeline",
+    "slices",
 }
 
 
@@ -72,9 +78,42 @@ def draw_page(report: Report, output: Output) -> str:
 
 def publish_report(report: Report, drawn: str, output: Output) -> None:
     own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
+    own["idle"] = [name for name, found in report["arrivals"].items() if found["idle_since"]]
     files.publish_json(output.path(*_RUN), own)
     files.publish_json(output.path("report.json"), report)
     files.publish(output.path("report.html"), page.with_timing(drawn, report).encode())
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """What a folder holds of its last run. None of it needs a corpus or a model."""
+
+    job: Job
+    report: Report  # less the fields that come from the scores
+    detector: SavedDetector
+    context: ReportContext
+    scored: dict[str, Scored]
+
+
+def finished_run(output: Output) -> FinishedRun:
+    """Refuses a folder whose last run is not done, or whose score files are damaged."""
+    if not output.manifest():
+        raise JobError(f"No run has been started in {output.root}.")
+    job, (last, idle), detector = _finished_job(output), _last_run(output), _detector(output)
+    context = ReportContext(
+        last["scores"],
+        last["parts"],
+        detector.calibration(),
+        last["flag"]["score"],
+        last["flag"]["rate"],
+        detector.index["recipe"]["seed"],
+        *_references(last["scores"], detector.fits()),
+    )
+    scored, arrivals = {}, read_arrivals(output)
+    for name in job.datasets:
+        found = _scored(output, name, last["datasets"][name])
+        scored[name] = replace(found, arrivals=arrivals.get(name), is_idle=name in idle)
+    return FinishedRun(job, last, detector, context, scored)
 
 
 def redraw(output: Output) -> Report:
@@ -83,18 +122,8 @@ def redraw(output: Output) -> Report:
         raise JobError(f"No run has been started in {output.root}.")
     try:
         with output.lease():
-            job, last = _finished_job(output), _last_run(output)
-            detector, flag = _detector(output), last["flag"]
-            context = ReportContext(
-                last["scores"],
-                last["parts"],
-                detector.calibration(),
-                flag["score"],
-                flag["rate"],
-                detector.index["recipe"]["seed"],
-                *_references(last["scores"], detector.fits()),
-            )
-            scored = {name: _scored(output, name, last["datasets"][name]) for name in job.datasets}
+            run = finished_run(output)
+            job, last, context, scored = run.job, run.report, run.context, run.scored
             _check_groups(output)
             found = gather_findings(job, context, scored, output, map, last["run"])
             found["notes"] = list(dict.fromkeys(last["notes"] + found["notes"]))
@@ -144,6 +173,8 @@ def _notes(plan: Plan, detector: FittedDetector) -> list[str]:
         for column in PREDICTION
         if detector.config.settings.classifier and column in dataset.keep
     )
+    if job.detector and job.output and any(not e.undone for e in acceptances(Output(job.output))):
+        notes.append("The folder's accepted rows are not used, because the job names a `detector`.")
     notes += _mixed_answers(plan)
     sources = chain(plan.fitting, *plan.datasets.values())
     notes += dict.fromkeys(note for source in sources for note in source.notes)
@@ -199,15 +230,16 @@ def _check_groups(output: Output) -> None:
         raise JobError(f"{output.root} has lost its groups. Run the job again.")
 
 
-def _last_run(output: Output) -> Report:
-    """Less the fields that come from the scores."""
+def _last_run(output: Output) -> tuple[Report, list[str]]:
+    """Less the fields that come from the scores, and the datasets for which no file arrived."""
     path = output.path(*_RUN)
     try:
         last = dict(files.read_json(path))
     except (FileNotFoundError, ValueError) as error:
         raise JobError(f"Cannot read {path} ({error}). Run the job again.") from error
     check_format(last, FORMAT, path)
-    return cast(Report, last)
+    idle = last.pop("idle", [])
+    return cast(Report, last), idle
 
 
 def _scored(output: Output, name: str, figures: DatasetFigures) -> Scored:

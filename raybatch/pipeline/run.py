@@ -4,6 +4,7 @@ import logging
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from raybatch import __version__, files
 from raybatch.cluster.executor import Executor, open_executor
@@ -11,6 +12,7 @@ from raybatch.cluster.versions import installed_versions
 from raybatch.config import Job
 from raybatch.detector import storage
 from raybatch.errors import JobError, RunError
+from raybatch.pipeline.arrivals import find_arrivals
 from raybatch.pipeline.failures import logged
 from raybatch.pipeline.fit import fit_detector
 from raybatch.pipeline.groups import group_datasets
@@ -24,6 +26,7 @@ from raybatch.pipeline.timing import Clock, cost_totals, pass_costs
 from raybatch.pipeline.verify import verify_gang
 from raybatch.report import Report, drift
 from raybatch.report.schema import RowCounts
+from raybatch.store.arrivals import Arrivals, write_arrivals
 from raybatch.store.lease import Lease
 from raybatch.store.output import Output, now
 
@@ -42,7 +45,7 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
         executor.check_visible([lease.path])
         plan = _settle_precision(plan, output, executor)
         agreement = verify_gang(executor, plan.config) if job.resources.verify else None
-        report = _score(plan, output, lease, executor, clock)
+        report, arrivals = _score(plan, output, lease, executor, clock)
         if job.repeats > 1:
             _repeat(report, plan, output, lease, executor, clock)
         executor.close()
@@ -61,6 +64,8 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
         drift.record_run(output.path("history"), report)
         if failure:
             raise RunError(failure)
+        lease.check()
+        write_arrivals(output, arrivals)
     return report
 
 
@@ -102,7 +107,9 @@ def _settle_precision(plan: Plan, output: Output, executor: Executor) -> Plan:
     return plan
 
 
-def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: Clock) -> Report:
+def _score(
+    plan: Plan, output: Output, lease: Lease, executor: Executor, clock: Clock
+) -> tuple[Report, dict[str, Arrivals]]:
     config = plan.config
     lease.activity = "reading the corpora"
     with clock.charge(score_s=1):
@@ -138,13 +145,15 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
 
     lease.activity = "reporting"
     with clock.charge(report_s=1):
+        arrivals, idle = find_arrivals(plan, work, output, output.scratch(lease.run), executor.map)
+        scored = {n: replace(s, arrivals=arrivals[n], is_idle=n in idle) for n, s in scored.items()}
         found = findings(plan, detector, scored, output, executor.map)
     found["notes"] += work.notes
     costs = cost_totals(config, scheduler.computed, plan.earlier.get("costs", {}))
     lease.check()
     output.record(costs=costs)
     fit, calibration = (detector.rows[role] for role in ("fit", "calibration"))
-    return {
+    report: Report = {
         "format": REPORT_FORMAT,
         "run": lease.run,
         "ended": now(),
@@ -160,6 +169,7 @@ def _score(plan: Plan, output: Output, lease: Lease, executor: Executor, clock: 
         "cluster": executor.summary(),
         "timing": clock.read(),
     }
+    return report, arrivals
 
 
 def _repeat(
@@ -178,7 +188,7 @@ def _repeat(
         aside.record()
         again = plan.at_seed(seed)
         again.check_models()
-        reports.append(_score(again, aside, lease, executor, clock))
+        reports.append(_score(again, aside, lease, executor, clock)[0])
     for rows in zip(*(found["detection"] for found in reports), strict=True):
         values = [row["auroc"] for row in rows]
         known = [value for value in values if value is not None]

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch import files
-from raybatch.corpus.layout import KEEP
+from raybatch.corpus.layout import KEEP, KEPT_TIME
+from raybatch.corpus.times import in_utc
 from raybatch.detector.fitted import FittedDetector
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.plan import Plan
@@ -121,6 +122,8 @@ class _Writer:
             for name in rows.column_names
             if name.startswith(KEEP)
         }
+        if KEPT_TIME in kept:
+            table = table.append_column("time", in_utc(kept.pop(KEPT_TIME)))
         table = table.rename_columns([unclaimed(name, kept) for name in table.column_names])
         for name, column in kept.items():
             table = table.append_column(name, column)

@@ -18,6 +18,7 @@ from raybatch.pipeline.shard_work import ShardTask
 from raybatch.pipeline.sources import Shard, Source, cut, why_unreadable
 from raybatch.scores import conformal
 from raybatch.scores.error_model import require_rated_rows
+from raybatch.store import arrivals
 from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Lookup, Mapper, Request
 from raybatch.store.output import KnownSources, Output
@@ -47,6 +48,8 @@ class WorkPlan:
         self._plan, self._scratch, self._run, self._purpose = plan, scratch, run, purpose
         self._remembered, self._folders = output.known_sources(), plan.result_folders(output)
         self._planned, self._lookups = planned, count()
+        self._arrivals = output.path(arrivals.FOLDER) if purpose == "run" else None
+        self._identities = {e.base_name for e in files.entries(output.path(arrivals.FOLDER))}
         self.notes: list[str] = []  # for the report
         self._written: set[str] = set()
         self.known: dict[str, list[list[int]]] = {}  # the shards of this job's sources
@@ -120,7 +123,7 @@ class WorkPlan:
         return bool(damaged)
 
     def of(self, role: str) -> list[ShardTask]:
-        """The tasks of "fit", of "calibration", of "rated", or of all "datasets"."""
+        """The tasks of "fit" or another such role, or of all "datasets"."""
         return [task for task in self.tasks if task.role.partition(".")[0] == role]
 
     def shards(self, *sources: Source) -> list[Shard]:
@@ -184,7 +187,7 @@ class WorkPlan:
     def _detector_identity(self) -> str:
         """By the rows' content, so that a fit file that is copied or touched changes nothing."""
         plan, config, contents = self._plan, self._plan.config, []
-        for sources in (plan.fit, plan.calibration, *filter(None, [plan.rated])):
+        for sources in (plan.fit, plan.calibration, *filter(None, [plan.rated, plan.accepted])):
             shards = self.shards(*sources)
             contents.append((sum(s.rows for s in shards), sum(s.checksum for s in shards) % 2**64))
         passes = {name.name: config.fingerprint(name) for name in config.stored(config.passes)}
@@ -243,7 +246,7 @@ class WorkPlan:
 
     def _cut(self, jobs: list[tuple[Source, set[int]]]) -> None:
         """Each source once, and after those from whose shards it picks its rows."""
-        task = partial(cut, self._scratch, self._purpose != "run")
+        task = partial(cut, self._scratch, self._arrivals)
         bases = [(base, set[int]()) for source, _ in jobs for base in source.bases]
         for stage in (bases, jobs):
             new = {job[0].digest: job for job in stage if job[0].digest not in self._written}
@@ -257,7 +260,10 @@ class WorkPlan:
                 shards = self.shards(source) if self._recall(source) else []
                 names = {s.number: self._part_name(position, source, s) for s in shards}
                 finished = {n for n, name in names.items() if self._is_finished(dataset, name)}
-                if not shards or len(finished) < len(shards):
+                is_listed = all(
+                    arrivals.file_name(s.identities) in self._identities for s in shards
+                )
+                if not shards or len(finished) < len(shards) or (self._arrivals and not is_listed):
                     yield source, finished
 
     def _fit_tasks(self) -> Iterator[tuple[ShardTask, Shard]]:

@@ -23,7 +23,7 @@ from raybatch.store.tables import Partition, gather, read_table
 
 @dataclass(frozen=True, slots=True)
 class ShardTask:
-    role: str  # "fit", "calibration", "rated" or "datasets.<name>"
+    role: str  # that of its source
     path: str
     rows: int
     permute: bool

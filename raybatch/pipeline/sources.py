@@ -16,11 +16,13 @@ from typing import Any
 import pyarrow as pa
 
 from raybatch import __version__, corpus, files
-from raybatch.config import Corpus, Job, ScoringConfig
+from raybatch.config import Corpus, Dataset, Job, ScoringConfig
 from raybatch.corpus import delta
+from raybatch.corpus.layout import KEEP, KEPT_BY, KEPT_TIME
 from raybatch.corpus.tables import content_hash
 from raybatch.errors import access_error
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
+from raybatch.store.arrivals import identities, write_identities
 from raybatch.store.keys import KEY, as_numbers, row_keys, with_context
 from raybatch.store.tables import read_table, write_table
 
@@ -33,7 +35,7 @@ _JUDGED = ("logprobs", "correct", "quality")
 
 @dataclass(frozen=True)
 class Source:
-    role: str  # "fit", "calibration", "rated" or "datasets.<name>"
+    role: str  # "fit", "accepted", "calibration", "rated" or "datasets.<name>"
     files: tuple[corpus.CorpusFile, ...]
     stamps: tuple[str, ...]
     layout: corpus.Layout
@@ -68,6 +70,12 @@ class Source:
     def size(self) -> int:
         """Of its files, in bytes."""
         return sum(map(_size, self.stamps))
+
+    @property
+    def told_by(self) -> list[str]:
+        """The columns by which a row that arrives again differs from the first, if it has any."""
+        has = {"id": self.layout.id, KEEP + KEPT_TIME: KEPT_TIME in self.layout.keep}
+        return [column for column in has if has[column]]
 
     def shard_path(self, scratch: str, number: int) -> str:
         return files.join(scratch, "shards", f"{self.digest}-{number}.arrow")
@@ -125,6 +133,7 @@ class Shard:
     checksum: (
         int  # of the keys, and any labels, answers and ratings; no order of the rows changes it
     )
+    identities: int = 0  # the number of its file in `arrivals/`, if it is a dataset's
 
 
 def keyed(rows: Any, permutation_seed: int | None) -> Any:
@@ -142,6 +151,10 @@ def layout_of(given: Corpus, settings: ScoringConfig, *, labels: bool = False) -
     has_pairs = given.text_pair or settings.classifier or not settings.model
     wanted = {"text_pair": bool(has_pairs), "label": labels}
     names = {key: (getattr(given, key) or key) if wanted[key] else None for key in wanted}
+    kept = {str(name): name.column for name in given.keep}
+    if isinstance(given, Dataset):
+        kept |= {KEPT_BY + column: column for column in given.by}
+        kept |= {KEPT_TIME: given.time} if given.time else {}
     return corpus.Layout(
         text=given.text,
         text_pair=names["text_pair"],
@@ -154,8 +167,8 @@ def layout_of(given: Corpus, settings: ScoringConfig, *, labels: bool = False) -
         tokens=given.tokens,
         correct=getattr(given, "correct", None),
         quality=getattr(given, "quality", None),
-        keep=tuple(map(str, given.keep)),
-        renamed=tuple((str(name), name.column) for name in given.keep if name != name.column),
+        keep=tuple(kept),
+        renamed=tuple((name, column) for name, column in kept.items() if name != column),
         format=given.format,
         escape=given.escape,
         delimiter=given.delimiter,
@@ -235,21 +248,24 @@ def why_unreadable(sources: Sequence[Source]) -> str | None:
     return max(filter(None, errors), key=errors.__getitem__, default=None)
 
 
-def cut(scratch: str, keys_only: bool, job: tuple[Source, Collection[int]]) -> list[list[int]]:
-    """Write a source's shards, except those numbered as finished.
+def cut(scratch: str, arrivals: str | None, job: tuple[Source, Collection[int]]) -> list[list[int]]:
+    """Write a source's shards, except those numbered as finished. Returns the facts of each.
 
-    Returns each shard's rows, unreadable rows and checksum.
+    Without the folder of `arrivals` it is no run, and needs only the rows' keys.
     """
     source, finished = job
+    is_dataset = source.role.startswith("datasets")
     counts = []
     schema = source.schema.insert(0, pa.field("key", KEY))
     judged = [*CONTEXT, *_JUDGED, *["reference"] * (source.role == "rated")]
-    judged = [n for n in judged if n in schema.names and not source.role.startswith("datasets")]
-    if keys_only:
+    judged = [n for n in judged if n in schema.names and not is_dataset]
+    if not arrivals:
         schema = pa.schema(field for field in schema if field.name in ("key", "label", *judged))
     batches = (batch.select(schema.names) for batch in source.read(scratch))
     for number, table in enumerate(_in_tables_of(source.shard_rows, batches, schema)):
         counts.append([len(table), table["key"].null_count, _checksum(table, judged)])
+        if arrivals and is_dataset:
+            counts[-1].append(write_identities(arrivals, identities(table, source.told_by)))
         if number not in finished:
             write_table(source.shard_path(scratch, number), table)
     return counts

@@ -88,6 +88,7 @@ def record_run(folder: str, report: Report) -> None:
             computed=figures["computed"],
             flagged_share=figures["flagged_share"],
             mean_percentile={score: shifts[score]["mean_percentile"] for score in shifts},
+            new=figures["new"],
         )
     files.publish_json(files.join(folder, f"{report['run']}.json"), with_checksum(history))
 

@@ -2,13 +2,16 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
 from typing import cast
 
 from raybatch.config import Job
-from raybatch.report import drift, errors, examples, quality, schema
+from raybatch.config.schema import Alert
+from raybatch.report import drift, errors, examples, quality, schema, slices, timeline
+from raybatch.report.alerts import alerts
 from raybatch.report.classes import class_mix
 from raybatch.report.comparison import leading, mean_aurocs
 from raybatch.report.context import ReportContext
@@ -18,6 +21,7 @@ from raybatch.report.metrics import detection, roc_points
 from raybatch.report.summary import Summariser, Summary
 from raybatch.report.verdict import verdict
 from raybatch.report.wording import counted
+from raybatch.store.arrivals import ALL, Arrivals
 from raybatch.store.groups import Search, read_found
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output
@@ -35,6 +39,12 @@ class Scored:
     rows: int
     parts: list[str]  # paths, in input order
     computed: Counter[str]  # of the rows computed in this run: "rows", "failed" and "flagged"
+    arrivals: Arrivals | None = None  # without them, every row is new
+    is_idle: bool = False  # whether no file has arrived since the last run
+
+    def with_masks(self) -> list[tuple[str, str | None]]:
+        masks = self.arrivals.masks if self.arrivals else [ALL] * len(self.parts)
+        return list(zip(self.parts, masks, strict=True))
 
 
 def gather_findings(
@@ -77,10 +87,10 @@ def gather_findings(
         "datasets": datasets,
         "detection": pairs,
         "drift": {
-            name: _drift(summary, datasets[name], context, drift.trend(name, flag, runs))
+            name: _drift(summary, datasets[name], context, flag, drift.trend(name, flag, runs))
             for name, summary in summaries.items()
         },
-        "alerts": _alerts(job, datasets, groups),
+        "alerts": list(_alerts(job, summaries, scored, context)),
         "notes": notes,
         "quality": {
             name: _quality(job.metric, context, summary)
@@ -91,6 +101,14 @@ def gather_findings(
         "examples": highest(context.flag_score),
         "groups": groups,
         "roc": _roc(pairs, context, summaries),
+        "limits": (job.alert or Alert()).model_dump(exclude_none=True, exclude={"webhook_env"}),
+        "arrivals": {
+            n: _arrivals(s.new or Summary(), scored[n], context) for n, s in summaries.items()
+        },
+        "timeline": {
+            n: timeline.timeline(_dated(s)) for n, s in summaries.items() if job.datasets[n].time
+        },
+        "slices": {name: _slices(s) for name, s in summaries.items() if job.datasets[name].by},
         "error_prediction": errors.error_prediction(rated, context.seed) if rated else None,
         "outside_rated": errors.far_outside(datasets, rated) if rated else {},
         "review": highest(context.review_score) if context.review_score else {},
@@ -130,11 +148,12 @@ def _summarise(
             sampled[name],
             share,
             searches[name].column if name in searches else None,
+            list(dict.fromkeys(job.datasets[name].by)),
         )
-        starts = range(0, len(found.parts), PARTS_A_TASK)
-        tasks += [(name, found.parts[start : start + PARTS_A_TASK]) for start in starts]
+        parts = found.with_masks()
+        tasks += [(name, parts[n : n + PARTS_A_TASK]) for n in range(0, len(parts), PARTS_A_TASK)]
     # One call for all datasets, so that small ones do not wait for each other.
-    summaries = {name: Summary() for name in scored}
+    summaries = {name: Summary(new=Summary()) for name in scored}
     for name, summary in run(partial(_summarise_parts, summarisers), tasks):
         summarisers[name].add(summaries[name], summary)
 
@@ -148,6 +167,13 @@ def _summarise(
                 f"In {counted(unpatched, 'row')} of {name} a lost character had no substitute, "
                 "and went to the model as it was. The column `unpatched` has them."
             )
+        if job.datasets[name].time and None in total.days:
+            notes.append(
+                f"{total.days[None][0]:,} of the rows of {name} have no time that can be read, and "
+                "are not in its timeline. Times are timestamps, dates, ISO 8601 text, or seconds "
+                "or milliseconds since 1970."
+            )
+        notes += slices.notes(name, total.slices, total.pruned)
         if missing := total.counts["without_examples"]:
             notes.append(
                 f"{missing:,} of the {len(found.parts):,} score files of {name} have no stored "
@@ -157,7 +183,7 @@ def _summarise(
 
 
 def _summarise_parts(
-    summarisers: dict[str, Summariser], task: tuple[str, list[str]]
+    summarisers: dict[str, Summariser], task: tuple[str, list[tuple[str, str | None]]]
 ) -> tuple[str, Summary]:
     name, paths = task
     return name, summarisers[name](paths)
@@ -168,6 +194,8 @@ def _figures(
 ) -> schema.DatasetFigures:
     counts, can_flag = summary.counts, context.threshold is not None
     scored = counts["rows"] - counts["failed"]
+    new = (summary.new or Summary()).counts
+    new_scored = new["rows"] - new["failed"]
     figures: schema.DatasetFigures = {
         "domain": domain,
         "rows": counts["rows"],
@@ -180,6 +208,11 @@ def _figures(
         "flagged_share": counts["flagged"] / scored if can_flag and scored else None,
         "failed_share": counts["failed"] / counts["rows"] if counts["rows"] else None,
         "errors": dict(summary.reasons),
+        "new": {
+            "rows": new["rows"],
+            "flagged": new["flagged"] if can_flag else None,
+            "flagged_share": new["flagged"] / new_scored if can_flag and new_scored else None,
+        },
     }
     if context.rated:
         sums = summary.p_error if scored else None
@@ -222,18 +255,14 @@ def _drift(
     summary: Summary,
     figures: schema.DatasetFigures,
     context: ReportContext,
+    flag: schema.Flag,
     earlier: list[schema.EarlierRun],
 ) -> schema.Drift:
-    def chance(flagged: int | None, rows: int) -> float | None:
-        if flagged is None or not rows:
-            return None
-        return drift.flagged_p_value(flagged, rows, context.calibration_rows, context.flag_rate)
-
     scored, score = figures["rows"] - figures["failed"], context.flag_score
     return {
-        "flagged_p_value": chance(figures["flagged"], scored),
-        "flagged_of_computed_p_value": chance(
-            figures["flagged_of_computed"], scored - figures["reused"]
+        "flagged_p_value": _chance(figures["flagged"], scored, context),
+        "flagged_of_computed_p_value": _chance(
+            figures["flagged_of_computed"], scored - figures["reused"], context
         ),
         "scores": {
             name: drift.shift(histogram, context.calibration_histograms[name])
@@ -247,28 +276,54 @@ def _drift(
             linear=score == "p_error",
         ),
         "earlier": earlier,
+        "since": timeline.rise_began(_dated(summary), flag),
     }
 
 
 def _alerts(
-    job: Job, datasets: dict[str, schema.DatasetFigures], groups: dict[str, list[schema.Group]]
-) -> list[schema.Alert]:
-    def share_of(name: str, kind: schema.AlertKind) -> float:
-        figures = datasets[name]
-        if kind == "expected_wrong":
-            return found["share"] if (found := figures.get(kind)) else 0
-        if kind != "group_share":
-            return figures[kind] or 0
-        largest = max((group["rows"] for group in groups.get(name, ())), default=0)
-        return largest / max(1, figures["rows"] - figures["failed"])
+    job: Job, summaries: dict[str, Summary], scored: dict[str, Scored], context: ReportContext
+) -> Iterator[schema.Alert]:
+    for name, summary in summaries.items():
+        if job.alert and job.datasets[name].known_domain is None:
+            new = summary.new if job.alert.over == "new" else None
+            is_idle = bool(new) and scored[name].is_idle
+            yield from alerts(job.alert, name, new or summary, context, is_idle=is_idle)
 
-    limits = job.alert.model_dump(exclude_none=True) if job.alert else {}
-    return [
-        {"dataset": name, "kind": kind, "share": share, "limit": limits[kind]}
-        for (name, figures), kind in product(datasets.items(), schema.ALERT_KINDS)
-        if figures["domain"] is None and kind in limits
-        if (share := share_of(name, kind)) > limits[kind]
-    ]
+
+def _arrivals(new: Summary, scored: Scored, context: ReportContext) -> schema.Arrivals:
+    counts, score = new.counts, context.flag_score
+    rows, rated, found = counts["rows"] - counts["failed"], context.rated, scored.arrivals
+    histogram, sums = (new.histograms.get(score), new.p_error) if rows else (None, None)
+    return {
+        "since": found.since if found else None,
+        "idle_since": found.seen if found and scored.is_idle else None,
+        "failed": counts["failed"],
+        "truncated": counts["truncated"],
+        "flagged_p_value": _chance(counts["flagged"], rows, context),
+        "shift": drift.shift(histogram, context.calibration_histograms[score])
+        if histogram
+        else None,
+        "expected_wrong": errors.expected_wrong(sums, rated)
+        if rated and sums is not None
+        else None,
+        "groups": {str(number): rows for number, rows in sorted(new.groups.items())},
+        "slices": _slices(new),
+    }
+
+
+def _slices(summary: Summary) -> list[schema.Slice]:
+    counts = summary.counts
+    return slices.slices(summary.slices, counts["rows"] - counts["failed"], counts["flagged"])
+
+
+def _dated(summary: Summary) -> timeline.Counts:
+    return {day: counts for day, counts in summary.days.items() if day is not None}
+
+
+def _chance(flagged: int | None, rows: int, context: ReportContext) -> float | None:
+    if context.threshold is None or not rows:
+        return None
+    return drift.flagged_p_value(flagged or 0, rows, context.calibration_rows, context.flag_rate)
 
 
 def _quality(metric: str, context: ReportContext, summary: Summary) -> schema.Quality:

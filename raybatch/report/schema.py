@@ -1,11 +1,18 @@
 """The fields of `report.json`, which docs/jobs.md and docs/report.md explain. Shares are 0..1."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NotRequired, TypedDict, get_args
+from typing import Any, Literal, NotRequired, TypedDict
 
 Level = Literal["alert", "warning", "ok", "info"]
-AlertKind = Literal["flagged_share", "failed_share", "group_share", "expected_wrong"]
-ALERT_KINDS: tuple[AlertKind, ...] = get_args(AlertKind)
+AlertKind = Literal[
+    "min_rows",
+    "flagged_share",
+    "failed_share",
+    "group_share",
+    "truncated_share",
+    "expected_wrong",
+    "mean_percentile",
+]
 Pair = TypedDict("Pair", {"in": str, "out": str, "score": str})  # `in` is a keyword
 
 
@@ -61,6 +68,26 @@ class ClassMix(TypedDict):
     p_value: float | None
 
 
+class NewRows(TypedDict):
+    rows: int
+    flagged: int | None
+    flagged_share: float | None
+
+
+class Day(TypedDict):
+    day: str
+    rows: int
+    flagged: int
+
+
+class Slice(TypedDict):
+    column: str
+    value: str | float | bool | None
+    rows: int
+    flagged: int
+    p_value: float
+
+
 class DatasetFigures(RowCounts):
     domain: str | None
     reused: int
@@ -70,6 +97,7 @@ class DatasetFigures(RowCounts):
     flagged_share: float | None
     failed_share: float | None
     errors: dict[str, int]
+    new: NewRows
     expected_wrong: NotRequired[ExpectedWrong | None]  # with p_error; None if no row has one
     outside_rated: NotRequired[int]
 
@@ -117,6 +145,7 @@ class Distribution(TypedDict):
 class DatasetHistory(RowCounts):
     flagged_share: float | None
     mean_percentile: dict[str, float]
+    new: NotRequired[NewRows]  # a run of an earlier release lacks it
 
 
 class EarlierRun(DatasetHistory):
@@ -131,13 +160,29 @@ class Drift(TypedDict):
     scores: dict[str, Shift]
     distribution: Distribution | None
     earlier: list[EarlierRun]
+    since: str | None  # the first day of the current rise
+
+
+class Arrivals(TypedDict):
+    """More on a dataset's new rows."""
+
+    since: str | None  # when the rows that they are compared with were first seen; None at first
+    idle_since: str | None  # when they were first seen themselves, if no file has arrived since
+    failed: int
+    truncated: int
+    flagged_p_value: float | None
+    shift: Shift | None  # of the flag's score
+    expected_wrong: ExpectedWrong | None
+    groups: dict[str, int]  # rows, by id
+    slices: list[Slice]
 
 
 class Alert(TypedDict):
     dataset: str
     kind: AlertKind
-    share: float
+    share: float | None  # None for `min_rows`, which has `rows`
     limit: float
+    rows: NotRequired[int]
 
 
 class Quality(TypedDict):
@@ -227,6 +272,10 @@ class Measurements(TypedDict):
     outside_rated: dict[str, float]  # the share, where it is far more than among the rated rows
     review: dict[str, list[Example]]
     classes: dict[str, ClassMix]
+    limits: dict[str, Any]  # the job's `alert` keys that are set, and `over`
+    arrivals: dict[str, Arrivals]
+    timeline: dict[str, list[Day]]
+    slices: dict[str, list[Slice]]
 
 
 class Findings(Measurements):

@@ -4,17 +4,20 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raybatch.corpus.layout import KEPT_BY
 from raybatch.passes import FloatArray
 from raybatch.report import errors, examples, quality
 from raybatch.report.context import PercentileHistogram, ReportContext
+from raybatch.report.slices import Counts, add_counts, count_by
 from raybatch.scores import column_names, ranking
 from raybatch.scores.answers import OUTSIDE
+from raybatch.store.arrivals import ALL, unpacked
 from raybatch.store.examples import read_examples
 from raybatch.store.output import Output
 from raybatch.store.parts import read_part, unclaimed
@@ -33,6 +36,10 @@ class Summary:
     groups: Counter[int] = field(default_factory=Counter)  # rows, by id
     classes: Counter[str] = field(default_factory=Counter)  # rows, by prediction
     p_error: FloatArray | None = None  # the sums of its terms
+    days: Counts = field(default_factory=dict)  # None for the rows with no time
+    slices: dict[str, Counts] = field(default_factory=dict)  # by column
+    pruned: set[str] = field(default_factory=set)  # the columns that had too many values to count
+    new: "Summary | None" = None  # of the new rows alone, with no examples and no sample
     histograms: dict[str, PercentileHistogram] = field(default_factory=dict)
     examples: pa.Table | None = None
     quality: FloatArray | None = None  # the sums of the metric's terms
@@ -53,18 +60,29 @@ class Summariser:
     sampled_scores: Sequence[str]
     sampled_share: float  # of the rows
     group_column: str | None
+    by: Sequence[str] = ()
 
-    def __call__(self, paths: Sequence[str]) -> Summary:
+    def __call__(self, parts: Sequence[tuple[str, str | None]]) -> Summary:
+        """Each is a path, with the mask of its new rows."""
         optional = "lost", "unpatched", *quality.columns(self.metric)
         columns = ["error", "truncated", "flagged", *(c for c in optional if c not in self.kept)]
         columns += [column for name in self.context.scores for column in column_names(name)]
         columns += [unclaimed("prediction", self.kept), *[OUTSIDE] * bool(self.context.rated)]
         columns += filter(None, [self.group_column])
-        total = Summary()
-        for path in paths:
-            self.add(total, self._summarise(read_part(path, columns)))
+        columns += [unclaimed("time", self.kept), *(KEPT_BY + column for column in self.by)]
+        total = Summary(new=Summary())
+        for path, mask in parts:
+            summary = self._summarise(table := read_part(path, columns))
+            if mask:
+                new = (
+                    summary
+                    if mask == ALL
+                    else self._summarise(table.filter(unpacked(mask, len(table))))
+                )
+                summary.new = replace(new, sample={}, days={})
+            self.add(total, summary)
         if self.examples:
-            stored = [read_examples(self.output, path) for path in paths]
+            stored = [read_examples(self.output, path) for path, _ in parts]
             total.counts["without_examples"] = sum(table is None for table in stored)
             total.examples = examples.merge(stored, self.context.example_scores, self.examples)
         return total
@@ -73,6 +91,13 @@ class Summariser:
         total.counts.update(other.counts)
         total.lost.update(other.lost)
         total.groups.update(other.groups)
+        add_counts(total.days, other.days)
+        total.pruned |= other.pruned
+        for column, counts in other.slices.items():
+            if add_counts(total.slices.setdefault(column, {}), counts):
+                total.pruned.add(column)
+        if total.new and other.new:
+            self.add(total.new, other.new)
         total.classes.update(other.classes)
         if other.p_error is not None:
             total.p_error = other.p_error + (0 if total.p_error is None else total.p_error)
@@ -100,6 +125,9 @@ class Summariser:
             summary.groups.update(table[self.group_column].drop_null().to_pylist())
         if (column := unclaimed("prediction", self.kept)) in table.column_names:
             summary.classes.update(table[column].drop_null().to_pylist())
+        if (column := unclaimed("time", self.kept)) in table.column_names:
+            summary.days = count_by(table[column].cast(pa.date32()).cast(pa.int32()), table)
+        summary.slices = {name: count_by(table[KEPT_BY + name], table) for name in self.by}
         if self.context.rated:
             summary.p_error = errors.terms(ranking("p_error", table))
             summary.counts[OUTSIDE] = pc.sum(table[OUTSIDE]).as_py() or 0

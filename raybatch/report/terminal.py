@@ -39,12 +39,6 @@ MOST_LOST = 6
 EXAMPLE_CHARACTERS = 100
 
 _COUNTS: Final = ("rows", "computed", "reused", "failed", "flagged")
-_ALERTS = {
-    "flagged_share": "flagged",
-    "failed_share": "failed",
-    "group_share": "in one new group",
-    "expected_wrong": "probably wrong",
-}
 _STYLES = {"alert": "bold red", "warning": "bold yellow", "ok": "bold green", "info": "bold"}
 
 
@@ -99,6 +93,15 @@ def print_datasets(report: Report) -> None:
         shares = figures["flagged_share"], before[-1] if before else None
         mean = percentile(shift["mean_percentile"]) if shift else None
         rows.append([name, *counts, *(None if s is None else percent(s) for s in shares), mean])
+        if (
+            "arrivals" in report and report["arrivals"][name]["since"]
+        ):  # `status` reads older reports
+            new, found = figures["new"], report["arrivals"][name]
+            share = None if new["flagged_share"] is None else percent(new["flagged_share"])
+            mean = percentile(found["shift"]["mean_percentile"]) if found["shift"] else None
+            rows.append(
+                ["  new", new["rows"], "", "", found["failed"], new["flagged"], share, "", mean]
+            )
     if rows:
         show_table(["dataset", *_COUNTS, "share", "before", "pctl"], rows)
     if rows and flag["threshold"] is not None:
@@ -265,17 +268,14 @@ def _print_groups(report: Report) -> None:
 def _print_verdict(report: Report) -> None:
     verdict = report["verdict"]
     for concern in verdict["concerns"]:
-        if concern["level"] == "warning" and concern["sentence"] != verdict["sentence"]:
+        if concern["level"] == "warning" and concern["sentence"] not in verdict["sentence"]:
             say(concern["sentence"])
     if not report["alerts"]:
         say(verdict["sentence"], _STYLES[verdict["level"]])
-    for alert in report["alerts"]:
-        kind = _ALERTS[alert["kind"]]
-        say(
-            f"ALERT: {percent(alert['share'])} of {alert['dataset']} {kind}, "
-            f"above the limit of {rate(alert['limit'])}.",
-            _STYLES["alert"],
-        )
+    for concern in verdict["concerns"] if report["alerts"] else ():
+        if concern["level"] == "alert":
+            is_first = concern["sentence"] in verdict["sentence"]
+            say(f"ALERT: {(verdict if is_first else concern)['sentence']}", _STYLES["alert"])
 
 
 def _print_gangs(gangs: Sequence[Gang]) -> None:

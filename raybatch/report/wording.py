@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raybatch.report.schema import DatasetFigures, DoubtfulToken, ErrorPrediction, ExpectedWrong
+from raybatch.report.schema import DoubtfulToken, ErrorPrediction, ExpectedWrong
 
 METRICS = {"bleu": "BLEU", "rouge2": "ROUGE-2", "exact_match": "Exact match"}
 
@@ -34,11 +34,13 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def wrong_clause(figures: DatasetFigures, dataset: str) -> str:
-    found, rows = figures["expected_wrong"], figures["rows"] - figures["failed"]
-    assert found
+def moment(timestamp: str) -> str:
+    return f"{timestamp[:10]} {timestamp[11:16]} UTC"
+
+
+def wrong_clause(found: ExpectedWrong, rows: int, noun: str, dataset: str) -> str:
     return (
-        f"About {round(found['share'] * rows):,} of {counted(rows, 'answer')} in {dataset} are "
+        f"About {round(found['share'] * rows):,} of {counted(rows, noun)} in {dataset} are "
         f"probably wrong: {percent(found['share'])} ({interval(found)})"
     )
 

@@ -33,6 +33,7 @@ class Rows:
     def __add__(self, other: Self) -> Self:
         results = {n: r.concatenate([r, other.results[n]]) for n, r in self.results.items()}
         labels = None
-        if self.labels is not None and other.labels is not None:
-            labels = np.concatenate([self.labels, other.labels])
+        if self.labels is not None:  # accepted rows may have labels where the fit rows have none
+            theirs = np.full(len(other.keys), None) if other.labels is None else other.labels
+            labels = np.concatenate([self.labels, theirs])
         return type(self)(np.concatenate([self.keys, other.keys]), results, labels)

@@ -55,6 +55,10 @@ class Score:
     def merge(self, summary: Any, other: Any, seed: int) -> Any:
         return self.summarise(summary + other, seed)
 
+    def join(self, summary: Any, other: Any, seed: int) -> Any:
+        """As `merge`, but no row is left out of a sample."""
+        return (summary + other).sample(len(summary.keys) + len(other.keys), seed)
+
     def fit_on(self, summary: Any, options: FitOptions) -> Fit:
         assert self.fit
         fit = self.fit(summary, options)
@@ -94,6 +98,8 @@ class _Gaussian(Score):
 
     def merge(self, summary: Statistics, other: Statistics, seed: int) -> Statistics:
         return summary.merge(other)
+
+    join = merge
 
 
 def gaussian(

@@ -12,6 +12,7 @@ from raybatch.report import drift, examples, quality
 from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
 from raybatch.scores import SCORES, column_names, conformal
+from raybatch.store.arrivals import Arrivals, packed
 from raybatch.store.examples import write_examples
 from raybatch.store.output import Output
 from raybatch.store.parts import part_name, write_part
@@ -29,7 +30,7 @@ class Made:
     shift: float = 0
     strange: int = 0  # the last rows, which are far above every calibration row
     failed: int = 0  # the first rows
-    new: int | None = None  # the last rows, which this run computed; by default all
+    new: int | None = None  # the last rows, which an earlier run lacked; by default it had none
     references: bool = False
     text: str = "Row {} of a made-up dataset."
 
@@ -37,7 +38,7 @@ class Made:
 class Folder:
     def __init__(self, root, datasets, scores=1, calibration_rows=999, **settings):
         self.output, self.random = Output(str(root)), np.random.default_rng(0)
-        names = list(SCORES)[:scores]
+        names = [name for name in SCORES if not SCORES[name].of_answer][:scores]
         given = {
             name: {"path": "none", "domain": made.domain}
             | ({"reference": "reference"} if made.references else {})
@@ -67,7 +68,7 @@ class Folder:
         return report
 
     def _write(self, name, made):
-        parts, computed = [], Counter()
+        parts, computed, masks = [], Counter(), []
         for number, start in enumerate(range(0, max(1, made.rows), SHARD_ROWS)):
             ids = np.arange(start, min(made.rows, start + SHARD_ROWS))
             texts = pa.array([made.text.replace("{}", str(row)) for row in ids], pa.string())
@@ -75,13 +76,17 @@ class Folder:
             parts.append(self.output.path("scores", name, part_name(0, number, "made-up")))
             if count := self.job.report.examples:
                 rows = pa.table({"key": ids, "id": ids, "text": texts})
-                unusual = examples.of_shard(rows, table, self.context.flag_score, count)
+                unusual = examples.of_shard(rows, table, self.context.example_scores, count)
                 write_examples(self.output, parts[-1], unusual)
             write_part(parts[-1], table)
             is_new = ids >= (made.failed if made.new is None else made.rows - made.new)
+            masks.append(packed(is_new))
             flagged = table["flagged"].filter(is_new).to_pylist()
             computed.update(rows=len(flagged), flagged=flagged.count(True))
-        return Scored(made.rows, parts, computed)
+        if made.new is None:
+            return Scored(made.rows, parts, computed)
+        days = [f"2025-12-{day}T02:00:00+00:00" for day in (30, 31)]
+        return Scored(made.rows, parts, computed, Arrivals([], [], masks, *days, ""))
 
     def _scores(self, made, ids):
         failed, columns = ids < made.failed, {}

@@ -1,0 +1,82 @@
+"""Flags by the values of a column, and whether a value has more than its share."""
+
+import heapq
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybatch.report.drift import hypergeometric_cdf
+from raybatch.report.schema import Slice
+from raybatch.text import shortened
+
+MOST_COUNTED = 50_000  # values of a column; beyond that, the rarest are dropped as the count goes
+MOST_SHOWN = 100  # of a column
+CHARACTERS = 100
+
+Counts = dict[Any, np.ndarray]  # rows, scored rows and flagged rows, by value
+
+
+def count_by(values: pa.ChunkedArray, scores: pa.Table) -> Counts:
+    """Values are numbers, booleans, null or short texts, so that JSON can hold them."""
+    flags = [np.ones(len(scores)), scores["error"].is_null(), scores["flagged"].fill_null(False)]
+    if pa.types.is_temporal(values.type) and not pa.types.is_interval(values.type):
+        values = pc.cast(values, pa.string())
+    places: dict[Any, int] = {}
+    place = [places.setdefault(_shown(value), len(places)) for value in values.to_pylist()]
+    sums = [np.bincount(np.array(place, int), np.asarray(f), len(places)) for f in flags]
+    return dict(zip(places, np.array(sums, int).T, strict=True))
+
+
+def add_counts(total: Counts, other: Counts) -> bool:
+    """Whether any value had to be dropped."""
+    for value, counts in other.items():
+        total[value] = total.get(value, 0) + counts
+    if len(total) <= MOST_COUNTED:
+        return False
+    for value in heapq.nsmallest(len(total) - MOST_COUNTED // 2, total, lambda v: total[v][0]):
+        del total[value]
+    return True
+
+
+def slices(columns: Mapping[str, Counts], scored: int, flagged: int) -> list[Slice]:
+    """The most surprising first. Each is tested against the other rows, by Fisher's exact test,
+    and its p-value is multiplied by the number of slices.
+    """
+    tests, found = sum(map(len, columns.values())), []
+
+    def p_value(rows: int, own: int) -> float:
+        if own * scored <= rows * flagged:
+            return 1
+        return min(1, tests * hypergeometric_cdf(rows - own, scored - flagged, flagged, rows))
+
+    def order(one: Slice) -> tuple[float, int, int, str]:
+        return one["p_value"], -one["flagged"], -one["rows"], str(one["value"])
+
+    for column, counts in columns.items():
+        own = (
+            Slice(column=column, value=value, rows=n, flagged=k, p_value=p_value(m, k))
+            for value, (n, m, k) in ((value, row.tolist()) for value, row in counts.items())
+        )
+        found += heapq.nsmallest(MOST_SHOWN, own, order)
+    return sorted(found, key=order)
+
+
+def notes(dataset: str, columns: Mapping[str, Counts], pruned: Collection[str]) -> Iterator[str]:
+    for column, counts in columns.items():
+        if column in pruned or len(counts) > MOST_SHOWN:
+            many = f"over {MOST_COUNTED:,}" if column in pruned else f"{len(counts):,}"
+            doubt = " The counts of its rarer values may be low." if column in pruned else ""
+            yield (
+                f"`{column}` has {many} values in {dataset}, so its slices are capped at the "
+                f"{MOST_SHOWN} that stand out most.{doubt}"
+            )
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int) else shortened(str(value), CHARACTERS)

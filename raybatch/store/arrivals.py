@@ -1,0 +1,124 @@
+"""The `arrivals/` folder: which rows the last finished run's corpora held, and which were new.
+
+Each shard has a file of its rows' identities, named by its content. A shard that both runs hold is
+therefore never read, wherever it has moved.
+"""
+
+import base64
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from raybatch import files
+from raybatch.errors import DamagedError
+from raybatch.store.checksums import verified, with_checksum
+from raybatch.store.keys import as_numbers, row_keys
+from raybatch.store.output import Output, check_format
+from raybatch.store.tables import checksum_of, read_checked, serialised
+
+log = logging.getLogger("raybatch")
+
+FORMAT = 1
+FOLDER = "arrivals"
+_STATE = "state.json"
+ALL = "all"  # in place of a mask
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """One dataset's."""
+
+    told_by: list[str]  # the columns that tell rows apart, besides their content
+    shards: list[int]  # their files' numbers, in the order of the score files
+    masks: list[str | None]  # for each shard: `ALL`, its new rows as packed bits, or None
+    since: str | None  # when the run ended that they are compared with; None if there is none
+    seen: str  # when the run ended that first held these shards
+    settings: str  # names the job and the detector of the last run that held them
+
+    def new(self, shard: int, rows: int) -> Mask:
+        return unpacked(self.masks[shard], rows)
+
+
+def packed(mask: Mask) -> str | None:
+    if mask.all() or not mask.any():
+        return ALL if mask.any() else None
+    return base64.b64encode(np.packbits(mask).tobytes()).decode()
+
+
+def unpacked(mask: str | None, rows: int) -> Mask:
+    if mask is None or mask == ALL:
+        return np.full(rows, mask == ALL)
+    return np.unpackbits(np.frombuffer(base64.b64decode(mask), np.uint8), count=rows).astype(bool)
+
+
+def identities(rows: pa.Table | pa.RecordBatch, told_by: list[str]) -> NDArray[np.uint64]:
+    """A hash of each row's key and of those columns. Unreadable rows have one key between them."""
+    keys = pa.table({"key": rows["key"]})["key"].fill_null(bytes(16)).combine_chunks()
+    halves = np.frombuffer(keys.buffers()[1] or b"", "<u8", 2 * len(keys), 16 * keys.offset)
+    numbers = halves[::2] ^ halves[1::2]
+    for name in told_by:
+        spelled = _spelled(rows[name])
+        numbers = numbers * np.uint64(3) + as_numbers(row_keys(spelled))
+    return numbers
+
+
+def write_identities(folder: str, numbers: NDArray[np.uint64]) -> int:
+    """Returns the file's number."""
+    content = serialised(pa.table({"row": numbers}, metadata={"format": str(FORMAT)}))
+    number = int(checksum_of(content), 16)
+    files.publish(files.join(folder, file_name(number)), content, durable=False)
+    return number
+
+
+def read_identities(folder: str, number: int) -> NDArray[np.uint64] | None:
+    """None if the file is missing or damaged."""
+    name = file_name(number)
+    try:
+        table = read_checked(files.join(folder, name), name.removesuffix(".arrow"))
+    except (DamagedError, FileNotFoundError):
+        return None
+    return np.asarray(table["row"], np.uint64)
+
+
+def file_name(number: int) -> str:
+    return f"{number:024x}.arrow"
+
+
+def read_arrivals(output: Output) -> dict[str, Arrivals]:
+    """By dataset. Empty before the first run has finished."""
+    path = output.path(FOLDER, _STATE)
+    try:
+        stored = verified(files.read_json(path))
+        found = {name: Arrivals(**own) for name, own in stored["datasets"].items()}
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError, KeyError):
+        log.warning("%s is damaged, so every row counts as new.", path)
+        return {}
+    check_format(stored, FORMAT, path)
+    return found
+
+
+def write_arrivals(output: Output, arrivals: Mapping[str, Arrivals]) -> None:
+    """And delete the files of the shards that no dataset holds any more."""
+    content = {"format": FORMAT, "datasets": {name: vars(own) for name, own in arrivals.items()}}
+    files.publish_json(output.path(FOLDER, _STATE), with_checksum(content))
+    kept = {_STATE, *(file_name(number) for own in arrivals.values() for number in own.shards)}
+    for entry in files.entries(output.path(FOLDER)):
+        if entry.base_name not in kept:
+            files.remove(output.path(FOLDER, entry.base_name))
+
+
+def _spelled(values: pa.Array | pa.ChunkedArray) -> list[str]:
+    """As text, so that a column whose type widens with a new file keeps its rows' identities."""
+    try:
+        return pc.cast(values, pa.string()).fill_null("").to_pylist()
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return list(map(repr, values.to_pylist()))
