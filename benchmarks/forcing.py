@@ -1,6 +1,6 @@
 """Teacher forcing of logged answers against generating for the same rows with 4 beams.
 
-    python -m benchmarks.forcing --data DIR [--model NAME] [--rows 128] [--turns 3]
+    python -m benchmarks.forcing --data DIR [--model NAME] [--precision bfloat16] [--rows 128]
 
 DIR holds wmt_en_de. The logged answers are the model's own, so both sides score the same tokens.
 They take turns on one thread, and each is timed in CPU seconds by its best turn.
@@ -30,12 +30,14 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="google-t5/t5-small")
     parser.add_argument("--prompt", default="translate English to German: {text}")
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--rows", type=int, default=128)
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
     generation = {"num_beams": 4, "max_new_tokens": 64}
-    engine = Engine(EngineSpec(Weights(options.model), options.prompt, generation=generation))
+    model, precision = Weights(options.model), options.precision
+    engine = Engine(EngineSpec(model, options.prompt, generation=generation, precision=precision))
     rows = pq.read_table(options.data / "wmt_en_de/test.parquet", columns=["text"])[: options.rows]
     engine.run(rows[:4], PASSES)
 

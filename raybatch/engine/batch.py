@@ -100,7 +100,7 @@ class EngineBatch(Batch["Engine"]):
         decode = functools.partial(
             self.runner.info.prompt.tokenizer.decode, skip_special_tokens=True
         )
-        pieces = {token: decode([token]) for token in set(itertools.chain(*best))}
+        pieces = {token: str(decode([token])) for token in set(itertools.chain(*best))}
         divided = []
         for n, (row, output) in enumerate(zip(self.rows, beam.output, strict=True)):
             places = boundaries([pieces[t] for t in best[n]], as_written(output, row.patched))

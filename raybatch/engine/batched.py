@@ -92,7 +92,8 @@ class BatchedRunner(ABC):
         """For each text its `ids` and `answer`, and whether `truncated`, `is_pair`, `has_text`."""
 
     @abstractmethod
-    def _budget(self, passes: Collection[Pass]) -> Budget: ...
+    def _budget(self, row: Any, passes: Collection[Pass]) -> Budget:
+        """For a batch of rows like this one."""
 
     def _is_safe_in_threads(self) -> bool:
         return False
@@ -138,7 +139,8 @@ class BatchedRunner(ABC):
                 lengths[row.is_pair, row.answer is None][position] = len(row.ids)
         gang = self.lock_step() if any(name.ensemble for name in passes) else None
         for group in lengths.values():
-            for positions, outcome in run_batches(group, self._budget(passes), work, gang):
+            budget = self._budget(inputs[min(group)], passes)
+            for positions, outcome in run_batches(group, budget, work, gang):
                 yield positions, outcome or Outcome({}, {0: self.out_of_memory})
 
     def _fault(self, row: Any) -> str | None:

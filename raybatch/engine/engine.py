@@ -89,10 +89,10 @@ class Engine(BatchedRunner):
         return self.device.type == "cpu" and not self.spread and not self.info.family.plain
 
     def _vectors(self, rows: list[Prompted], passes: Collection[Pass]) -> int:
-        searches = rows[0].answer is None and any(name.decodes for name in passes)
+        searches = _searches(rows[0], passes)
         return self.settings.num_beams if searches else super()._vectors(rows, passes)
 
-    def _budget(self, passes: Collection[Pass]) -> batching.Budget:
+    def _budget(self, row: Prompted, passes: Collection[Pass]) -> batching.Budget:
         """The passes run one after another, so the one with the largest cache sets the budget."""
         networks = (
             self.members().values() if p.ensemble else [self.model] for p in passes if p.decodes
@@ -100,8 +100,8 @@ class Engine(BatchedRunner):
         sizes = [[network.cache_bytes_a_token for network in group] for group in networks]
         if not sizes:
             return batching.encoder_budget(self.device, self._cores.count)
-        beams, steps = self.settings.num_beams, self.settings.max_new_tokens
-        largest = max(sizes, key=sum)
+        beams = self.settings.num_beams if _searches(row, passes) else 1
+        steps, largest = self.settings.max_new_tokens, max(sizes, key=sum)
         return batching.decoder_budget(self.device, self._cores.count, beams, steps, largest)
 
     def _held_members(self) -> dict[int, Weights]:
@@ -130,3 +130,8 @@ class Engine(BatchedRunner):
                 f"{network.config.model_type!r}, which does not give one state for each token "
                 f"of a text ({error}). Use another model."
             ) from error
+
+
+def _searches(row: Prompted, passes: Collection[Pass]) -> bool:
+    """Dropout samples are generated even for a row with a logged answer."""
+    return any(name.decodes and (row.answer is None or name.dropout) for name in passes)

@@ -53,6 +53,6 @@ class PretrainedRunner(BatchedRunner):
         pairs = [row.text_pair for row in texts]
         return self._reader.read([row.text for row in texts], pairs, permute_seed)
 
-    def _budget(self, passes: Collection[Pass]) -> batching.Budget:
+    def _budget(self, row: Input, passes: Collection[Pass]) -> batching.Budget:
         rows = _MOST_ROWS if self.is_known else 1
         return batching.Budget(rows, batching.ENCODER_TOKENS[self.device.type])

@@ -41,7 +41,7 @@ class Targets:
 def continuation(output: str, written: str, prompt: Prompt, ids: list[int]) -> Logged:
     """As `Targets.read`, for an answer that continues the input `ids`."""
     words, end = prompt.words, None
-    last, first = prompt.tokenizer.decode(ids[-2:])[-1:], written[:1]
+    last, first = str(prompt.tokenizer.decode(ids[-2:]))[-1:], written[:1]
     if prompt.chat:
         before, after = prompt.chat.reply
         space = before[len(before.rstrip()) :]

@@ -98,7 +98,8 @@ def test_the_languages_are_those_asked_for(translator, name, source, target, tok
     answer = id_of(["▁", "n", "o", "</s>"])
     log_p = reference.log_probabilities(folder, ids, [*filter(None, given), *answer])[-4:]
     assert logged.length[0, 0] == 4
-    assert logged.log_probability[0, 0] == pytest.approx(log_p[range(4), answer].sum(), abs=1e-4)
+    expected = float(log_p[range(4), answer].sum())
+    assert logged.log_probability[0, 0] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
