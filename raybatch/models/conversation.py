@@ -59,8 +59,8 @@ def _divide(messages: str) -> tuple[list[Message], list[Message], list[Message]]
     try:
         listed = [{"role": m["role"], "content": m["content"] or ""} for m in json.loads(messages)]
         last = max(place for place, message in enumerate(listed) if message["role"] == "user")
-        if not all(isinstance(value, str) for message in listed for value in message.values()):
-            raise TypeError
+        # This raises for a value that is no string, or that holds a lone surrogate.
+        "".join(value for message in listed for value in message.values()).encode()
     except (ValueError, TypeError, KeyError) as error:
         raise TemplateError("needs messages of a role and a text, and one from a user") from error
     first = next(n for n, message in enumerate(listed) if message["role"] not in _INSTRUCTIONS)

@@ -102,7 +102,11 @@ def test_a_row_that_the_template_refuses_fails_alone(copy_of, tmp_path):
     demand = "{% if messages[0].role != 'system' %}{{ raise_exception('System first') }}{% endif %}"
     (tmp_path / "chat_template.jinja").write_text(demand + CHAT)
     role = [*chat("sS"), {"role": "</s>", "content": ""}, *chat("u1")]
-    listed = [*map(json.dumps, (chat("sS", "u1"), chat("u1"), role, chat("sS"))), "{", "[1]"]
+    listed = [
+        *map(json.dumps, (chat("sS", "u1"), chat("u1"), role, chat("sS", "u\ud800"))),
+        "{",
+        "[]",
+    ]
     outcome = Engine(spec_of(folder)).run(rows_of(["1"] * 6, messages=listed), {PROFILE})
     assert list(outcome.errors) == [1, 2, 3, 4, 5]
     assert "System first" in outcome.errors[1]
