@@ -1,31 +1,25 @@
 """Finding a model, and naming its exact weights, without loading it."""
 
-import contextlib
-import fcntl
 import hashlib
-import os
+import logging
 import re
-import shutil
 import socket
-import time
-import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raybatch import files
 from raybatch.errors import JobError, RunError, StoreError, access_error
-from raybatch.models import hub
+from raybatch.models import adapter_config, copies, hub
 from raybatch.models.spec import Weights
 
 Hashed = Mapping[str, str]  # the fingerprints of folders that were read before, by their stamps
+Pins = Mapping[str, str | None]  # the hub's commits that a saved detector had, by name
 
 _WEIGHTS = (".safetensors", ".bin")
 _SETTINGS = (".json", ".model", ".spm", ".txt", ".jinja", ".py")  # configuration, tokenizer, code
 # What trainers leave beside a checkpoint, and loading never reads.
 _BYSTANDERS = {"training_args.bin", "trainer_state.json", "training.json"}
-_REQUEST_BYTES = 32 << 20  # each read of object storage is a request
-_LOCKING_S = 60  # a new draft is locked well within this
 _TRAIN_AGAIN = "Run its `raybatch train` command again."
 
 
@@ -35,33 +29,52 @@ class Checkpoint:
     revision: str | None  # the hub's commit
     fingerprint: str  # changes with the weights, the configuration and the tokenizer
     stamp: str = field(default="", compare=False)  # of a folder's files, found without reading them
+    recorded_base: adapter_config.Base | None = field(default=None, compare=False)  # an adapter's
+    parts: "tuple[Checkpoint, Checkpoint] | None" = None  # an adapter and the base that it is over
+    sharing: str = field(default="", compare=False)  # as in `Weights`
+
+    @property
+    def base(self) -> "Checkpoint":
+        return self.parts[1] if self.parts else self
+
+    def over(self, base: "Checkpoint") -> "Checkpoint":
+        """This adapter and its base, as one model."""
+        if base.recorded_base:
+            raise JobError(
+                f"{base.name} is an adapter, so it cannot be the base of {self.name}. Set "
+                "`model.name` to a whole model, and `model.adapter` to one adapter."
+            )
+        fingerprint = files.digest(self.fingerprint, base.fingerprint)
+        return replace(self, fingerprint=fingerprint, stamp="", parts=(self, base))
 
     def fetch(self, *, weights: bool = True) -> Weights:
         """Where transformers can load it. From object storage it is copied, once a machine."""
+        if self.parts:  # an adapter is small, and only its tensors give the shape of its head
+            base = self.base.fetch(weights=weights)
+            return replace(self.parts[0].fetch(), base=base, sharing=self.sharing)
         if not files.is_uri(self.name):
-            return Weights(self.name, self.revision)
-        _remove_dead_drafts(self._copy.parent)
+            return Weights(self.name, self.revision, sharing=self.sharing)
+        folder = copies.folder(self.fingerprint)
+        copies.remove_dead_drafts(folder.parent)
         for name, size in _model_files(self.name).items():
-            copy = self._copy / name
+            copy = folder / name
             is_whole = copy.is_file() and copy.stat().st_size == size
             if not is_whole and (weights or name.endswith(_SETTINGS)):
-                _download(files.join(self.name, name), copy)
-        return Weights(str(self._copy))
+                copies.download(files.join(self.name, name), copy)
+        return Weights(str(folder), sharing=self.sharing)
 
     def confirm(self) -> None:
         """Call after loading. Results of other weights must not be stored under this name."""
-        hashed = {self.stamp: self.fingerprint}
-        if not self.revision and resolve(self.name, None, hashed).fingerprint != self.fingerprint:
-            files.remove(str(self._copy))
-            raise RunError(
-                f"The files of {self.name} on {socket.gethostname()} are not those that this run "
-                "began with. Let nothing write to the folder during a run, and run again."
-            )
-
-    @property
-    def _copy(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return cache / "raybatch" / "checkpoints" / self.fingerprint
+        for part in self.parts or [self]:
+            hashed, is_adapter = {part.stamp: part.fingerprint}, bool(part.recorded_base)
+            if part.revision:
+                continue
+            if resolve_alone(part.name, None, hashed, is_adapter).fingerprint != part.fingerprint:
+                files.remove(str(copies.folder(part.fingerprint)))
+                raise RunError(
+                    f"The files of {part.name} on {socket.gethostname()} are not those that this "
+                    "run began with. Let nothing write to the folder during a run, and run again."
+                )
 
 
 def locate_model(name: str, base: str) -> str:
@@ -70,43 +83,94 @@ def locate_model(name: str, base: str) -> str:
     return path if name.startswith(("/", ".", "~")) or ":" in name or Path(path).is_dir() else name
 
 
-def resolve(name: str, revision: str | None = None, hashed: Hashed | None = None) -> Checkpoint:
-    """`name` is a hub id, or the absolute path or URI of a folder."""
+def resolve(
+    name: str, revision: str | None = None, hashed: Hashed | None = None, pins: Pins | None = None
+) -> Checkpoint:
+    """`name` is a hub id, or the absolute path or URI of a folder. An adapter finds its base."""
+    found = resolve_alone(name, revision, hashed)
+    return found.over(find_base(found, hashed, pins or {})) if found.recorded_base else found
+
+
+def resolve_alone(
+    name: str, revision: str | None, hashed: Hashed | None, is_adapter: bool = False
+) -> Checkpoint:
+    """Unless it `is_adapter`, what holds both a whole model and an adapter is the model."""
     if not _is_folder(name):
-        commit = hub.commit(name, revision)
-        return Checkpoint(name, commit, commit)
+        commit, path = hub.identify(name, revision, is_adapter)
+        base = adapter_config.base_of(path.read_bytes(), name) if path else None
+        return Checkpoint(name, commit, commit, recorded_base=base)
     try:
-        return _resolve_folder(name, hashed)
+        return _resolve_folder(name, hashed, is_adapter)
     except StoreError:  # it names the folder already
         raise
     except OSError as error:
         raise access_error(f"Cannot read the model folder {name}", error) from error
 
 
-def _resolve_folder(name: str, hashed: Hashed | None) -> Checkpoint:
-    names = _model_files(name)
-    if "config.json" not in names or not any(n.endswith(_WEIGHTS) for n in names):
+def find_base(adapter: Checkpoint, hashed: Hashed | None, pins: Pins) -> Checkpoint:
+    """A relative path starts at the working folder, as it does for PEFT."""
+    recorded = adapter.recorded_base
+    assert recorded
+    remedy = "Set `model.name` to the base and `model.adapter` to the adapter"
+    if not recorded.name:
+        raise JobError(f"The adapter {adapter.name} does not name its base. {remedy}.")
+    try:
+        name = locate_model(recorded.name, ".")
+        if name == adapter.name:  # a folder that is named after its base on the hub
+            name = recorded.name
+        is_commit = re.fullmatch("[0-9a-f]{40}", recorded.revision or "")
+        revision = recorded.revision if is_commit else pins.get(name) or recorded.revision
+        return resolve_alone(name, revision, hashed)
+    except JobError as error:
+        raise JobError(
+            f"Cannot find {recorded.name}, the base of the adapter {adapter.name}. {remedy}, or "
+            f"correct `base_model_name_or_path` in its {adapter_config.NAME}. {error}"
+        ) from error
+
+
+def _resolve_folder(name: str, hashed: Hashed | None, is_adapter: bool) -> Checkpoint:
+    names, base = _model_files(name), None
+    weights = {n for n in names if n.endswith(_WEIGHTS)}
+    has_adapter = adapter_config.NAME in names and not weights.isdisjoint(adapter_config.WEIGHTS)
+    is_whole = "config.json" in names and bool(weights.difference(adapter_config.WEIGHTS))
+    if has_adapter and (is_adapter or not is_whole):
+        settings = files.read_bytes(files.join(name, adapter_config.NAME))
+        base = adapter_config.base_of(settings, name)
+    elif is_adapter or (adapter_config.NAME in names and not is_whole):
+        raise JobError(
+            f"There is no adapter at {name}: expected a folder with {adapter_config.NAME} and "
+            f"{adapter_config.WEIGHTS[0]}, as PEFT's `save_pretrained` writes it."
+        )
+    elif not is_whole:
         raise JobError(
             f"There is no model at {name}: expected a folder with config.json and weights, "
             "as `save_pretrained` writes it."
         )
     stamps = {n: files.stamp(files.join(name, n)) for n in names}
-    stamp = files.digest(name, stamps)
-    if files.is_uri(name):  # hashing would mean downloading
-        return Checkpoint(name, None, files.digest(stamps), stamp)
-    known = hashed and hashed.get(stamp)
-    fingerprint = known or files.digest({n: _hash(Path(name, n)) for n in names})
-    return Checkpoint(name, None, fingerprint, stamp)
+    stamp = files.digest(name, stamps, *["adapter"] * bool(base))
+    if not (fingerprint := hashed and hashed.get(stamp)):
+        if has_adapter and not base:
+            logging.getLogger("raybatch").warning(
+                "%s holds a whole model and an adapter. Only `model.adapter` applies the adapter.",
+                name,
+            )
+        # Hashing what is in object storage would mean downloading it.
+        contents = stamps if files.is_uri(name) else {n: _hash(Path(name, n)) for n in names}
+        own = {adapter_config.NAME: adapter_config.without_base(settings, name)} if base else {}
+        fingerprint = files.digest({**contents, **own})
+    return Checkpoint(name, None, fingerprint, stamp, base)
 
 
-def resolve_training(name: str, revision: str | None, hashed: Hashed) -> list[list[Checkpoint]]:
+def resolve_training(
+    name: str, revision: str | None, hashed: Hashed, pins: Pins | None = None
+) -> list[list[Checkpoint]]:
     """By seed and epoch, as `raybatch train` writes a classifier; or one checkpoint alone."""
     if _numbered(name, "epoch"):
         raise JobError(
             f"{name} is one seed of a classifier. Name its parent, or one of its epochs."
         )
     if not (seeds := _numbered(name, "seed")):
-        return [[resolve(name, revision, hashed)]]
+        return [[resolve(name, revision, hashed, pins)]]
     epochs = {seed: _numbered(files.join(name, f"seed{seed}"), "epoch") for seed in seeds}
     trained = (_epochs_trained(files.join(name, f"seed{seed}")) for seed in seeds)
     last = max(*trained, *(max(found, default=1) for found in epochs.values()))
@@ -119,13 +183,16 @@ def resolve_training(name: str, revision: str | None, hashed: Hashed) -> list[li
                     f"checkpoint for each of the epochs 1 to {last}. {_TRAIN_AGAIN}"
                 )
         folders = (files.join(name, f"seed{seed}", f"epoch{e}") for e in epochs[seed])
-        grid.append([resolve(folder, None, hashed) for folder in folders])
+        grid.append([resolve(folder, None, hashed, pins) for folder in folders])
     return grid
 
 
-def resolve_first_seed(name: str, revision: str | None, hashed: Hashed) -> Checkpoint:
+def resolve_first_seed(
+    name: str, revision: str | None, hashed: Hashed, pins: Pins | None = None
+) -> Checkpoint:
     """A checkpoint, or the first in a folder that `raybatch train` wrote."""
-    return resolve(files.join(name, "seed0") if _numbered(name, "seed") else name, revision, hashed)
+    first = files.join(name, "seed0") if _numbered(name, "seed") else name
+    return resolve(first, revision, hashed, pins)
 
 
 def _epochs_trained(seed: str) -> int:
@@ -150,38 +217,6 @@ def _is_folder(name: str) -> bool:
 def _numbered(folder: str, prefix: str) -> list[int]:
     names = _listing(folder, of_files=False) if _is_folder(folder) else {}
     return sorted(int(m[1]) for n in names if (m := re.fullmatch(rf"{prefix}(0|[1-9]\d*)", n)))
-
-
-def _download(path: str, copy: Path) -> None:
-    """Not by pyarrow's `download`, which drops the error of a failed write."""
-    draft = copy.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with files.open_file(path) as source, draft.open("wb") as target:
-            with contextlib.suppress(OSError):  # where there are no locks, no draft is removed
-                fcntl.flock(target, fcntl.LOCK_EX)
-            shutil.copyfileobj(source, target, _REQUEST_BYTES)
-            target.flush()
-            os.fsync(target.fileno())
-            draft.replace(copy)
-    except OSError as error:
-        raise RunError(
-            f"Cannot copy {path} to {copy.parent} on {socket.gethostname()}: {error}. "
-            "Once that is mended, run the same command again."
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def _remove_dead_drafts(cache: Path) -> None:
-    """A download locks its draft before it writes, and a killed one loses the lock."""
-    for folder, _, names in os.walk(cache):
-        for draft in (Path(folder, name) for name in names if files.is_draft(name)):
-            with contextlib.suppress(OSError), draft.open("r+b") as file:
-                if (status := draft.stat()).st_size or time.time() - status.st_mtime > _LOCKING_S:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    draft.unlink()
 
 
 def _model_files(folder: str) -> dict[str, int]:

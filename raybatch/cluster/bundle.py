@@ -9,9 +9,10 @@ from pathlib import Path
 import raybatch
 from raybatch import files
 from raybatch.config import Job, load_job, read_job
-from raybatch.config.schema import Key, names_a_corpus
+from raybatch.config.schema import MODEL_KEYS, Key, names_a_corpus
 from raybatch.corpus import delta, find_files
 from raybatch.errors import JobError
+from raybatch.models import adapter_config
 
 JOB_FILE = "job.json"
 MAX_BYTES = 90_000_000  # Ray's job server takes 100 MiB at most
@@ -56,6 +57,9 @@ def bundle(job_file: str, overrides: Sequence[str] = (), output: str | None = No
         if is_under_data and written.data and _is_the_clusters(written.data):
             return files.join(written.data, path)
         found = _find(key, here, located)
+        has_a_base = key[0] in ("model", "ensemble") and written.model and written.model.adapter
+        if key in MODEL_KEYS and not has_a_base:
+            contents.update(_relative_base(Path(here)))
         root = next(folder for folder in Path(here).parents if folder.is_dir())
         # Named for the folder it came from, so that like names in two folders stay apart.
         folder = Path("files", files.digest(str(root))[:8])
@@ -101,6 +105,18 @@ def _find(key: Key, path: str, job: Job) -> list[Path]:
             "on the cluster by its absolute path or URI."
         ) from error
     return _files_in(Path(path))
+
+
+def _relative_base(adapter: Path) -> dict[str, Path]:
+    """A base that an adapter names below the working folder lies there on the cluster too."""
+    if not (settings := adapter / adapter_config.NAME).is_file():
+        return {}
+    base = Path(adapter_config.base_of(settings.read_bytes(), str(adapter)).name)
+    if not base.parts or base.is_absolute() or ".." in base.parts:
+        return {}
+    return {
+        str(file): file.absolute() for file in _files_in(base) if (base / "config.json").exists()
+    }
 
 
 def _files_in(path: Path) -> list[Path]:

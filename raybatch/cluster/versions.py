@@ -6,12 +6,15 @@ from raybatch.errors import JobError
 
 # A release of one of these can give other tokens, outputs, random draws or scores.
 _MUST_MATCH = ("numpy", "sacrebleu", "scikit-learn", "sentencepiece", "tokenizers", "transformers")
+# Only an adapter needs it, and a node that lacks it says so when it loads one.
+_OPTIONAL = ("peft",)
 # torch changes only rounding, as another device does. Ray checks its own version.
 _RECORDED = ("pyarrow", "ray", "torch")
 
 
 def installed_versions() -> dict[str, str]:
-    return {name: _version(name) for name in sorted(_MUST_MATCH + _RECORDED)}
+    found = {name: _version(name) for name in sorted(_MUST_MATCH + _OPTIONAL + _RECORDED)}
+    return {name: v for name, v in found.items() if v != "missing" or name not in _OPTIONAL}
 
 
 def _version(name: str) -> str:
@@ -24,7 +27,8 @@ def _version(name: str) -> str:
 def check_versions(host: str, theirs: dict[str, str]) -> None:
     """On the driver. Versions that differ only after the second number are taken to agree."""
     ours = installed_versions()
-    if differing := [n for n in _MUST_MATCH if ours[n].split(".")[:2] != theirs[n].split(".")[:2]]:
+    names = [name for name in _MUST_MATCH + _OPTIONAL if name in ours and name in theirs]
+    if differing := [n for n in names if ours[n].split(".")[:2] != theirs[n].split(".")[:2]]:
         listed = "; ".join(f"{name} {theirs[name]}, not {ours[name]}" for name in differing)
         raise JobError(
             f"The worker on {host} has other libraries than the driver, and would give other "

@@ -1,51 +1,57 @@
 """Reads a checkpoint's files. Its own code runs only if trusted, and nothing is ever asked."""
 
 import contextlib
-import json
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTextEncoding,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
-    TokenizersBackend,
 )
-from transformers.models.auto import tokenization_auto
 from transformers.utils import GENERATION_CONFIG_NAME, logging
 
-from raybatch.errors import JobError, RaybatchError, RunError
-from raybatch.models import hub
+from raybatch.errors import JobError
+from raybatch.models import adapter_config, families, hub, lora, sharing
+from raybatch.models.adapter import Adapter
+from raybatch.models.fetching import (
+    TEMPLATE,
+    fetch_tokenizer,
+    fetch_weights,
+    find,
+    read_json,
+    reading,
+    source,
+)
 from raybatch.models.spec import Weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_TOKENIZER_FILES = ("added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
-# In the order in which transformers looks for them.
-_WEIGHTS_FILES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
-
-
-def read_json(weights: Weights, name: str, kind: type = dict) -> Any:
-    """Empty if the checkpoint has no such file."""
-    with reading(name, weights):
-        path = hub.find(weights, name)
-        content = json.loads(path.read_bytes()) if path else kind()
-        if not isinstance(content, kind):
-            raise TypeError(f"it holds a {type(content).__name__}, not a {kind.__name__}")
-        return content
+_HEADLESS = (AutoModel, AutoModelForTextEncoding)
+# Once PEFT is installed, transformers asks the hub for an adapter beside every model, and applies
+# one that it finds. It has no switch for that, so it is sent to look where there is none.
+_NO_ADAPTER = {"subfolder": "no-adapter", "local_files_only": True}
 
 
 def read_config(weights: Weights) -> PreTrainedConfig:
+    """With an adapter, that of the model which was trained. Refuses one that does not fit."""
+    if weights.base:
+        adapter, config = _read_adapter(weights)
+        with reading("adapter", weights), _quiet():
+            lora.attach(_without_weights(adapter, copy.deepcopy(config)), adapter)
+        return config
     with reading("configuration", weights):
         if not (fields := read_json(weights, "config.json")):
             raise JobError(f"{weights.location} has no config.json. Name a model's own folder.")
@@ -62,13 +68,16 @@ def read_config(weights: Weights) -> PreTrainedConfig:
                     else "Upgrade transformers, or use another model."
                 )
             )
-        return AutoConfig.from_pretrained(weights.location, **_source(weights))
+        return AutoConfig.from_pretrained(weights.location, **source(weights))
 
 
 def read_tokenizer(weights: Weights) -> PreTrainedTokenizerBase:
     with reading("tokenizer", weights):
-        source = _source(weights, is_fetched=_fetch_tokenizer(weights))
-        tokenizer = AutoTokenizer.from_pretrained(weights.location, **source)
+        if weights.base:
+            tokenizer = _adapters_tokenizer(weights)
+        else:
+            options = source(weights, is_fetched=fetch_tokenizer(weights))
+            tokenizer = AutoTokenizer.from_pretrained(weights.location, **options)
         if not isinstance(tokenizer.model_max_length, int | float):
             raise TypeError("`model_max_length` is not a number")
     # Where the files are absent, transformers makes up a tokenizer of special tokens and a space.
@@ -82,10 +91,10 @@ def read_tokenizer(weights: Weights) -> PreTrainedTokenizerBase:
 def read_generation(weights: Weights) -> dict[str, Any]:
     """The checkpoint's own generation settings. Older checkpoints keep them in config.json."""
     with reading("generation settings", weights):
-        if hub.find(weights, GENERATION_CONFIG_NAME):
+        if find(weights, GENERATION_CONFIG_NAME):
             config = GenerationConfig.from_dict(read_json(weights, GENERATION_CONFIG_NAME))
         else:
-            config = GenerationConfig.from_model_config(read_json(weights, "config.json"))
+            config = GenerationConfig.from_model_config(read_json(weights.whole, "config.json"))
     return {name: value for name, value in config.to_dict().items() if value is not None}
 
 
@@ -93,70 +102,96 @@ def read_model(
     weights: Weights, dtype: torch.dtype, loader: Any, **options: Any
 ) -> "PreTrainedModel":
     """The model as `loader`, one of transformers' auto classes, gives it."""
+    if weights.base:
+        model = _read_adapted(weights, dtype, loader, **options)
+    else:
+        model, lacking = _read_whole(weights, dtype, loader, **options)
+        _refuse_random(weights.location, lacking, loader)
+        if weights.sharing:
+            sharing.mark(model, weights.sharing)
+    if weights.sharing:
+        sharing.share(model)
+    return model
+
+
+def _read_whole(
+    weights: Weights, dtype: torch.dtype, loader: Any, **options: Any
+) -> tuple[Any, set[str]]:
+    """The model, and the names of its weights that the checkpoint did not supply."""
     with reading("weights", weights), _quiet():
-        _fetch_weights(weights)
+        fetch_weights(weights)
         if loader in (AutoModelForCausalLM, AutoModelForSeq2SeqLM):
             read_json(weights, GENERATION_CONFIG_NAME)  # they would pass over a damaged one
         model, report = loader.from_pretrained(
             weights.location,
-            **_source(weights),
+            **source(weights),
             **options,
             dtype=dtype,
+            adapter_kwargs=dict(_NO_ADAPTER),
             output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that they are reported, and refused below
+            ignore_mismatched_sizes=True,  # so that they are reported, and refused
         )
-    lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    # A bare encoder's pooler comes after the states that we read.
-    if absent := sorted(key for key in lacking if not key.startswith("pooler.")):
+    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def _refuse_random(model: str, lacking: Collection[str], loader: Any) -> None:
+    # A bare encoder's pooler comes after the states that we read. DeBERTa's classifier has one too.
+    is_classifier = loader is AutoModelForSequenceClassification
+    if absent := [key for key in lacking if is_classifier or not key.startswith("pooler.")]:
         raise JobError(
-            f"{weights.location} has {len(absent)} missing or misshapen weights, which would be "
-            f"random: {', '.join(absent[:5])}{', ...' if len(absent) > 5 else ''}. "
-            "Use a complete checkpoint."
+            f"{model} has {len(absent)} missing or misshapen weights, which would be "
+            f"random: {lora.listed(absent)}. Use a complete checkpoint."
         )
+
+
+def _read_adapter(weights: Weights) -> tuple[Adapter, PreTrainedConfig]:
+    config = read_config(weights.whole)
+    with reading("adapter", weights):
+        adapter = Adapter.read(weights, read_json(weights, adapter_config.NAME))
+        adapter.adapt_config(config, read_json(replace(weights, base=None), "config.json"))
+    return adapter, config
+
+
+def _without_weights(adapter: Adapter, config: PreTrainedConfig) -> "PreTrainedModel":
+    with torch.device("meta"):
+        if trained := adapter.model_class(config):
+            return trained(config)
+        loader = families.identify(config, adapter.weights).loader
+        return loader.from_config(config, trust_remote_code=adapter.weights.trust_remote_code)
+
+
+def _read_adapted(weights: Weights, dtype: torch.dtype, loader: Any, **options: Any) -> Any:
+    """The adapter's tensors are named for the class that it was trained in, so that is loaded."""
+    adapter, config = _read_adapter(weights)
+    trained = adapter.model_class(config)
+    if trained and loader not in _HEADLESS and trained is not loader._model_mapping[type(config)]:
+        raise JobError(f"{weights.location} adapts a {trained.__name__}, which has another head.")
+    exact = dtype if config.dtype == dtype else torch.float32  # no rounding before the merge
+    model, lacking = _read_whole(weights.whole, exact, trained or loader, config=config, **options)
+    with reading("adapter", weights), torch.no_grad():
+        # A head or a resized table that the adapter does not supply either is still NaN afterwards.
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if name in lacking:
+                tensor.fill_(torch.nan)
+        lora.apply(model, adapter, dtype)
+        if model.can_generate() and hub.find(weights, GENERATION_CONFIG_NAME):
+            model.generation_config = GenerationConfig.from_dict(read_generation(weights))
+    model = model.base_model if loader in _HEADLESS else model
+    random = [name for name, t in model.state_dict().items() if lacking and t.isnan().any()]
+    _refuse_random(f"The adapter {weights.location} over {weights.whole.location}", random, loader)
     return model
 
 
-@contextlib.contextmanager
-def reading(part: str, weights: Weights) -> Iterator[None]:
-    try:
-        yield
-    except (RaybatchError, MemoryError):
-        raise
-    except Exception as error:  # the loaders raise every kind of exception for a damaged file
-        cause = f"{type(error).__name__}: {hub.one_line(error)}"
-        kind = RunError if hub.is_outage(error) else JobError
-        raise kind(f"Cannot read the {part} of {weights.location}: {cause}") from error
-
-
-def _fetch_tokenizer(weights: Weights) -> bool:
-    """Whether transformers needs nothing more. Without a vocabulary it asks the hub for one."""
-    own, config = read_json(weights, "tokenizer_config.json"), read_json(weights, "config.json")
-    usual = tokenization_auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type"))
-    name = own.get("tokenizer_class") or config.get("tokenizer_class") or usual
-    kind = (name and tokenization_auto.tokenizer_class_from_name(name)) or TokenizersBackend
-    is_whole = bool(hub.find(weights, "tokenizer.json")) and issubclass(kind, TokenizersBackend)
-    for file in (*_TOKENIZER_FILES, *own.get("fast_tokenizer_files", ())):
-        hub.find(weights, file)
-    found = [] if is_whole else [hub.find(weights, f) for f in kind.vocab_files_names.values()]
-    return is_whole or any(found)
-
-
-def _fetch_weights(weights: Weights) -> None:
-    named = read_json(weights, "config.json").get("transformers_weights")
-    first = next((n for n in ([named] if named else _WEIGHTS_FILES) if hub.find(weights, n)), "")
-    if first.endswith(".json"):
-        for shard in sorted(set(read_json(weights, first)["weight_map"].values())):
-            if not hub.find(weights, shard):
-                raise FileNotFoundError(f"the shard {shard} is missing")
-
-
-def _source(weights: Weights, *, is_fetched: bool = True) -> dict[str, Any]:
-    """Unless it is told whether to trust a checkpoint's code, transformers asks on the terminal."""
-    return {
-        "revision": weights.revision,
-        "trust_remote_code": weights.trust_remote_code,
-        "local_files_only": is_fetched and not weights.trust_remote_code,  # it fetches the code
-    }
+def _adapters_tokenizer(weights: Weights) -> PreTrainedTokenizerBase:
+    """An adapter may bring a whole tokenizer, a chat template alone, or neither."""
+    if fetch_tokenizer(weights):
+        config = read_config(weights.whole)  # which says what class a tokenizer has by default
+        return AutoTokenizer.from_pretrained(weights.location, config=config, **source(weights))
+    tokenizer, path = read_tokenizer(weights.whole), hub.find(weights, TEMPLATE)
+    own = read_json(replace(weights, base=None), "tokenizer_config.json").get("chat_template")
+    if template := path.read_text(encoding="utf-8") if path else own:
+        tokenizer.chat_template = template
+    return tokenizer
 
 
 @contextlib.contextmanager

@@ -8,19 +8,60 @@ import contextlib
 from pathlib import Path
 
 from raybatch.errors import JobError, RaybatchError, RunError
+from raybatch.models import adapter_config
 from raybatch.models.spec import Weights
 
+# In the order in which transformers looks for them.
+WEIGHTS_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+
 _REFUSALS = (400, 401, 403, 404, 410)
+_CONFIGS = ("config.json", adapter_config.NAME)
 
 
-def commit(name: str, revision: str | None) -> str:
-    """The hub's commit, by one request; or in an outage, at once, the one that is cached."""
+def identify(name: str, revision: str | None, is_adapter: bool) -> tuple[str, Path | None]:
+    """The hub's commit, and its adapter_config.json if it `is_adapter` or holds only an adapter.
+
+    What is cached costs one request, or in an outage gives the cached commit at once.
+    """
+    configs = [adapter_config.NAME] if is_adapter else _configs(name, revision)
+    path = _first_served(name, revision, configs)
+    commit = path.parent.name
+    if is_adapter:
+        return commit, path
+    if any(_is_cached(name, file, commit) for file in WEIGHTS_FILES):
+        return commit, None
+    pinned = Weights(name, commit)
+    settings = find(pinned, adapter_config.NAME)
+    is_whole = not settings or any(find(pinned, file) for file in WEIGHTS_FILES)
+    return commit, None if is_whole else settings
+
+
+def _first_served(name: str, revision: str | None, configs: list[str]) -> Path:
     from huggingface_hub import hf_hub_download  # slow to import
 
     try:
-        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        return Path(hf_hub_download(name, configs[0], revision=revision))
     except Exception as error:  # the errors of its HTTP library have no other base
+        if configs[1:] and 404 in (_status(error), _status(error.__cause__)):
+            return _first_served(name, revision, configs[1:])
         raise _failure(f"{name} (revision {revision})" if revision else name, error) from error
+
+
+def _configs(name: str, revision: str | None) -> list[str]:
+    """A repository has one of these files or both. One that it is known to have comes first."""
+    return sorted(_CONFIGS, key=lambda file: not _is_cached(name, file, revision))
+
+
+def _is_cached(name: str, file: str, revision: str | None) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        return isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+    except ValueError:  # no hub id, as the request will say
+        return False
 
 
 def find(weights: Weights, name: str) -> Path | None:
@@ -41,13 +82,14 @@ def find(weights: Weights, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:
-        if _status(error.__cause__) != 404 or name == "config.json":
+        config = _configs(repository, revision)[0]
+        if _status(error.__cause__) != 404 or name == config:
             raise _failure(f"{repository} ({name})", error) from error
-    _record_absent(repository, name, revision)
+    _record_absent(repository, name, revision, config)
     return None
 
 
-def _record_absent(repository: str, name: str, revision: str) -> None:
+def _record_absent(repository: str, name: str, revision: str, config: str) -> None:
     """A mirror's 404 does not say what it lacks, so the client neither believes nor caches it.
 
     It is the file that is absent if the mirror serves the model's configuration.
@@ -55,8 +97,8 @@ def _record_absent(repository: str, name: str, revision: str) -> None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     try:
-        get_hf_file_metadata(hf_hub_url(repository, "config.json", revision=revision))
-        snapshot = Path(hf_hub_download(repository, "config.json", revision=revision)).parent
+        get_hf_file_metadata(hf_hub_url(repository, config, revision=revision))
+        snapshot = Path(hf_hub_download(repository, config, revision=revision)).parent
     except Exception as error:
         raise _failure(repository, error) from error
     mark = snapshot.parents[1] / ".no_exist" / snapshot.name / name

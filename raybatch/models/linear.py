@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from raybatch.models import sharing
 from raybatch.models.device import native_precision
 
 _TYPICAL_ROWS = 128  # a hint for the layout; any number of rows works
@@ -20,12 +21,17 @@ class PackedLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear | Conv1D) -> None:
         super().__init__()
-        weight = linear.weight.detach()
-        if isinstance(linear, Conv1D):  # GPT-2's linear layer, with its weight transposed
-            weight = weight.T.contiguous()
-        self._dtype = weight.dtype
-        working = weight.dtype if native_precision("cpu") == "bfloat16" else torch.float32
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(working), _TYPICAL_ROWS)
+        self._dtype = linear.weight.dtype
+        working = self._dtype if native_precision("cpu") == "bfloat16" else torch.float32
+
+        def pack(weight: Tensor) -> Tensor:
+            if isinstance(linear, Conv1D):  # GPT-2's linear layer, with its weight transposed
+                weight = weight.T.contiguous()
+            return torch.ops.mkldnn._reorder_linear_weight(
+                weight.detach().to(working), _TYPICAL_ROWS
+            )
+
+        self.weight = sharing.once(linear.weight, "packed", pack)
         self.bias = None if linear.bias is None else linear.bias.detach().to(working, copy=True)
 
     def forward(self, states: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What a runner is asked to load and how it is to run, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -19,6 +19,13 @@ class Weights:
     location: str  # a hub id or a local folder
     revision: str | None = None
     trust_remote_code: bool = False
+    base: "Weights | None" = None  # if `location` is a LoRA adapter's, the model that it is over
+    sharing: str = ""  # models with the same word here have one base, and hold its tensors once
+
+    @property
+    def whole(self) -> "Weights":
+        """The checkpoint that has the configuration and all the weights."""
+        return replace(self.base, trust_remote_code=self.trust_remote_code) if self.base else self
 
 
 @dataclass(frozen=True)
