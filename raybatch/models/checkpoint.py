@@ -1,7 +1,6 @@
 """Reads a checkpoint's files. Its own code runs only if trusted, and nothing is ever asked."""
 
 import contextlib
-import copy
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -23,7 +22,7 @@ from transformers import (
 from transformers.utils import GENERATION_CONFIG_NAME, logging
 
 from raybatch.errors import JobError
-from raybatch.models import adapter_config, families, hub, lora, sharing
+from raybatch.models import adapter_config, hub, lora, sharing
 from raybatch.models.adapter import Adapter
 from raybatch.models.fetching import (
     TEMPLATE,
@@ -50,7 +49,7 @@ def read_config(weights: Weights) -> PreTrainedConfig:
     if weights.base:
         adapter, config = _read_adapter(weights)
         with reading("adapter", weights), _quiet():
-            lora.attach(_without_weights(adapter, copy.deepcopy(config)), adapter)
+            lora.check(adapter, config)
         return config
     with reading("configuration", weights):
         if not (fields := read_json(weights, "config.json")):
@@ -150,14 +149,6 @@ def _read_adapter(weights: Weights) -> tuple[Adapter, PreTrainedConfig]:
         adapter = Adapter.read(weights, read_json(weights, adapter_config.NAME))
         adapter.adapt_config(config, read_json(replace(weights, base=None), "config.json"))
     return adapter, config
-
-
-def _without_weights(adapter: Adapter, config: PreTrainedConfig) -> "PreTrainedModel":
-    with torch.device("meta"):
-        if trained := adapter.model_class(config):
-            return trained(config)
-        loader = families.identify(config, adapter.weights).loader
-        return loader.from_config(config, trust_remote_code=adapter.weights.trust_remote_code)
 
 
 def _read_adapted(weights: Weights, dtype: torch.dtype, loader: Any, **options: Any) -> Any:

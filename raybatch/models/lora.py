@@ -1,5 +1,6 @@
 """Applying a LoRA adapter through PEFT. What is left is a plain model of transformers'."""
 
+import copy
 import importlib.util
 import logging
 import socket
@@ -9,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from raybatch import files
 from raybatch.errors import JobError
 from raybatch.models import families, hub, sharing
 from raybatch.models.adapter import Adapter
@@ -18,6 +21,7 @@ from raybatch.models.adapter import Adapter
 # The others, such as PiSSA, rewrite the base's weights when the adapter is loaded.
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _SECOND_COPIES = (".modules_to_save.weight", ".modules_to_save.bias")
+_known_to_fit: set[str] = set()  # a check takes a second, and members are mostly alike
 
 
 class LowRank(nn.Module):
@@ -45,33 +49,20 @@ class LowRank(nn.Module):
         return (product + states.float() @ self.down.T @ self.up.T).to(product.dtype)
 
 
-def attach(model: nn.Module, adapter: Adapter) -> Any:
-    """PEFT's model. Raises JobError unless the adapter's tensors are just those that it wants."""
-    if importlib.util.find_spec("peft") is None:
-        raise JobError(
-            f"{adapter.weights.location} is a LoRA adapter, and {socket.gethostname()} lacks PEFT. "
-            "Install it on every node: pip install 'raybatch[lora]'"
-        )
-    import peft
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        config = peft.LoraConfig.from_peft_type(**adapter.settings)
-        for warning in caught:  # such as of the settings of a newer release
-            logging.getLogger("raybatch").warning("PEFT: %s", warning.message)
-        try:
-            wrapped = peft.get_peft_model(adapter.part_of(model), config)
-            report = peft.set_peft_model_state_dict(wrapped, dict(adapter.tensors))
-        except KeyError as error:  # one of `modules_to_save`
-            raise _misfit(adapter, f"it lacks {error.args[0]}") from error
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise _misfit(adapter, f"{hub.one_line(error):.400}") from error
-    # PEFT saves a resized table that is among `modules_to_save` twice, and reads it once.
-    if extra := [key for key in report.unexpected_keys if not key.endswith(_SECOND_COPIES)]:
-        raise _misfit(adapter, f"the base has no place for {listed(extra)}")
-    if lacking := [key for key in report.missing_keys if ".lora_" in key]:
-        raise _misfit(adapter, f"it lacks {listed(lacking)}")
-    return wrapped
+def check(adapter: Adapter, config: PreTrainedConfig) -> None:
+    """Raises JobError for an adapter that does not fit. It needs none of the base's weights."""
+    shapes = {name: tensor.shape for name, tensor in adapter.tensors.items()}
+    if (key := files.digest(adapter.settings, shapes, config.to_json_string())) in _known_to_fit:
+        return
+    config, weights = copy.deepcopy(config), adapter.weights
+    with torch.device("meta"):
+        if trained := adapter.model_class(config):
+            model = trained(config)
+        else:
+            loader = families.identify(config, weights).loader
+            model = loader.from_config(config, trust_remote_code=weights.trust_remote_code)
+    _attach(model, adapter)
+    _known_to_fit.add(key)
 
 
 @torch.no_grad()
@@ -87,7 +78,7 @@ def apply(model: Any, adapter: Adapter, dtype: torch.dtype) -> None:
     trainable = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
     head, apart = model.get_output_embeddings(), {}
     with sharing.unmarking_changes(model):
-        wrapped = attach(model, adapter)
+        wrapped = _attach(model, adapter)
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     for name, layer in list(model.named_modules()):
@@ -113,6 +104,35 @@ def listed(keys: Iterable[str]) -> str:
     return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
 
 
+def _attach(model: nn.Module, adapter: Adapter) -> Any:
+    """PEFT's model. Raises JobError unless the adapter's tensors are just those that it wants."""
+    if importlib.util.find_spec("peft") is None:
+        raise JobError(
+            f"{adapter.weights.location} is a LoRA adapter, and {socket.gethostname()} lacks PEFT. "
+            "Install it on every node: pip install 'raybatch[lora]'"
+        )
+    import peft
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        config = peft.LoraConfig.from_peft_type(**adapter.settings)
+        for warning in caught:  # such as of the settings of a newer release
+            logging.getLogger("raybatch").warning("PEFT: %s", warning.message)
+        try:
+            wrapped = peft.get_peft_model(adapter.part_of(model), config)
+            report: Any = peft.set_peft_model_state_dict(wrapped, dict(adapter.tensors))
+        except KeyError as error:  # one of `modules_to_save`
+            raise _misfit(adapter, f"it lacks {error.args[0]}") from error
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise _misfit(adapter, f"{hub.one_line(error):.400}") from error
+    # PEFT saves a resized table that is among `modules_to_save` twice, and reads it once.
+    if extra := [key for key in report.unexpected_keys if not key.endswith(_SECOND_COPIES)]:
+        raise _misfit(adapter, f"the base has no place for {listed(extra)}")
+    if lacking := [key for key in report.missing_keys if ".lora_" in key]:
+        raise _misfit(adapter, f"it lacks {listed(lacking)}")
+    return wrapped
+
+
 def _is_plain(layer: Any) -> bool:
     """DoRA, for one, needs the merged weight's norm."""
     is_linear = isinstance(layer.get_base_layer(), nn.Linear | Conv1D)
@@ -130,10 +150,14 @@ def _merge(layer: Any, dtype: torch.dtype) -> None:
 
 
 def _cast(model: Any, dtype: torch.dtype) -> None:
-    """As loading would: not the buffers that no checkpoint holds, such as rotary frequencies."""
-    for tensor in model.state_dict(keep_vars=True).values():
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(dtype)
+    """As loading would: some buffers, such as rotary frequencies, stay in float32."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    if dtype != torch.float32:
+        with torch.device("meta"):
+            built = model._from_config(copy.deepcopy(model.config), dtype=dtype)
+        for name, buffer in model.named_buffers():
+            buffer.data = buffer.data.to(built.get_buffer(name).dtype)
     model.config.dtype = dtype
 
 

@@ -193,10 +193,9 @@ def test_a_worker_may_lack_peft_but_not_have_another_release():
 
 
 @pytest.mark.slow
-def test_a_model_without_an_adapter_does_not_import_peft(base):
+def test_loading_a_model_without_an_adapter_does_not_import_peft(base):
     code = (
-        "import sys, raybatch\n"
-        f"raybatch.Detector.fit(list(map(str, range(300))), model={base!r}, scores='md_enc')\n"
-        "assert 'peft' not in sys.modules"
+        "import sys, torch; from raybatch.decoding.loading import Weights, load_model\n"
+        f"load_model(Weights({base!r}), torch.float32); assert 'peft' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

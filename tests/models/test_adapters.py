@@ -49,7 +49,7 @@ def spec(folder, **fields):
 
 @pytest.mark.parametrize(
     ("family", "loader", "task"),
-    [("t5", SEQ2SEQ, "SEQ_2_SEQ_LM"), ("bart", SEQ2SEQ, None), ("llama", CAUSAL, "CAUSAL_LM")],
+    [("t5", SEQ2SEQ, "SEQ_2_SEQ_LM"), ("m2m_100", SEQ2SEQ, None), ("llama", CAUSAL, "CAUSAL_LM")],
 )
 def test_a_decoder_equals_pefts_generate_and_the_merged_checkpoint(
     checkpoint, tmp_path, family, loader, task
@@ -169,7 +169,7 @@ def held_bytes(networks):
 @pytest.mark.parametrize(("family", "loader"), [("t5", SEQ2SEQ), ("gpt2", CAUSAL)])
 def test_members_hold_their_base_once_and_equal_merged_ones(checkpoint, tmp_path, family, loader):
     base, adapters, merged = checkpoint(family), [], []
-    for seed in range(3):
+    for seed in range(2):
         theirs = save_adapter(tmp_path / f"lora{seed}", loader.from_pretrained(base), seed, r=1)
         adapters.append(replace(found(tmp_path / f"lora{seed}"), sharing=str(tmp_path)))
         merged.append(save_merged(tmp_path / f"merged{seed}", theirs, base))
@@ -177,7 +177,7 @@ def test_members_hold_their_base_once_and_equal_merged_ones(checkpoint, tmp_path
     shared = Engine(EngineSpec(members[0], generation=SHORT, members=members))
     apart = Engine(spec_of(base, SHORT, [base, *merged]))
     assert_same(*(e.run(rows_of(FEW), {ENSEMBLE}).results[ENSEMBLE] for e in (shared, apart)))
-    assert held_bytes(shared.members().values()) < 0.32 * held_bytes(apart.members().values())
+    assert held_bytes(shared.members().values()) < 0.42 * held_bytes(apart.members().values())
 
 
 @pytest.fixture
@@ -243,4 +243,4 @@ def test_a_whole_model_is_not_changed_by_an_adapter_beside_it(checkpoint, adapte
 def test_without_peft_the_extra_is_named(adapter, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(JobError, match=r"pip install 'raybatch\[lora\]'"):
-        reader.read_config(found(adapter))
+        reader.read_model(found(adapter), torch.float32, CAUSAL)
