@@ -7,8 +7,18 @@ data: demo
 fit: {path: fit.jsonl}                  # what the model was built for
 calibration: {path: calibration.jsonl}  # more of the same, for the threshold
 datasets:
-  traffic: {path: "tonight*.jsonl"}     # a file, a glob or a folder that grows
+  traffic:
+    path: "tonight*.jsonl"              # a file, a glob or a folder that grows
+    # time: created_at                  # for a timeline by day
+    # by: [country, app_version]        # for slices
 scores: [ood]
 flag: {rate: 0.01}
-alert: {flagged_share: 0.25, failed_share: 0.05}
+alert:
+  over: new                             # the rows that the last run did not have
+  flagged_share: 0.25
+  min_flagged: 5                        # so that a night of three rows does not fire
+  failed_share: 0.05
+  mean_percentile: 0.8                  # drift; 0.5 without any
+  min_rows: 1                           # an outage: no new file, or an empty one
+  # webhook_env: RAYBATCH_WEBHOOK       # the variable that holds a URL to post to
 output: ../runs/nightly

@@ -80,6 +80,7 @@ class Detector:
         path: Location,
         *,
         model: Location | None = None,
+        adapter: Location | None = None,
         classifier: Location | None = None,
         language_model: Location | None = None,
         sentence_encoder: Location | None = None,
@@ -96,6 +97,8 @@ class Detector:
         for key, place in zip(("model", *OTHER_MODELS), places, strict=True):
             if place:
                 settings[key] = {"name": locate_model(os.fspath(place), ".")}
+        if adapter:
+            settings.setdefault("model", {})["adapter"] = locate_model(os.fspath(adapter), ".")
         saved = storage.SavedDetector.open(files.absolute(os.fspath(path), "."))
         return cls(saved.restore(settings, {}), device)
 

@@ -171,6 +171,7 @@ class ResolvedConfig:
     def class_names(self, count: int) -> list[str]:
         """The classifier's, by number."""
         names = _id2label(self.models.named["classifier"])
+        names = names if len(names) == count else {}  # an adapter may have another head
         return [str(names.get(str(number), f"LABEL_{number}")) for number in range(count)]
 
     def lack(self, name: str) -> str | None:
@@ -242,5 +243,8 @@ class ResolvedConfig:
 @functools.cache
 def _id2label(classifier: Checkpoint) -> Mapping[str, str]:
     """Read without transformers, which a run that computes nothing never imports."""
-    path = hub.find(classifier.fetch(weights=False), "config.json")
-    return (path and json.loads(path.read_bytes()).get("id2label")) or {}
+    paths = (
+        hub.find(c.fetch(weights=False), "config.json") for c in classifier.parts or [classifier]
+    )
+    found = (json.loads(path.read_bytes()).get("id2label") for path in paths if path)
+    return next(filter(None, found), {})  # an adapter's own, before its base's

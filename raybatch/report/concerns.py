@@ -117,7 +117,7 @@ def concerns(report: Measurements, name: str) -> Iterator[Concern]:
         warnings += [sentence for kind, sentence in found.items() if kind not in said]
         said |= found.keys()
     warnings += _of_the_whole(report, name)
-    yield from ({"level": "warning", "dataset": name, "sentence": s} for s in warnings if s)
+    yield from (Concern(level="warning", dataset=name, sentence=s) for s in warnings if s)
 
 
 def _alert(report: Measurements, rows: Watched, alert: Alert) -> str:

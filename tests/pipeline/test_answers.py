@@ -123,9 +123,7 @@ def test_a_night_of_bad_answers_alerts_and_one_of_other_rows_warns(logs, tmp_pat
     (tmp_path / "job.json").write_text(json.dumps(logs | {"alert": {"expected_wrong": 0.6}}))
     result = CliRunner().invoke(main, ["run", str(tmp_path / "job.json")])
     report = json.loads(Path(logs["output"], "report.json").read_text())
-    assert (
-        result.exit_code == 3 and "of bad probably wrong, above the limit of 60%" in result.output
-    )
+    assert result.exit_code == 3 and "), above the limit of 60%." in result.output
     assert [(a["dataset"], a["kind"]) for a in report["alerts"]] == [("bad", "expected_wrong")]
     assert report["outside_rated"]["other"] == 1 and "new" not in report["outside_rated"]
     assert "rows of other lie outside what the rated rows cover" in result.output
@@ -206,6 +204,7 @@ def test_p_error_reads_every_signal_and_ood_still_flags_by_rows_with_no_answers(
     fewer = {
         "detector": f"{job['output']}/detector",
         "scores": "p_error",
+        "flag": {"score": "p_error"},
         "datasets": job["datasets"],
     }
     with pytest.raises(raybatch.JobError, match="reads ood"):

@@ -132,7 +132,7 @@ def test_the_fullest_report_stays_short_in_a_terminal(full, capsys):
     print_report(full[1], "out")
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) < 140
-    assert f"of {len(SCORES)} scores; the report has them all" in printed
+    assert f"of {len(full[1]['scores'])} scores; the report has them all" in printed
 
 
 def test_sections_with_nothing_to_say_are_left_out_until_they_have(tmp_path):

@@ -1,0 +1,206 @@
+"""Tonight's rows, the alerts on them, and their days and slices."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import raybatch
+from raybatch.pipeline import arrivals
+from raybatch.pipeline.sources import Shard
+from raybatch.store.arrivals import unpacked, write_identities
+from tests.logs import write_rows
+
+
+def rows(count, first=0, nll=None, **more):
+    """Their `output_nll` is spread evenly over 0..1, as the calibration rows' is."""
+    values = (np.arange(count) + 0.5) / max(1, count) * 0.98 if nll is None else [nll] * count
+    return [{"text": f"row {first + n}", "lp": [-value], **more} for n, value in enumerate(values)]
+
+
+@pytest.fixture
+def nightly(tmp_path):
+    """A job that needs no model, and has had its first night, of 2,000 rows."""
+    (tmp_path / "logs").mkdir()
+    write_rows(tmp_path / "logs/00.jsonl", rows(2000))
+    job = {
+        "calibration": {
+            "table": [row | {"lp": [row["lp"][0] / 0.98]} for row in rows(499, 10**6)],
+            "logprobs": "lp",
+        },
+        "datasets": {"logs": {"path": str(tmp_path / "logs"), "logprobs": "lp"}},
+        "alert": {"over": "new", "flagged_share": 0.2},
+        "output": str(tmp_path / "out"),
+    }
+    assert raybatch.run(job)["datasets"]["logs"]["new"]["rows"] == 2000
+    return job
+
+
+def arrive(job, name, new):
+    write_rows(Path(job["datasets"]["logs"]["path"], f"{name}.jsonl"), new)
+
+
+def kinds(report):
+    return [alert["kind"] for alert in report["alerts"]]
+
+
+def test_a_bad_night_in_a_long_history_alerts_and_a_rerun_says_the_same(nightly):
+    arrive(nightly, "01", rows(100, 2000) + rows(100, 3000, nll=9))
+    for _ in range(2):
+        report = raybatch.run(nightly)
+        assert report["datasets"]["logs"]["new"] == {
+            "rows": 200,
+            "flagged": 100,
+            "flagged_share": 0.5,
+        }
+        assert report["alerts"] == [
+            {"dataset": "logs", "kind": "flagged_share", "share": 0.5, "limit": 0.2}
+        ]
+        assert "100 of 200 new rows of logs (50.0%) are flagged" in report["verdict"]["sentence"]
+    report = raybatch.run(nightly, overrides=["alert.over=all"])
+    assert (report["alerts"], report["verdict"]["level"]) == ([], "warning")
+    assert report["verdict"]["sentence"].startswith("100 of 200 new rows")
+
+    arrive(nightly, "02", rows(50, 4000))
+    report = raybatch.run(nightly)
+    assert report["alerts"] == []
+    assert report["verdict"]["sentence"].startswith(
+        "0 of 50 new rows of logs (0.0%) are flagged. 100 of 2,250"
+    )
+
+
+def test_a_repeated_text_counts_each_time_and_a_moved_row_does_not(nightly, tmp_path):
+    old = rows(2000)
+    (tmp_path / "logs/00.jsonl").unlink()
+    arrive(nightly, "moved", old[::-1][:1500])
+    arrive(nightly, "more", old[:500] + old[:3] * 2 + [{"text": None}])
+    report = raybatch.run(nightly)
+    assert (report["datasets"]["logs"]["new"]["rows"], report["arrivals"]["logs"]["failed"]) == (
+        7,
+        1,
+    )
+
+
+def test_a_run_that_fails_is_not_the_one_that_new_rows_are_counted_from(nightly):
+    arrive(nightly, "01", rows(30, 2000))
+    with (
+        patch("raybatch.pipeline.run.publish_report", side_effect=OSError),
+        pytest.raises(raybatch.RunError),
+    ):
+        raybatch.run(nightly)
+    arrive(nightly, "02", rows(5, 3000))
+    assert raybatch.run(nightly)["datasets"]["logs"]["new"]["rows"] == 35
+
+
+@pytest.mark.parametrize(
+    ("night", "limits", "kind", "words"),
+    [
+        (None, {"min_rows": 1}, "min_rows", "No new rows have arrived in logs since 20"),
+        ([], {"min_rows": 1}, "min_rows", "logs has no new rows"),
+        (rows(80, 2000, nll=0.97), {"mean_percentile": 0.9}, "mean_percentile", "at percentile 97"),
+        (rows(80, 2000, nll=0.97), {"mean_percentile": 90}, "mean_percentile", "limit of 90."),
+    ],
+)
+def test_an_outage_or_a_drift_is_said_and_has_its_alert(
+    nightly, tmp_path, night, limits, kind, words
+):
+    quiet = nightly | {"output": str(shutil.copytree(nightly["output"], tmp_path / "quiet"))}
+    nightly["alert"] = nightly["alert"] | limits
+    for job in (quiet, nightly):  # with another job, the same rows are a second try
+        assert raybatch.run(job)["arrivals"]["logs"]["idle_since"] is None
+    if night is not None:
+        arrive(nightly, "01", night)
+    report = raybatch.run(nightly)
+    assert kinds(report) == [kind] and words in report["verdict"]["sentence"]
+    report = raybatch.run(quiet)
+    assert (report["alerts"], report["verdict"]["level"]) == ([], "warning")
+
+
+def test_a_day_later_no_new_file_is_an_outage_even_with_another_job(nightly):
+    with patch.object(arrivals, "now", return_value="2999-01-01T02:00:00+00:00"):
+        assert kinds(raybatch.run(nightly, overrides=["alert.min_rows=1"])) == ["min_rows"]
+
+
+def test_one_flag_in_a_night_of_one_row_fires_only_without_min_flagged(nightly):
+    arrive(nightly, "01", rows(1, 2000, nll=9))
+    assert kinds(raybatch.run(nightly)) == ["flagged_share"]
+    report = raybatch.run(nightly, overrides=["alert.min_flagged=3", "alert.mean_percentile=0.9"])
+    assert report["alerts"] == [] and "too few to alert on" in report["verdict"]["sentence"]
+
+
+def test_truncated_rows_have_an_alert(job):
+    job["model"]["max_input_tokens"] = 8
+    report = raybatch.run(job | {"scores": ["md_enc"], "alert": {"truncated_share": 0.5}})
+    assert (
+        kinds(report) == ["truncated_share"] and "were truncated" in report["verdict"]["sentence"]
+    )
+
+
+def test_a_damaged_record_of_the_rows_is_a_warning_and_heals(nightly, caplog):
+    for path in Path(nightly["output"], "arrivals").glob("*.arrow"):
+        path.write_bytes(b"damaged")
+    arrive(nightly, "00", rows(2000)[::-1])
+    assert raybatch.run(nightly)["datasets"]["logs"]["new"]["rows"] == 2000
+    assert "some old rows may count as new" in caplog.text
+    arrive(nightly, "00", rows(2000) + rows(4, 2000))
+    assert raybatch.run(nightly)["datasets"]["logs"]["new"]["rows"] == 4
+
+
+def test_the_first_run_has_a_timeline_the_day_of_the_rise_and_the_slice_to_blame(nightly, tmp_path):
+    for day in range(1, 11):
+        more = {"at": f"2026-03-{day:02}T23:30:00-01:00"}
+        bad = rows(20 * (day >= 7), 10**5 * day + 100, nll=9, app="beta", user=0, **more)
+        good = [
+            row | {"user": n} for n, row in enumerate(rows(150, 10**5 * day, app="web", **more))
+        ]
+        arrive(nightly, f"{day:02}", good + bad)
+    nightly["datasets"]["logs"] |= {"time": "at", "by": ["app", "user"]}
+    report = raybatch.run(nightly, tmp_path / "first")
+    days = [
+        {"day": f"2026-03-{d + 1:02}", "rows": 150 + 20 * (d >= 7), "flagged": 20 * (d >= 7)}
+        for d in range(1, 11)
+    ]
+    assert (report["timeline"]["logs"], report["drift"]["logs"]["since"]) == (days, "2026-03-08")
+    found = {(s["column"], s["value"]): s for s in report["slices"]["logs"]}
+    assert (found["app", "beta"]["rows"], found["app", "beta"]["flagged"]) == (80, 80)
+    assert found["app", "beta"]["p_value"] < 1e-9 and found["app", "web"]["p_value"] == 1
+    assert Counter(column for column, _ in found) == {"app": 3, "user": 100}
+    notes = " ".join(report["notes"])
+    assert "`user` has 151 values" in notes and "2,000 of the rows of logs have no time" in notes
+    with pytest.raises(raybatch.JobError, match="no column 'when'.* Set `time`"):
+        raybatch.run(nightly, overrides=["datasets.logs.time=when"])
+
+
+def test_with_a_time_the_same_text_on_another_night_is_new(nightly):
+    nightly["datasets"]["logs"]["time"] = "at"
+    for seconds in (1_780_000_000, 1_780_086_400):
+        arrive(nightly, "00", rows(40, at=seconds))
+        report = raybatch.run(nightly)
+    assert report["datasets"]["logs"]["new"]["rows"] == 40 and report["arrivals"]["logs"]["since"]
+
+
+CORPUS = st.lists(st.lists(st.integers(0, 6), max_size=5), max_size=5)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(CORPUS, CORPUS)
+def test_the_new_rows_are_the_difference_of_the_two_multisets(tmp_path_factory, before, after):
+    folder = str(tmp_path_factory.mktemp("arrivals"))
+    earlier, numbers = (
+        [write_identities(folder, np.array(shard, np.uint64)) for shard in side]
+        for side in (before, after)
+    )
+    shards = [
+        Shard(0, len(shard), 0, 0, number) for shard, number in zip(after, numbers, strict=True)
+    ]
+    with patch.object(arrivals, "KEYS_A_TASK", 8):
+        masks = arrivals._masks(shards, earlier, folder, f"{folder}/scratch", map)
+    new = (
+        np.array(s, int)[unpacked(m, len(s))].tolist() for s, m in zip(after, masks, strict=True)
+    )
+    assert Counter(sum(new, [])) == Counter(sum(after, [])) - Counter(sum(before, []))  # noqa: RUF017

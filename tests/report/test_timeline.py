@@ -1,0 +1,86 @@
+"""Times as logs have them, the day on which a rise began, and slices."""
+
+from datetime import UTC, date, datetime
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy.stats import fisher_exact
+
+from raybatch.corpus.times import in_utc
+from raybatch.report import slices
+from raybatch.report.timeline import rise_began
+
+NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
+SECONDS = int(NOON.timestamp())
+FLAG = {"score": "ood", "rate": 0.01, "threshold": 1, "calibration_rows": 1000}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [SECONDS, SECONDS * 1000, SECONDS * 10**6, SECONDS * 10**9],
+        [float(SECONDS)],
+        ["2026-03-01T12:00:00Z", "2026-03-01 12:00", "2026-03-01t13:00:00+01:00", f" {SECONDS}"],
+        ["2026-03-01 12:00:00 UTC", "2026-03-01T12:00:00.000000000Z"],
+        [NOON.replace(tzinfo=None)],
+        pa.array([NOON], pa.timestamp("ns", "Asia/Tokyo")),
+    ],
+)
+def test_a_time_is_read_however_it_is_written(values):
+    assert in_utc(pa.chunked_array([values])).to_pylist() == [NOON] * len(values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [["01/03/2026", "", None, "nan", "9999-12-31"], [0, -5, None], [1e300], [True], [date.max]],
+)
+def test_what_is_no_time_is_null(values):
+    assert in_utc(pa.chunked_array([values])).null_count == len(values)
+
+
+def test_a_date_is_its_midnight():
+    for values in ([NOON.date()], ["2026-03-01"], ["20260301"]):
+        assert in_utc(pa.chunked_array([values])).to_pylist() == [NOON.replace(hour=0)]
+
+
+def since(shares, seed=0, rows=300):
+    flagged = np.random.default_rng(seed).binomial(rows, shares)
+    return rise_began({n: np.array([rows, rows, k]) for n, k in enumerate(flagged)}, FLAG)
+
+
+@pytest.mark.parametrize(
+    ("shares", "day"),
+    [
+        ([0.01] * 19 + [0.15], 20),
+        ([0.01] * 19 + [0.15] * 11, 20),
+        ([0.01] * 9 + [0.1] * 5 + [0.4] * 5, 10),  # it went on rising
+        ([0.01] * 5 + [0.3] * 3 + [0.01] * 10 + [0.2] * 2, 19),  # an earlier one had ended
+        ([0.04] * 14 + [0.3] * 3, 15),  # above what was usual here
+        ([0.3] * 6, 1),
+        ([0.01] * 9 + [0.3] * 3 + [0.01] * 2, None),
+    ],
+)
+def test_since_is_the_first_day_of_the_current_rise(shares, day):
+    assert since(shares) == (day and f"1970-01-{day:02}")
+
+
+def test_months_with_no_rise_seldom_show_one():
+    assert sum(since([0.01] * 30, seed) is not None for seed in range(200)) <= 3
+
+
+def test_a_slice_has_fishers_p_value_times_the_number_of_slices():
+    counts = {"a": [50, 50, 9], "b": [500, 500, 11], None: [3, 0, 0]}
+    first, *others = slices.slices({"app": {k: np.array(v) for k, v in counts.items()}}, 550, 20)
+    expected = fisher_exact([[9, 41], [11, 489]], alternative="greater").pvalue
+    assert (first["value"], first["p_value"]) == ("a", pytest.approx(3 * expected))
+    assert [other["p_value"] for other in others] == [1, 1]
+
+
+def test_counting_a_column_of_ids_stays_bounded_and_keeps_the_common_value(monkeypatch):
+    monkeypatch.setattr(slices, "MOST_COUNTED", 40)
+    total, scores = {}, pa.table({"error": pa.nulls(30), "flagged": [False] * 30})
+    for shard in range(20):
+        values = pa.chunked_array([[0] * 5 + [100 * (shard + 1) + n for n in range(25)]])
+        slices.add_counts(total, slices.count_by(values, scores))
+    assert len(total) <= 40 and total[0].tolist() == [100, 100, 0]
