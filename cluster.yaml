@@ -61,7 +61,8 @@ file_mounts:
 setup_commands:
   - >-
     python -c 'import sys, tomllib;
-    print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")'
+    project = tomllib.load(sys.stdin.buffer)["project"];
+    print(*project["dependencies"], *project["optional-dependencies"]["lora"], sep="\n")'
     < ~/raybatch/pyproject.toml > /tmp/requirements.txt
   - pip install --requirement /tmp/requirements.txt --constraint ~/raybatch/constraints.txt
 head_setup_commands:

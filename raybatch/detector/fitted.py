@@ -19,7 +19,7 @@ from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.ensemble import ENSEMBLE
 from raybatch.runners.windows import WINDOWS
-from raybatch.scores import SCORES, conformal, ranking
+from raybatch.scores import SCORES, conformal, familiar, ranking
 from raybatch.scores.answers import OUTSIDE
 from raybatch.scores.ood import topic_vectors
 from raybatch.scores.rows import Rows
@@ -30,7 +30,7 @@ from raybatch.scores.windows import of_highest_window, truncated
 _OUTPUT = (ENSEMBLE, DECODER, ANSWER)
 _EMBEDDINGS = {"embedding_enc": ENCODER, "embedding_dec": DECODER}
 GROUPS = "groups"  # among the fits, the reference rows of the search for groups
-ACCEPTED = "accepted"  # among the fits, the keys and points of rows that are never flagged
+ACCEPTED = "accepted"  # among the fits, the keys and vectors of rows that are never flagged
 CLASS_MIX = "class_mix"  # among the fits, how many in-domain rows were given each class
 PREDICTION = ("prediction", "confidence")  # the columns of a classifier
 
@@ -66,10 +66,9 @@ class FittedDetector:
         """None if it was fitted without groups."""
         return Reference.from_arrays(self.fits.get(GROUPS, Fit()).arrays)
 
-    @property
-    def accepted_points(self) -> pa.Table | None:
-        found = Reference.from_arrays(self.fits.get(ACCEPTED, Fit()).arrays)
-        return found.fit if found else None
+    def is_like_accepted(self, vectors: FloatArray) -> np.ndarray:
+        """From topic vectors."""
+        return familiar.is_like(self.fits.get(ACCEPTED, Fit()).arrays, vectors)
 
     def points(self, rows: Rows, texts: Sequence[str]) -> pa.Table:
         """The rows as the search for groups takes them."""
@@ -137,6 +136,11 @@ class FittedDetector:
             p_value = conformal.p_values(conformal.with_ties(calibration), ranked)
             if accepted := self.fits.get(ACCEPTED):
                 p_value[np.isin(rows.keys, accepted.arrays["keys"])] = 1
+                if "ood" in self.config.settings.scores:
+                    odd = np.flatnonzero(p_value <= self.config.flag_rate)
+                    p_value[
+                        odd[self.is_like_accepted(topic_vectors(self.fits["ood"], rows)[odd])]
+                    ] = 1
             values |= {"p_value": p_value, "flagged": p_value <= self.config.flag_rate}
         read = [p for p in PASSES if p in results and (p != ANSWER or results[p].n_tokens.any())]
         if first := [p for p in read if p != CLASSES or p in self.config.score_passes] or read:

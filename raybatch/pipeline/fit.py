@@ -11,14 +11,14 @@ from raybatch import files
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.detector.fitted import ACCEPTED, CLASS_MIX, GROUPS, FittedDetector, class_mix
 from raybatch.errors import JobError
-from raybatch.groups.points import MOST_CALIBRATION_ROWS, MOST_ROWS, Reference, sample
+from raybatch.groups.points import MOST_CALIBRATION_ROWS, MOST_ROWS, Reference, sample, vectors_of
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.rated import with_error_model
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.shard_work import LoadedShard, ShardTask
 from raybatch.runners.windows import WINDOWS
-from raybatch.scores import ranking
+from raybatch.scores import familiar, ranking
 from raybatch.scores.density import FitOptions
 from raybatch.scores.score import Fit
 from raybatch.scores.windows import one_window_each
@@ -29,11 +29,11 @@ def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDete
     fits, fitted_rows = _fit(config, work, scheduler)
     detector = FittedDetector(config, work.identity, fits, answer_columns=plan.answer_columns)
     scored = {"fit": fitted_rows}
-    if plan.accepted:
-        detector, scored["accepted"] = _with_accepted(detector, plan, work, scheduler)
     if plan.rated:
         detector, scored["rated"] = with_error_model(detector, plan, work.of("rated"), scheduler)
     detector, scored["calibration"] = _calibrated(detector, plan, work.of("calibration"), scheduler)
+    if plan.accepted:
+        detector, scored["accepted"] = _with_accepted(detector, plan, work, scheduler)
     if plan.finds_groups:
         detector = _with_reference(detector, work, scheduler)
     rows = {}
@@ -117,20 +117,26 @@ def _with_reference(
 def _with_accepted(
     detector: FittedDetector, plan: Plan, work: WorkPlan, scheduler: Scheduler
 ) -> tuple[FittedDetector, int]:
-    """With the accepted rows' keys, their points if it finds groups, and their number."""
-    read = partial(_accepted, detector, plan.finds_groups)
-    shards = [found for _, found in scheduler.finish("Accepting", work.of("accepted"), read)]
-    keys = np.concatenate([keys for keys, _ in shards])
-    points = sample((points for _, points in shards if points), detector.config.settings.seed)
-    arrays = {"keys": np.unique(keys)} | Reference(points[:0], points).to_arrays()
+    """With the accepted rows' keys and what their like is, and their number."""
+    seed, read = detector.config.settings.seed, partial(_accepted, detector)
+    shards = list(scheduler.finish("Accepting", work.of("accepted"), read))
+    keys = np.concatenate([keys for _, (keys, _) in shards])
+    arrays = {"keys": np.unique(keys)}
+    if "ood" in detector.fits:
+        own = (
+            sample((points for task, (_, points) in shards if source.digest in task.path), seed)
+            for source in plan.accepted
+        )
+        fit = scheduler.finish("Sampling", work.of("fit"), partial(_points, detector))
+        others = vectors_of(sample((points for _, points in fit), seed, familiar.MOST_FIT_ROWS))
+        arrays |= familiar.learn([vectors_of(points) for points in own if points], others)
     note = f"{len(keys):,} rows are taken as familiar. `raybatch accept --list` has the record."
     return replace(detector, fits={**detector.fits, ACCEPTED: Fit(arrays, (note,))}), len(keys)
 
 
-def _accepted(
-    detector: FittedDetector, with_points: bool, shard: LoadedShard
-) -> tuple[np.ndarray, pa.Table | None]:
-    return shard.scorable(detector.config).keys, _points(detector, shard) if with_points else None
+def _accepted(detector: FittedDetector, shard: LoadedShard) -> tuple[np.ndarray, Any]:
+    points = _points(detector, shard) if "ood" in detector.fits else None
+    return shard.scorable(detector.config).keys, points
 
 
 def _points(detector: FittedDetector, shard: LoadedShard) -> pa.Table:

@@ -172,7 +172,7 @@ def test_the_first_run_has_a_timeline_the_day_of_the_rise_and_the_slice_to_blame
     assert Counter(column for column, _ in found) == {"app": 3, "user": 100}
     notes = " ".join(report["notes"])
     assert "`user` has 151 values" in notes and "2,000 of the rows of logs have no time" in notes
-    with pytest.raises(raybatch.JobError, match="no column 'when'.* Set `time`"):
+    with pytest.raises(raybatch.JobError, match=r"no column 'when'.* Set `time`"):
         raybatch.run(nightly, overrides=["datasets.logs.time=when"])
 
 
