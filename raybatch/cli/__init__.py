@@ -15,6 +15,7 @@ import click
 
 from raybatch import __version__
 from raybatch.cli.inspecting import plan, report, status
+from raybatch.cli.on_call import accept, rows
 from raybatch.cli.oov import oov
 from raybatch.cli.scoring import run, score
 from raybatch.cli.submit import submit
@@ -59,7 +60,10 @@ def _log_from(level: int) -> None:
     log.setLevel(level)
 
 
-@click.group(cls=_Commands, commands=[run, score, plan, submit, status, report, train, oov])
+_COMMANDS = (run, score, plan, submit, status, report, rows, accept, train)
+
+
+@click.group(cls=_Commands, commands=[*_COMMANDS, oov])
 @click.version_option(__version__)
 @click.option("--debug", is_flag=True, help=_DEBUG_HELP)
 def main(debug: bool) -> None:
@@ -83,5 +87,5 @@ _debug_option = click.option(
     callback=lambda context, option, debug: _log_from(logging.DEBUG) if debug else None,
     help=_DEBUG_HELP,
 )
-for _command in (run, score, plan, submit, status, report, train, *oov.commands.values()):
+for _command in (*_COMMANDS, *oov.commands.values()):
     _debug_option(_command)

@@ -1,14 +1,16 @@
-"""What a run that fails leaves behind: a log, or for `status` the reason that it was refused."""
+"""What a run that fails leaves behind: a log or the reason for its refusal, and a post."""
 
 import logging
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from raybatch import __version__
 from raybatch.config import Job
-from raybatch.config.loading import JobSource, load_job, named_output
+from raybatch.config.loading import JobSource, _apply, _read_file, load_job, named_output
 from raybatch.errors import JobError, explained
+from raybatch.pipeline.webhook import check_variable, post_failure
 from raybatch.store.output import Output
 from raybatch.store.run_log import run_log
 
@@ -16,12 +18,37 @@ log = logging.getLogger("raybatch")
 
 
 def load_for_run(source: JobSource, overrides: Sequence[str], output: str | None) -> Job:
-    """As `load_job`, but `status` learns of a refusal."""
+    """As `load_job`, but `status` and the webhook learn of a refusal."""
     try:
         return load_job(source, overrides, output)
     except JobError as error:
         if folder := named_output(source, overrides, output):
             Output(folder).record_refusal(error)
+        post_failure(_named_variable(source, overrides), folder, error)
+        raise
+
+
+def _named_variable(source: JobSource, overrides: Sequence[str]) -> str | None:
+    """The `alert.webhook_env` of a job that may be wrong in any other way."""
+    settings = {}
+    with suppress(JobError):
+        settings = dict(source) if isinstance(source, Mapping) else _read_file(Path(source))
+    for override in overrides:
+        with suppress(JobError):
+            _apply(settings, override)
+    alert = settings.get("alert")
+    name = alert.get("webhook_env") if isinstance(alert, Mapping) else None
+    return name if isinstance(name, str) and name.isidentifier() else None
+
+
+@contextmanager
+def posted(variable: str | None, folder: str) -> Iterator[None]:
+    """Any failure goes to the webhook whose URL is in that environment variable."""
+    check_variable(variable)
+    try:
+        yield
+    except BaseException as error:
+        post_failure(variable, folder, error)
         raise
 
 

@@ -13,10 +13,11 @@ from raybatch.config import Job
 from raybatch.detector import storage
 from raybatch.errors import JobError, RunError
 from raybatch.pipeline.arrivals import find_arrivals
-from raybatch.pipeline.failures import logged
+from raybatch.pipeline.failures import logged, posted
 from raybatch.pipeline.fit import fit_detector
 from raybatch.pipeline.groups import group_datasets
 from raybatch.pipeline.infer import Scheduler
+from raybatch.pipeline.metrics import metered
 from raybatch.pipeline.plan import Plan, make_plan
 from raybatch.pipeline.reclaim import reclaim_results
 from raybatch.pipeline.report import draw_page, findings, publish_report
@@ -24,6 +25,7 @@ from raybatch.pipeline.score import score_datasets
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.timing import Clock, cost_totals, pass_costs
 from raybatch.pipeline.verify import verify_gang
+from raybatch.pipeline.webhook import post_alert
 from raybatch.report import Report, drift
 from raybatch.report.schema import RowCounts
 from raybatch.store.arrivals import Arrivals, write_arrivals
@@ -39,8 +41,13 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
     clock = Clock()
     if not job.output:
         raise JobError("The job has no output folder: set `output`, or give -o.")
-    output = Output(job.output)
-    with logged(output) as log_as, _started(job, output, address) as (plan, executor, lease):
+    output, variable = Output(job.output), job.alert.webhook_env if job.alert else None
+    with (
+        logged(output) as log_as,
+        posted(variable, job.output),
+        _started(job, output, address) as (plan, executor, lease),
+        metered(output, lease, clock) as publish_metrics,
+    ):
         log_as(lease.run)
         executor.check_visible([lease.path])
         plan = _settle_precision(plan, output, executor)
@@ -65,7 +72,10 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
         if failure:
             raise RunError(failure)
         lease.check()
+        publish_metrics(report)
         write_arrivals(output, arrivals)
+    if report["alerts"]:
+        post_alert(variable, job.output, report)
     return report
 
 

@@ -62,6 +62,13 @@ def in_force(output: Output) -> list[Acceptance]:
     return found
 
 
+def accepted_rows(output: Output) -> list[dict[str, Any]]:
+    """Those in force, as they were given to `accept`."""
+    contents = (files.read_bytes(entry.path(output)) for entry in in_force(output))
+    rows = (json.loads(line) for content in contents for line in content.splitlines())
+    return [{key: value for key, value in row.items() if key != "label"} for row in rows]
+
+
 def accept(
     output: Output, rows: Sequence[Mapping[str, Any]], dataset: str | None, group: int | None
 ) -> Acceptance:

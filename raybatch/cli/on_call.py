@@ -1,0 +1,133 @@
+"""The commands that follow an alert: looking at the rows, and accepting them."""
+
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raybatch.text import printable
+
+if TYPE_CHECKING:
+    from raybatch.store.output import Output
+
+LATEST = -1
+
+dataset_option = click.option("--dataset", metavar="NAME", help="Only this dataset's rows.")
+
+
+@click.command()
+@click.argument("output", metavar="OUT")
+@dataset_option
+@click.option("--flagged", is_flag=True, help="Only the flagged rows.")
+@click.option("--new", is_flag=True, help="Only the rows that the run before did not hold.")
+@click.option("--group", metavar="ID", type=int, help="Only the rows of this group.")
+@click.option("--top", metavar="N", type=click.IntRange(min=1), help="Only the N most unusual.")
+@click.option("-o", "--output", "file", metavar="FILE", help=".csv, .jsonl or .parquet")
+def rows(output: str, file: str | None, **selection: Any) -> None:
+    """Give the last run's rows in OUT with their text, scores and reason, most unusual first.
+
+    Reads the corpus for the texts. Needs no models, and starts no Ray.
+    """
+    from raybatch import files
+    from raybatch.pipeline.rows import as_tables, check_target, found_rows
+    from raybatch.pipeline.selection import Selection
+    from raybatch.report import export
+    from raybatch.report.wording import counted
+    from raybatch.scores import column_names
+    from raybatch.store.output import Output
+
+    folder, target = Output(files.absolute(output, ".")), file and files.absolute(file, ".")
+    if folder.manifest().get("state") == "running":
+        folder.refuse_if_busy()
+    if target:
+        export.suffix_of(target)
+    with found_rows(folder, Selection(**selection)) as found:
+        schema, tables = as_tables(found)
+        if target:
+            check_target(target, folder, found.run.job)
+            export.write(target, schema, tables)
+        else:
+            score = column_names(found.run.context.flag_score)[0]
+            figures = [score, "p_value", "p_error", "prediction", "group", "raybatch_group"]
+            for paragraph in export.readable(tables, figures):
+                click.echo(paragraph)
+    count = counted(found.counts.total(), "row")
+    click.echo(printable(f"{file}: {count}" if file else f"{count}."), err=True)
+
+
+@click.command()
+@click.argument("output", metavar="OUT")
+@click.option("--group", metavar="ID", type=int, help="Accept the rows of this group.")
+@click.option("--rows", "file", metavar="FILE", help="Accept these rows, by their `text` or `id`.")
+@dataset_option
+@click.option("--list", "lists", is_flag=True, help="Show what has been accepted.")
+@click.option(
+    "--undo",
+    metavar="[N]",
+    type=int,
+    is_flag=False,
+    flag_value=LATEST,
+    help="Take back acceptance N, or the latest.",
+)
+def accept(
+    output: str,
+    group: int | None,
+    file: str | None,
+    dataset: str | None,
+    lists: bool,
+    undo: int | None,
+) -> None:
+    """Make rows familiar to the job in OUT, from its next run on.
+
+    FILE is what `raybatch rows` wrote, or any corpus file.
+    """
+    if sum([group is not None, file is not None, lists, undo is not None]) != 1:
+        raise click.UsageError("Give one of --group, --rows, --list and --undo.")
+    if dataset is not None and (lists or undo is not None):
+        raise click.UsageError("--dataset goes with --group or --rows.")
+
+    from raybatch import files
+    from raybatch.pipeline.accept import accept_rows, require_a_run, take_back
+    from raybatch.report.terminal import say
+    from raybatch.report.wording import counted
+    from raybatch.store.output import Output
+
+    folder = Output(files.absolute(output, "."))
+    if lists:
+        require_a_run(folder)
+        _list(folder)
+    elif undo is not None:
+        undone = take_back(folder, None if undo == LATEST else undo)
+        say(f"Took back acceptance {undone.number}, of {counted(undone.rows, 'row')}.")
+        say("The next run fits the detector again without those rows.")
+    elif entry := accept_rows(folder, dataset, group, file and files.absolute(file, ".")):
+        say(f"Accepted {counted(entry.rows, 'row')}, as acceptance {entry.number}.")
+        say(
+            "Run the job again: it fits the detector anew, and no longer flags those rows. Until "
+            "then the scores and reports stay as they are."
+        )
+        say(f"To take it back: raybatch accept {shlex.quote(output)} --undo {entry.number}")
+    else:
+        say("All of those rows were accepted before, so nothing has changed.")
+
+
+def _list(folder: "Output") -> None:
+    from raybatch.report.terminal import say, show_table
+    from raybatch.report.wording import moment
+    from raybatch.store.accepted import acceptances
+
+    if not (entries := acceptances(folder)):
+        say("No rows have been accepted.")
+        return
+    lines = (
+        [
+            str(entry.number),
+            moment(entry.at),
+            entry.dataset,
+            "a file" if entry.group is None else f"group {entry.group}",
+            f"undone {moment(entry.undone)}" if entry.undone else "in force",
+            entry.rows,
+        ]
+        for entry in entries
+    )
+    show_table(["number", "accepted", "dataset", "from", "state", "rows"], lines, text_columns=5)

@@ -1,0 +1,145 @@
+"""A file of rows to accept, and which rows of the run's corpora it means."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raybatch import corpus
+from raybatch.corpus.formats import format_of, open_reader
+from raybatch.corpus.layout import KEEP, fold
+from raybatch.corpus.messages import is_conversation
+from raybatch.errors import JobError
+from raybatch.pipeline.rereading import Reread
+from raybatch.report.export import spelled, unguarded
+from raybatch.report.wording import counted
+from raybatch.store.accepted import MOST_ROWS
+
+log = logging.getLogger("raybatch")
+
+
+class Content(NamedTuple):
+    """All that a row's key is made of."""
+
+    text: str
+    text_pair: str | None
+    messages: str | None  # as JSON
+    output: str | None
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> "Content":
+        return cls(row["text"], *map(row.get, cls._fields[1:]))
+
+    def as_row(self) -> dict[str, Any]:
+        """As a corpus would hold it."""
+        text = json.loads(self.messages) if self.messages else self.text
+        row = {"text": text, "text_pair": self.text_pair, "output": self.output}
+        return {key: value for key, value in row.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Listed:
+    dataset: str | None
+    id: str | None
+    content: Content | None  # None if only the id says which row it is
+
+
+def read_listed(path: str) -> list[Listed]:
+    found: dict[object, Listed] = {}
+    blank = 0
+    for file in corpus.find_files([path]):
+        for row in _rows_of(file):
+            content = Content.of(row) if row.get("text") else None
+            listed = Listed(row.get("dataset"), row.get("id"), content)
+            if content or listed.id:
+                found.setdefault((listed.dataset, content or listed.id), listed)
+            else:
+                blank += 1
+            if len(found) > MOST_ROWS:
+                raise JobError(
+                    f"{path} has over {MOST_ROWS:,} rows, which is the most that can be accepted. "
+                    "Accept a sample, or add the rows to the job's `fit`."
+                )
+    if blank:
+        log.warning("Passing over %s of %s with no text and no id.", counted(blank, "row"), path)
+    return list(found.values())
+
+
+def by_text(listed: Iterable[Listed], corpora: Mapping[str, Reread]) -> dict[Listed, Content]:
+    """The corpus's own row for each that it has, with the messages and answer that were scored.
+
+    A spreadsheet may have changed the white space. An id only chooses among rows with one text,
+    because another corpus may use the same ids.
+    """
+    wanted = defaultdict(list)
+    for row in listed:
+        if row.content:
+            wanted[_squeezed(row.content.text)].append(row)
+    best: dict[Listed, tuple[list[bool], Content]] = {}
+    for name, reread in corpora.items():
+        if not any(row.dataset in (None, name) for rows in wanted.values() for row in rows):
+            continue
+        for batch in reread.rows():
+            for place, text in enumerate(map(_squeezed, batch["text"].to_pylist())):
+                if text not in wanted:
+                    continue
+                [own] = batch.slice(place, 1).to_pylist()
+                for row in wanted[text]:
+                    likeness = row.dataset in (None, name) and _likeness(row, own)
+                    if likeness and (row not in best or likeness > best[row][0]):
+                        best[row] = likeness, Content.of(own)
+    return {row: content for row, (_, content) in best.items()}
+
+
+def _likeness(row: Listed, own: Mapping[str, Any]) -> list[bool] | None:
+    """Of two rows with one text. None if their pairs differ."""
+    assert row.content
+    if row.content.text_pair and _squeezed(row.content.text_pair) != _squeezed(
+        own.get("text_pair")
+    ):
+        return None
+    same = (ours == theirs for ours, theirs in zip(row.content, Content.of(own), strict=True))
+    return [row.id == spelled(own["id"]), *same]
+
+
+def _squeezed(text: str | None) -> str:
+    return " ".join((text or "").split())
+
+
+def _rows_of(file: corpus.CorpusFile) -> Iterator[dict[str, Any]]:
+    names = _columns(file)
+    kept = tuple(name for name in ("dataset", "messages", "output") if name in names)
+    text, pair = "text" if "text" in names else "id", "text_pair" if "text pair" in names else None
+    layout = corpus.Layout(text=text, text_pair=pair, keep=kept)
+    is_guarded = format_of(file, None) in ("csv", "tsv")
+    for batch in corpus.read([file], layout, corpus.inspect([file], layout)):
+        for read in batch.to_pylist():
+            row = {name: spelled(read[KEEP + name]) for name in kept}
+            row |= {"id": spelled(read["id"])} if "id" in names else {}
+            row |= {name: read.get(name) for name in ("text", "text_pair") if text == "text"}
+            row["messages"] = read.get("messages") or _conversation(row.get("messages"))
+            yield {k: unguarded(v) if is_guarded else v for k, v in row.items() if v}
+
+
+def _columns(file: corpus.CorpusFile) -> set[str]:
+    faults = []
+    for name in ("text", "id"):
+        try:
+            names = set(map(fold, open_reader(file, corpus.Layout(text=name)).source.names))
+        except JobError as error:
+            faults.append(f" {error}")
+        else:
+            if name in names:
+                return names
+    cause = next((fault for fault in faults if "has no column" not in fault), "")
+    raise JobError(f"Cannot find a column `text` or `id` in {file.path}.{cause}")
+
+
+def _conversation(cell: str | None) -> str | None:
+    """None if it holds something else, or a spreadsheet has cut it."""
+    with suppress(ValueError):
+        return cell if is_conversation(json.loads(cell or "")) else None
+    return None

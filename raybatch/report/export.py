@@ -1,0 +1,129 @@
+"""Rows as a file or for a terminal. Users' text stays text in each."""
+
+import csv
+import json
+import math
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raybatch import files
+from raybatch.errors import JobError, access_error
+from raybatch.report.wording import number
+from raybatch.text import printable
+
+ROW_GROUP_BYTES = 16 << 20
+# A spreadsheet runs a cell that begins with one of these. Quotes before it count too, so that the
+# guard can be taken off again.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_TEXTS = ("text", "text_pair", "output", "reason", "error")
+
+
+def guarded(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unguarded(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+
+
+def spelled(value: Any) -> str | None:
+    if isinstance(value, bool | list | dict):
+        return _json(value)
+    return None if value is None else str(_plain(value))
+
+
+def suffix_of(path: str) -> str:
+    if (suffix := Path(files.inner_path(path)).suffix.lower()) not in _WRITERS:
+        raise JobError(f"-o {path}: give a name that ends in .csv, .jsonl or .parquet.")
+    return suffix
+
+
+def write(path: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    """The file appears whole or not at all."""
+    writer = _WRITERS[suffix_of(path)]
+    try:
+        beside = None if files.is_uri(path) else Path(path).parent
+        if beside:
+            beside.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=beside) as folder:
+            writer(draft := Path(folder, "draft"), schema, tables)
+            if beside:
+                draft.replace(path)
+            else:
+                with pa.memory_map(str(draft)) as content:
+                    files.publish(path, content.read_buffer())
+    except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
+        raise access_error(f"Cannot write {path}", error) from error
+
+
+def readable(tables: Iterable[pa.Table], figures: Iterable[str]) -> Iterator[str]:
+    """A paragraph for each row. No text can pass for another line, or steer the terminal."""
+    shown = ["dataset", "id", *figures]
+    for row in _rows(tables):
+        values = {name: row[name] for name in shown if row.get(name) is not None}
+        words = (f"{n} {number(v) if isinstance(v, float) else v}" for n, v in values.items())
+        lines = ["  ".join([*words, *["flagged"] * bool(row["flagged"])])]
+        lines += (f"  {name}: {row[name]}" for name in _TEXTS if row.get(name))
+        yield "".join(printable(line).replace("\n", r"\n") + "\n" for line in lines)
+
+
+def _parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+        held = schema.empty_table()
+        for table in tables:
+            if held.nbytes > ROW_GROUP_BYTES:
+                writer.write_table(held)
+                held = schema.empty_table()
+            held = pa.concat_tables([held, table])
+        writer.write_table(held)
+
+
+def _jsonl(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(_json(row) + "\n" for row in _rows(tables))
+
+
+def _csv(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(guarded, schema.names))
+        writer.writerows(map(_cell, row.values()) for row in _rows(tables))
+
+
+_WRITERS = {".csv": _csv, ".jsonl": _jsonl, ".parquet": _parquet}
+
+
+def _rows(tables: Iterable[pa.Table]) -> Iterator[dict[str, Any]]:
+    for table in tables:
+        yield from table.to_pylist()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str | bytes):
+        return guarded(_plain(value))
+    return value if isinstance(value, float) else spelled(value)
+
+
+def _json(value: Any) -> str:
+    text = json.dumps(_plain(value), ensure_ascii=False, default=str)
+    # Python's `splitlines` and some editors would end a line at these.
+    return re.sub("[\x85\u2028\u2029]", lambda match: json.dumps(match[0])[1:-1], text)
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN, no infinity, no bytes and no dates."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value.isoformat() if hasattr(value, "isoformat") else value

@@ -1,0 +1,120 @@
+"""`metrics.prom` and the webhook."""
+
+import json
+import logging
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import raybatch
+from raybatch.pipeline import webhook
+from tests.jobs import contents
+from tests.logs import write_rows
+
+NAME = 'a"<!channel>&'
+
+
+class Hook(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.posts.append(json.loads(body)["text"])
+        if self.server.status is None:
+            self.server.ended.wait()
+            return
+        self.send_response(self.server.status, self.path)
+        self.send_header("Location", self.path)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hook) as server:
+        server.posts, server.status, server.ended = [], 200, threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/SECRET")
+        monkeypatch.setenv("no_proxy", "*")
+        yield server
+        server.ended.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def alerting(tmp_path):
+    rows = [{"text": f"PRIVATE {n}", "lp": [-value]} for n, value in enumerate([9, 9, 9, 0.001])]
+    calibration = [{"text": f"row {n}", "lp": [-n / 100]} for n in range(1, 100)]
+    path = write_rows(tmp_path / "logs.jsonl", [*rows, {"text": None}])
+    return {
+        "calibration": {"table": calibration, "logprobs": "lp"},
+        "datasets": {NAME: {"path": path, "logprobs": "lp"}},
+        "alert": {"over": "new", "flagged_share": 0.5, "webhook_env": "HOOK"},
+        "output": str(tmp_path / "out"),
+    }
+
+
+def metrics(job):
+    families = text_string_to_metric_families(Path(job["output"], "metrics.prom").read_text())
+    samples = [sample for family in families for sample in family.samples]
+    assert {s.labels.get("dataset", NAME) for s in samples} == {NAME}
+    return {s.labels.get("kind", s.name.removeprefix("raybatch_")): s.value for s in samples}
+
+
+def fail(job):
+    with (
+        patch("raybatch.pipeline.run.publish_report", side_effect=ValueError("PRIVATE")),
+        pytest.raises(raybatch.RunError),
+    ):
+        raybatch.run(job)
+
+
+def test_metrics_have_the_runs_figures_and_a_failure_keeps_the_last_success(alerting, hook):
+    raybatch.run(alerting)
+    found = metrics(alerting)
+    expected = {"last_run_success": 1, "rows": 5, "failed_rows": 1, "new_flagged_rows": 3}
+    expected |= {"new_flagged_share": 0.75, "mean_percentile": 0.75, "min_rows": 0}
+    assert expected.items() <= found.items() and found["flagged_share"] == 1  # the alert
+    for _ in range(2):
+        fail(alerting)
+        after = metrics(alerting)
+        assert after["last_run_success"] == 0 and "rows" not in after
+        assert after["last_success_timestamp_seconds"] == found["last_run_timestamp_seconds"]
+
+
+def test_an_alert_a_failure_and_a_refusal_are_posted_with_no_text_and_no_markup(alerting, hook):
+    raybatch.run(alerting, overrides=["alert.flagged_share=0.9"])
+    assert hook.posts == []
+    raybatch.run(alerting)
+    fail(alerting)
+    for wrong in ("sheard_rows=1", "calibration.logprobs=nope"):
+        with pytest.raises(raybatch.JobError):
+            raybatch.run(alerting, overrides=[wrong])
+    alert, failure, *refusals = hook.posts
+    assert "&lt;!channel&gt;&amp;" in alert and f"raybatch rows {alerting['output']}" in alert
+    assert "run failed" in failure and ["was refused" in text for text in refusals] == [True] * 2
+    assert not any("PRIVATE" in text or "<" in text for text in hook.posts)
+
+
+@pytest.mark.parametrize("fault", [500, 302, None, "dead", "spaced", "file", "unset"])
+def test_a_faulty_webhook_is_a_warning_that_never_shows_its_url(
+    alerting, hook, fault, monkeypatch, caplog
+):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setattr(webhook, "TIMEOUT_S", 0.2)
+    hook.status = fault
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dead = f"http://127.0.0.1:{closed.getsockname()[1]}/SECRET"
+        urls = {"dead": dead, "spaced": f"{dead} x", "file": "file:///SECRET", "unset": ""}
+        if fault in urls:
+            monkeypatch.setenv("HOOK", urls[fault])
+        assert raybatch.run(alerting)["alerts"]
+    [warning] = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    assert "HOOK" in warning and "SECRET" not in caplog.text and "127.0" not in caplog.text
+    assert not any(b"SECRET" in content for content in contents(alerting["output"]).values())
