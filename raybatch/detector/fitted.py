@@ -32,6 +32,7 @@ _EMBEDDINGS = {"embedding_enc": ENCODER, "embedding_dec": DECODER}
 GROUPS = "groups"  # among the fits, the reference rows of the search for groups
 ACCEPTED = "accepted"  # among the fits, the keys and vectors of rows that are never flagged
 CLASS_MIX = "class_mix"  # among the fits, how many in-domain rows were given each class
+USAGE = "usage"  # among the fits, the hashed words and the forms that reasons are drawn from
 PREDICTION = ("prediction", "confidence")  # the columns of a classifier
 
 

@@ -9,19 +9,28 @@ import pyarrow as pa
 
 from raybatch import files
 from raybatch.config.resolved import ResolvedConfig
-from raybatch.detector.fitted import ACCEPTED, CLASS_MIX, GROUPS, FittedDetector, class_mix
+from raybatch.detector.fitted import ACCEPTED, CLASS_MIX, GROUPS, USAGE, FittedDetector, class_mix
 from raybatch.errors import JobError
-from raybatch.groups.points import MOST_CALIBRATION_ROWS, MOST_ROWS, Reference, sample, vectors_of
+from raybatch.groups.points import (
+    MOST_CALIBRATION_ROWS,
+    MOST_ROWS,
+    Reference,
+    as_points,
+    sample,
+    vectors_of,
+)
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.rated import with_error_model
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.shard_work import LoadedShard, ShardTask
+from raybatch.report import usage
 from raybatch.runners.windows import WINDOWS
 from raybatch.scores import familiar, ranking
 from raybatch.scores.density import FitOptions
 from raybatch.scores.score import Fit
 from raybatch.scores.windows import one_window_each
+from raybatch.store.examples import write_fit_examples
 
 
 def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDetector:
@@ -36,6 +45,10 @@ def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDete
         detector, scored["accepted"] = _with_accepted(detector, plan, work, scheduler)
     if plan.finds_groups:
         detector = _with_reference(detector, work, scheduler)
+    familiar_rows = _familiar_rows(detector, work, scheduler)
+    if len(familiar_rows):
+        learned = Fit(usage.learn(familiar_rows["text"].to_pylist()))
+        detector = replace(detector, fits={**detector.fits, USAGE: learned})
     rows = {}
     for role, count in scored.items():
         total = sum(task.rows for task in work.of(role))
@@ -43,6 +56,8 @@ def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDete
     if sum(counts["failed"] for counts in rows.values()) > work.unreadable_fit_rows():
         # The model failed on some rows. Under another name, the next run tries them again.
         detector = replace(detector, identity=files.digest(work.identity, rows))
+    if work.keeps_fit_examples:
+        write_fit_examples(work.output, detector.identity, familiar_rows.select(["text", "vector"]))
     return replace(detector, rows=rows)
 
 
@@ -114,6 +129,13 @@ def _with_reference(
     return replace(detector, fits={**detector.fits, GROUPS: Fit(reference.to_arrays())})
 
 
+def _familiar_rows(detector: FittedDetector, work: WorkPlan, scheduler: Scheduler) -> pa.Table:
+    """A sample with texts. A score that needs no fit has only its calibration rows to go by."""
+    tasks = [*(work.of("fit") or work.of("calibration")), *work.of("accepted")]
+    shards = scheduler.finish("Sampling", tasks, partial(_points_with_texts, detector))
+    return sample((points for _, points in shards), detector.config.settings.seed)
+
+
 def _with_accepted(
     detector: FittedDetector, plan: Plan, work: WorkPlan, scheduler: Scheduler
 ) -> tuple[FittedDetector, int]:
@@ -140,7 +162,14 @@ def _accepted(detector: FittedDetector, shard: LoadedShard) -> tuple[np.ndarray,
 
 
 def _points(detector: FittedDetector, shard: LoadedShard) -> pa.Table:
-    return detector.points(shard.scorable(detector.config), shard.texts()).drop_columns("text")
+    return _points_with_texts(detector, shard).drop_columns("text")
+
+
+def _points_with_texts(detector: FittedDetector, shard: LoadedShard) -> pa.Table:
+    texts = shard.texts()
+    if "ood" not in detector.fits:  # which alone has topic vectors
+        return as_points(np.zeros((len(texts), 1)), texts)
+    return detector.points(shard.scorable(detector.config), texts)
 
 
 def _rankings(detector: FittedDetector, shard: LoadedShard) -> dict[str, np.ndarray]:

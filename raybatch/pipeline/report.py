@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, cast
+from typing import cast
 
 from raybatch import files
 from raybatch.config import Job, answers
-from raybatch.detector.fitted import CLASS_MIX, PREDICTION, FittedDetector
+from raybatch.detector.fitted import CLASS_MIX, PREDICTION, USAGE, FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import DamagedError, JobError, RunError
 from raybatch.pipeline.plan import Plan
@@ -17,6 +17,7 @@ from raybatch.report.context import ReportContext
 from raybatch.report.errors import RatedRows
 from raybatch.report.findings import Scored, gather_findings
 from raybatch.report.schema import DatasetFigures
+from raybatch.report.usage import Usage
 from raybatch.report.wording import listed
 from raybatch.runners.answer import ANSWER
 from raybatch.scores.score import Fit
@@ -63,6 +64,7 @@ def findings(
         config.flag_rate,
         config.settings.seed,
         *_references(scores, detector.fits),
+        detector.identity,
     )
     found = gather_findings(plan.job, context, scored, output, run)
     return found | {"notes": _notes(plan, detector) + found["notes"]}
@@ -108,6 +110,7 @@ def finished_run(output: Output) -> FinishedRun:
         last["flag"]["rate"],
         detector.index["recipe"]["seed"],
         *_references(last["scores"], detector.fits()),
+        detector.index["identity"],
     )
     scored, arrivals = {}, read_arrivals(output)
     for name in job.datasets:
@@ -136,10 +139,13 @@ def redraw(output: Output) -> Report:
     return report
 
 
-def _references(scores: Sequence[str], fits: Mapping[str, Fit]) -> tuple[RatedRows | None, Any]:
-    """The rated rows if the job has `p_error`, and the usual counts of a classifier's classes."""
+def _references(
+    scores: Sequence[str], fits: Mapping[str, Fit]
+) -> tuple[RatedRows | None, dict[str, int], Usage | None]:
+    """The rated rows if the job has `p_error`, and the in-domain rows' classes and usage."""
     usual = {name: int(rows) for name, rows in fits.get(CLASS_MIX, Fit()).arrays.items()}
-    return RatedRows.of(fits["p_error"]) if "p_error" in scores else None, usual
+    usage = Usage.from_arrays(fits.get(USAGE, Fit()).arrays)
+    return RatedRows.of(fits["p_error"]) if "p_error" in scores else None, usual, usage
 
 
 def _notes(plan: Plan, detector: FittedDetector) -> list[str]:

@@ -20,7 +20,7 @@ from raybatch.report import examples, quality
 from raybatch.report.findings import Scored
 from raybatch.runners.answer import ANSWER
 from raybatch.scores.rows import Rows
-from raybatch.store.examples import EXAMPLES, write_examples
+from raybatch.store.examples import EXAMPLES, FIT_EXAMPLES, write_examples
 from raybatch.store.groups import POINTS
 from raybatch.store.lease import Lease
 from raybatch.store.output import Output
@@ -65,6 +65,8 @@ def score_datasets(
         scored[dataset] = Scored(rows, paths, computed[dataset])
     current = chain.from_iterable(found.parts for found in scored.values())
     EXAMPLES.keep_only(output, current if plan.job.report.examples else ())
+    if not work.keeps_fit_examples:
+        files.remove(output.path(FIT_EXAMPLES))
     searched = plan.group_columns if plan.finds_groups else ()
     POINTS.keep_only(output, (part for dataset in searched for part in scored[dataset].parts))
     return scored

@@ -16,9 +16,10 @@ from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.pooling import Pooler
 from raybatch.pipeline.shard_work import ShardTask
 from raybatch.pipeline.sources import Shard, Source, cut, why_unreadable
+from raybatch.report import usage
 from raybatch.scores import conformal
 from raybatch.scores.error_model import require_rated_rows
-from raybatch.store import arrivals
+from raybatch.store import arrivals, examples
 from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Lookup, Mapper, Request
 from raybatch.store.output import KnownSources, Output
@@ -50,6 +51,10 @@ class WorkPlan:
         self._planned, self._lookups = planned, count()
         self._arrivals = output.path(arrivals.FOLDER) if purpose == "run" else None
         self._identities = {e.base_name for e in files.entries(output.path(arrivals.FOLDER))}
+        self.output = output
+        self.keeps_fit_examples = bool(
+            plan.job.report.examples and not plan.detector and "ood" in plan.config.settings.scores
+        )
         self.notes: list[str] = []  # for the report
         self._written: set[str] = set()
         self.known: dict[str, list[list[int]]] = {}  # the shards of this job's sources
@@ -193,7 +198,7 @@ class WorkPlan:
         passes = {name.name: config.fingerprint(name) for name in config.stored(config.passes)}
         settings = config.settings
         options = sorted(settings.scores), settings.rde.components, settings.seed
-        versions = __version__, config.versions, conformal.VERSION
+        versions = __version__, config.versions, conformal.VERSION, usage.VERSION
         return files.digest(versions, passes, options, contents, *self._additions)
 
     def _saved_detector(self, folder: str) -> FittedDetector | None:
@@ -201,6 +206,11 @@ class WorkPlan:
         try:
             saved = None if self._purpose == "reclaim" else SavedDetector.find(folder)
             if saved and saved.index["identity"] == self.identity:
+                # Only a fit reads the fit rows' texts.
+                if self.keeps_fit_examples and not examples.read_fit_examples(
+                    self.output, self.identity
+                ):
+                    return None
                 return saved.fitted(self._plan.config)
             for name, version in self._plan.config.versions.items() if saved else ():
                 if saved and (before := saved.index["versions"].get(name, version)) < version:
@@ -218,7 +228,8 @@ class WorkPlan:
         """All that shapes a score file, besides its rows."""
         job, config = self._plan.job, self._plan.config
         passes = config.fingerprint_fields(self._plan.passes)
-        columns = config.settings.scores, job.embeddings, job.metric, job.report.examples
+        shown = job.report.examples and (job.report.examples, examples.VERSION)
+        columns = config.settings.scores, job.embeddings, job.metric, shown
         flags = config.flag_score, config.flag_rate, conformal.VERSION
         return files.digest(
             self.identity, passes, columns, config.versions, flags, *self._additions

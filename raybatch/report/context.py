@@ -8,6 +8,7 @@ import numpy as np
 
 from raybatch.passes import FloatArray, IntArray
 from raybatch.report.errors import RatedRows
+from raybatch.report.usage import Usage
 from raybatch.scores import conformal
 from raybatch.scores.answers import review_score
 
@@ -40,6 +41,8 @@ class ReportContext:
     seed: int
     rated: RatedRows | None = None
     usual_classes: Mapping[str, int] = field(default_factory=dict)  # predictions, by class
+    usage: Usage | None = None  # an older detector has none
+    detector: str = ""  # its identity
 
     @property
     def review_score(self) -> str | None:

@@ -1,0 +1,101 @@
+"""What a text looks like, whatever it is about: markup, code, a language, noise.
+
+A form says nothing by itself. It is a reason only where the fit rows do not have it.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+# The first that matches counts, since a traceback also holds code, and HTML may hold JSON.
+_SYNTAX = {
+    "a traceback": r"Traceback \(most recent|File \"[^\"]+\", line \d+|Exception in thread"
+    r"|\bat [\w.$<>]+ ?\([^()]*:\d+\)|\b[A-Z]\w+(?:Error|Exception): |goroutine \d+ \[",
+    "HTML or XML": r"</[a-zA-Z][\w:-]*>|<(?:[a-zA-Z][\w:-]* [\w:-]+=[\"']|!DOCTYPE|\?xml|br ?/?>)",
+    "SQL": r"\b(?:SELECT\b.+\bFROM|INSERT INTO|DELETE FROM|UPDATE \S+ SET)\b"
+    r"|\b(?:CREATE|DROP|ALTER) (?:TABLE|INDEX|VIEW)\b"
+    r"|(?i:\bselect (?:\*|\w+\(|[\w.]+, ?\w).* from \w|\binsert into \w+ ?(?:\(|values)"
+    r"|\b(?:select .+ from|delete from) \w+ where [\w.]+ ?[=<>]|\bupdate \w+ set \w+ ?=)",
+    "JSON": r"\{\s*[\"'][^\"']+[\"']\s*:",
+    "code": r"\b(?:def|function|fn|func) ?\w*\(.*\) ?(?:[:{]|->)|#include ?<|\) ?(?:\{|=>)|\w\(\);"
+    r"|\b(?:const|let|var|int) \w+ ?= |\bfrom [\w.]+ import \w|\bimport \w+(?: as \w+$|\.\w|\n)"
+    r"|\w ?[-+:]?= ?[\w.]+[(\[]|\w\.\w+\([^()]*\)|\);\s*(?:\}|$)|```|\s--[a-z]{2}.* (?:&&|\|) ",
+    "mostly a link": r"^\W*(?:\S+\s+){0,2}https?://\S{12,}\s*$",
+}
+SYNTAX = {name: re.compile(pattern, re.DOTALL) for name, pattern in _SYNTAX.items()}
+# Few texts have any of these, which spares the others the patterns above.
+_MAY_HAVE_SYNTAX = re.compile(r"[<{(=`*|]|[:;] |://|[A-Z]{4}|line \d|import |(?i:select )")
+
+# Words that are frequent in one language, and rare in the others.
+_FUNCTION_WORDS = {
+    "English": "the of and to it you that what how my with for this are can have be from which who",
+    "German": "der die das und ist nicht ich ein eine mit von zu den dem auf für wie mein meine "
+    "sich sie wir bitte kann ich wird auch",
+    "French": "le les des du et est une je vous pas pour dans qui sur avec mon au ce il quel "
+    "quelle nous sont où à de la un que en",
+    "Spanish": "el los las y es una por para con del mi qué cómo cuál está puedo se su al fue "
+    "cuántos de la un que en",
+    "Italian": "il di che è non per della sono gli mio questo nel una con un la del",
+    "Portuguese": "não uma os do da em é para com meu minha você como de que por",
+    "Dutch": "het een van ik niet dat voor mijn zijn hoe wat op je de en",
+}
+_LANGUAGES = {name: frozenset(words.split()) for name, words in _FUNCTION_WORDS.items()}
+_SCRIPTS = dict.fromkeys(["CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA"], "CJK")
+
+# Consonants that seldom meet, five in a row, no vowel at all, or letters that take turns with digits.
+_UNSPEAKABLE = re.compile(
+    r"q[^u]|[jvz][bcdfgjkmnpqstvwx]|[bcdfghkptw][qvxz]|[cfghkptw]j|[bdghkpw]f|[bfkpw][cg]|[fghkp]d"
+    r"|[cfgpw][bkw]|x[bdgjkmnqrsvwz]|[b-df-hj-np-tv-xz]{6}|^[b-df-hj-np-tv-xz]{4,}$|[a-z]\d+[a-z]"
+)
+GIBBERISH = "gibberish"
+
+
+def forms_of(text: str, words: Sequence[str]) -> Iterator[str]:
+    """The most telling first. `words` are the text's, in lower case."""
+    if _MAY_HAVE_SYNTAX.search(text):
+        yield from [name for name, pattern in SYNTAX.items() if pattern.search(text)][:1]
+    if _repeats(text, words):
+        yield "repetition"
+    letters = "".join(filter(str.isalpha, text))
+    if len(letters) < 0.4 * len("".join(text.split())):
+        yield "mostly digits or symbols"
+    elif letters:
+        script = "Latin" if letters.isascii() else _script(letters)
+        yield f"another script ({script})"
+        if script == "Latin":
+            yield from _language(words)
+    if len(letters) >= 12 and letters.isupper():
+        yield "all capitals"
+
+
+def is_unspeakable(word: str) -> bool:
+    return word.isascii() and bool(_UNSPEAKABLE.search(word))
+
+
+def _language(words: Sequence[str]) -> Iterator[str]:
+    distinct = set(words)
+    hits = {name: len(distinct & own) for name, own in _LANGUAGES.items()}
+    best = max(hits, key=hits.__getitem__)
+    if hits[best] >= 2 and hits[best] >= 0.1 * len(distinct):
+        yield f"another language ({best})"
+    elif 2 * sum(len(word) for word in words if is_unspeakable(word)) > sum(map(len, words)):
+        yield GIBBERISH
+
+
+def _repeats(text: str, words: Sequence[str]) -> bool:
+    """Of words, or of a few characters."""
+    if len(words) >= 5 and len(set(words)) <= 0.34 * len(words):
+        return True
+    return len(text) >= 12 and len(set(zip(text, text[1:], strict=False))) <= min(6, len(text) / 4)
+
+
+def _script(letters: str) -> str:
+    return Counter(map(_script_of, letters)).most_common(1)[0][0]
+
+
+@cache
+def _script_of(letter: str) -> str:
+    name = unicodedata.name(letter, "UNKNOWN").split()[0]
+    return _SCRIPTS.get(name) or name.title()

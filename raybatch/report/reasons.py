@@ -1,0 +1,126 @@
+"""Why a row is unusual, in a few plain words. None of it takes a model.
+
+A reason describes a row that a score has singled out, and plays no part in flagging it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch.groups.points import CHARACTERS
+from raybatch.groups.words import hash_of, words_of
+from raybatch.report.context import ReportContext, percentiles
+from raybatch.report.forms import GIBBERISH, forms_of, is_unspeakable
+from raybatch.report.usage import EDGE, Usage, pair, pairs_of
+from raybatch.scores import SCORES, describe, ranking
+from raybatch.text import shortened
+
+ORDINARY = "nothing unusual"
+ORDINARY_P_VALUE = 0.1  # a row above it that is not flagged needs no explaining
+HIGH = 0.9  # the percentile from which a part of the score bears a reason out
+MOST_WORDS = 6
+_TOPIC_PARTS = ("ood_topic", "ood_meaning", "ood_vocabulary")
+_WORDS_IN_ORDER = 24  # that are tried in other orders
+
+
+@dataclass(frozen=True)
+class Reason:
+    name: str
+    words: Sequence[str] = ()  # that are to blame
+
+
+def reasons(
+    texts: Sequence[str | None], scores: pa.Table, context: ReportContext
+) -> list[str | None]:
+    """`scores` has those rows of their score file. A row with an error has no reason."""
+    return [found and found.name for found in diagnose(texts, scores, context)]
+
+
+def diagnose(
+    texts: Sequence[str | None], scores: pa.Table, context: ReportContext
+) -> list[Reason | None]:
+    is_scored = ~np.isnan(ranking(context.flag_score, scores))
+    p_values = scores["p_value"].fill_null(0).to_numpy()
+    odd = np.flatnonzero(is_scored & (p_values <= max(ORDINARY_P_VALUE, context.flag_rate)))
+    ordinary, scores = Reason(ORDINARY), scores.take(odd)
+    found = [ordinary if scored else None for scored in is_scored.tolist()]
+    standings = {name: values.tolist() for name, values in _standings(scores, context).items()}
+    usage, is_of_text = context.usage, not SCORES[context.flag_score].of_answer
+    for place, (row, signal) in enumerate(zip(odd.tolist(), signals(scores, context), strict=True)):
+        own = {part: values[place] for part, values in standings.items()}
+        text = shortened(texts[row] or "", CHARACTERS)
+        if text and usage and is_of_text:
+            found[row] = _of_text(text, own, usage, describe(signal))
+        else:
+            found[row] = Reason(describe(signal))
+    return found
+
+
+def signals(scores: pa.Table, context: ReportContext) -> list[str]:
+    """The part of the flag's score that finds each row most unusual; else that score itself."""
+    if not (standings := _standings(scores, context)):
+        return [context.flag_score] * len(scores)
+    # A strange row is often above every calibration row in several parts: then by how far.
+    usual = {part: context.calibration_of(part) for part in standings}
+    distances = [(ranking(p, scores) - c.mean()) / (c.std() or 1) for p, c in usual.items()]
+    highest = np.lexsort((np.array(distances), np.array(list(standings.values()))), axis=0)[-1]
+    return [list(standings)[part] for part in highest.tolist()]
+
+
+def _standings(scores: pa.Table, context: ReportContext) -> dict[str, np.ndarray]:
+    return {
+        part: percentiles(ranking(part, scores), calibration)
+        for part in context.flag_parts
+        if len(calibration := context.calibration_of(part))
+    }
+
+
+def _of_text(text: str, standings: Mapping[str, float], usage: Usage, otherwise: str) -> Reason:
+    words = words_of(text)
+    hashes = list(map(hash_of, words))
+    unknown = [word for word, own in zip(words, hashes, strict=True) if own not in usage.words]
+    # Long words tell most, and numbers least.
+    telling = sorted(dict.fromkeys(unknown), key=lambda word: (word.isdigit(), -min(len(word), 6)))
+    blamed, share = telling[:MOST_WORDS], len(unknown) / max(1, len(words))
+
+    def is_high(*parts: str) -> bool:
+        return max((standings[part] for part in parts if part in standings), default=1) >= HIGH
+
+    for form in forms_of(text, words):
+        if form in usage.forms or (form.startswith(("another l", GIBBERISH)) and share < 0.4):
+            continue
+        if form == "repetition" and words:
+            return Reason(form, [max(dict.fromkeys(words), key=words.count)])
+        noise = [word for word in telling if form == GIBBERISH and is_unspeakable(word)]
+        return Reason(form, noise[:MOST_WORDS] or blamed)
+    if len(words) >= 7 and share >= 0.85 and not text.isascii():
+        return Reason("another language", blamed)
+    if share < 0.5 and is_high("ood_order") and _is_shuffled(hashes, usage):
+        pairs = zip(pairwise(words), pairs_of(hashes)[1:], strict=False)
+        unseen = [" ".join(both) for both, own in pairs if own not in usage.pairs]
+        return Reason("shuffled words", list(dict.fromkeys(unseen))[: MOST_WORDS // 2])
+    if len(words) > 2 * usage.lengths[1]:
+        return Reason("far longer than usual", blamed)
+    if blamed and not blamed[0].isdigit() and is_high(*_TOPIC_PARTS):
+        return Reason("a new topic", blamed)
+    if len(words) < usage.lengths[0] / 2:
+        return Reason("far shorter than usual", blamed)
+    return Reason(otherwise, blamed)
+
+
+def _is_shuffled(hashes: Sequence[int], usage: Usage) -> bool:
+    """Its words follow each other in the fit rows, and in this order hardly more than in any."""
+    known = [word for word in hashes[:_WORDS_IN_ORDER] if word in usage.words]
+    if len(known) < 4:
+        return False
+    words = [EDGE, *known]
+    follows = [
+        sum(pair(first, second) in usage.pairs for second in words if second != first)
+        for first in words
+    ]
+    seen = sum(own in usage.pairs for own in pairs_of(hashes)[: _WORDS_IN_ORDER + 1])
+    by_chance, at_best = sum(follows) / len(known), sum(map(bool, follows))
+    return at_best - seen >= 2 and seen - by_chance <= 0.3 * (at_best - by_chance)
