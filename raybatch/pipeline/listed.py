@@ -117,7 +117,7 @@ def _rows_of(file: corpus.CorpusFile) -> Iterator[dict[str, Any]]:
     is_guarded = format_of(file, None) in ("csv", "tsv")
     for batch in corpus.read([file], layout, corpus.inspect([file], layout)):
         for read in batch.to_pylist():
-            row = {name: spelled(read[KEEP + name]) for name in kept}
+            row: dict[str, Any] = {name: spelled(read[KEEP + name]) for name in kept}
             row |= {"id": spelled(read["id"])} if "id" in names else {}
             row |= {name: read.get(name) for name in ("text", "text_pair") if text == "text"}
             row["messages"] = read.get("messages") or _conversation(row.get("messages"))

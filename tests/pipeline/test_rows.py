@@ -105,10 +105,11 @@ def test_a_changed_corpus_gives_only_the_texts_that_it_can_prove(logs, exported)
 def test_sampled_topped_up_and_permuted_datasets_of_unlike_types_share_one_file(logs, exported):
     own = logs["datasets"]["logs"]
     write_rows("c.jsonl", [row | {"id": "x", "reason": "mine"} for row in logged([64])])
+    write_rows("d.jsonl", [row | {"reason": "spare"} for row in logged([5, 6, 7, 9, 10, 11])])
     logs["datasets"] = {
         "some": own | {"sample": 5, "domain": "in"},
         "first": own | {"rows": 2, "keep": ["text"]},
-        "topped": own | {"path": "c.jsonl", "top_up": "logs/b.jsonl", "keep": ["reason"]},
+        "topped": own | {"path": "c.jsonl", "top_up": "d.jsonl", "keep": ["reason"]},
         "mixed": {"permute": "first"},
         "held": {"table": logged([3]), "logprobs": "lp"},
     }
@@ -118,7 +119,7 @@ def test_sampled_topped_up_and_permuted_datasets_of_unlike_types_share_one_file(
     assert {row["dataset"] for row in rows if not (row["text"] or row["error"])} == {"held"}
     assert texts_given(rows)[0] == 64 and "table in memory" in said and "changed" not in said
     assert (rows[0]["id"], rows[0]["kept_reason"], rows[0]["kept_text"]) == ("x", "mine", None)
-    write_rows("logs/0.jsonl", logged(range(100, 150)))  # another sample, and other first rows
+    write_rows("logs/0.jsonl", logged(range(40, 60)))  # another sample, and other first rows
     assert texts_given(exported()[0]) == texts_given(rows)
 
 
@@ -250,7 +251,7 @@ def test_a_group_is_exported_sampled_accepted_and_taken_back(job, tmp_path, cli,
 
 
 def test_a_closed_pipe_is_no_traceback_and_neither_torch_nor_ray_is_imported(logs):
-    write_rows("logs/a.jsonl", logged(range(3000)))
+    write_rows("logs/a.jsonl", logged(np.arange(3000) / 100))
     raybatch.run(logs | {"shard_rows": 1024})
     script = "import sys; sys.modules.update(ray=None, transformers=None); import raybatch.__main__"
     command = [sys.executable, "-X", "importtime", "-c", script, "rows", "out"]

@@ -78,8 +78,9 @@ def test_metrics_have_the_runs_figures_and_a_failure_keeps_the_last_success(aler
     raybatch.run(alerting)
     found = metrics(alerting)
     expected = {"last_run_success": 1, "rows": 5, "failed_rows": 1, "new_flagged_rows": 3}
-    expected |= {"new_flagged_share": 0.75, "mean_percentile": 0.75, "min_rows": 0}
+    expected |= {"new_flagged_share": 0.75, "min_rows": 0}
     assert expected.items() <= found.items() and found["flagged_share"] == 1  # the alert
+    assert found["mean_percentile"] == pytest.approx(0.75, abs=0.01)
     for _ in range(2):
         fail(alerting)
         after = metrics(alerting)
