@@ -67,7 +67,8 @@ def test_the_nodes_are_given_the_packages_dependencies(config):
     command = [sys.executable, *shlex.split(listing)[1:3]]
     listed = subprocess.check_output(command, input=project, text=True)
 
-    assert listed.splitlines() == tomllib.loads(project)["project"]["dependencies"]
+    own = tomllib.loads(project)["project"]
+    assert listed.splitlines() == own["dependencies"] + own["optional-dependencies"]["lora"]
 
 
 def test_every_node_names_its_image_and_installs_the_pinned_versions(config):
@@ -88,7 +89,8 @@ def test_every_library_that_the_source_imports_is_a_dependency():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    listed = project["dependencies"] + project["optional-dependencies"]["delta"]
+    extras = project["optional-dependencies"]
+    listed = project["dependencies"] + extras["delta"] + extras["lora"]
     declared = {canonicalize_name(Requirement(line).name) for line in listed}
     providers = packages_distributions()
     libraries = imported - sys.stdlib_module_names - {"raybatch"}
