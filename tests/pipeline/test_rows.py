@@ -18,7 +18,7 @@ from raybatch.pipeline import rows as rows_module
 from raybatch.store import accepted, sorting
 from raybatch.store.output import Output
 from tests import test_cli
-from tests.jobs import numbers, sentences, write
+from tests.jobs import numbers, scores, sentences, write
 from tests.logs import write_rows
 
 cli = test_cli.cli
@@ -243,7 +243,8 @@ def test_a_group_is_exported_sampled_accepted_and_taken_back(job, tmp_path, cli,
     assert "as acceptance 2" in cli("accept", out, "--group", str(group["id"])).stdout
     assert sorted(column(accepted.accepted_rows(Output(out)), "text")) == sorted(texts)
     model_calls.clear()
-    assert raybatch.run(job)["groups"]["new"] == [] and model_calls == []
+    raybatch.run(job)
+    assert model_calls == [] and not any(scores(out)["flagged"][100:].to_pylist())
     assert "acceptance 2" in cli("accept", out, "--undo").stdout
     listed = cli("accept", out, "--list").stdout
     assert listed.count("undone") == listed.count("in force") == 1

@@ -63,7 +63,8 @@ def metrics(job):
     families = text_string_to_metric_families(Path(job["output"], "metrics.prom").read_text())
     samples = [sample for family in families for sample in family.samples]
     assert {s.labels.get("dataset", NAME) for s in samples} == {NAME}
-    return {s.labels.get("kind", s.name.removeprefix("raybatch_")): s.value for s in samples}
+    found = {("alert", s.labels["kind"]): s.value for s in samples if "kind" in s.labels}
+    return found | {s.name.removeprefix("raybatch_"): s.value for s in samples}
 
 
 def fail(job):
@@ -78,8 +79,9 @@ def test_metrics_have_the_runs_figures_and_a_failure_keeps_the_last_success(aler
     raybatch.run(alerting)
     found = metrics(alerting)
     expected = {"last_run_success": 1, "rows": 5, "failed_rows": 1, "new_flagged_rows": 3}
-    expected |= {"new_flagged_share": 0.75, "min_rows": 0}
-    assert expected.items() <= found.items() and found["flagged_share"] == 1  # the alert
+    expected |= {"new_flagged_share": 0.75, "flagged_share": 0.75}
+    assert expected.items() <= found.items()
+    assert (found["alert", "flagged_share"], found["alert", "min_rows"]) == (1, 0)
     assert found["mean_percentile"] == pytest.approx(0.75, abs=0.01)
     for _ in range(2):
         fail(alerting)
