@@ -1,14 +1,17 @@
 """What a job knows about its rows' answers, and which scores follow from that.
 
 `p_error` reads several kinds of evidence. It is fitted on those that the rated rows and every
-dataset have, so that it never meets a row that lacks one.
+dataset have, so that it never meets a row that lacks one. No dataset may cost it the
+log-probabilities.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
+from raybatch.config.resolved import ResolvedConfig
 from raybatch.config.schema import Corpus, Job, ScoringConfig
 from raybatch.errors import JobError
+from raybatch.runners.answer import ANSWER
 
 Origin = Literal["logprobs", "forced", "generated"]  # of an answer's log-probabilities
 
@@ -70,10 +73,45 @@ def shared_evidence(job: Job, settings: ScoringConfig) -> frozenset[str]:
             "give a `model` or a `classifier` that answers them."
         )
     for role, corpus in answered(job).items():
-        if not shared & evidence_of(corpus, settings):
-            require(shared, role, corpus, settings, "p_error")
+        is_apart = not shared & evidence_of(corpus, settings)
+        require(shared if is_apart else shared & {"logprobs"}, role, corpus, settings, "p_error")
         shared &= evidence_of(corpus, settings)
     return shared
+
+
+def notes(job: Job, config: ResolvedConfig, fitted_on: Mapping[str, str] | None) -> Iterator[str]:
+    """On answers that are known in different ways. `fitted_on` are a saved detector's columns."""
+    corpora = list(answered(job).values())
+    origins = set(map(origin, corpora))
+    if fitted_on is not None:
+        origins.add(origin(Corpus.model_validate({"table": [], **fitted_on})))
+    if len(origins) > 1 and any(
+        "logprobs" in config.answer_evidence(n) for n in config.settings.scores
+    ):
+        yield (
+            "Some log-probabilities are a log's, or of logged answers, and others are not. They "
+            "can be compared, and p_error holds, only if one model with the same settings is "
+            "behind them all. Name `logprobs` and `output` alike for every corpus."
+        )
+    if job.rated and config.evidence - {"classes"}:
+        for kind in sorted(evidence_of(job.rated, config.settings) - config.evidence):
+            yield f"p_error does not read `{kind}`, which the rated rows have and a dataset lacks."
+    corpora += filter(None, [job.fit, job.calibration])
+    decodes = any(name.decodes for name in config.passes - {ANSWER})
+    if decodes and len({bool(corpus.output) for corpus in corpora}) > 1:
+        yield (
+            "Some corpora have an `output`, and the answers of others are generated. Scores that "
+            "decode will tell the two apart, so name an `output` for all of them or for none."
+        )
+
+
+def with_columns(job: Job, columns: Mapping[str, str]) -> Job:
+    """A dataset that names no answers has them where a saved detector's rows had theirs."""
+    datasets = {
+        name: given if given.permute or is_logged(given) else given.model_copy(update=columns)
+        for name, given in job.datasets.items()
+    }
+    return job.model_copy(update={"datasets": datasets})
 
 
 def require(

@@ -9,6 +9,7 @@ from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import JobError
 from raybatch.pipeline.corpora import calibrated_scores
 from raybatch.runners import PASSES
+from raybatch.runners.answer import ANSWER
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.samples import SAMPLES
 from raybatch.scores import SCORES
@@ -51,6 +52,11 @@ def for_corpora(corpora: Mapping[str, Corpus], config: ResolvedConfig) -> Resolv
     for role, corpus in corpora.items():
         for name in config.settings.scores:
             answers.require(config.answer_evidence(name), role, corpus, config.settings, name)
+            decodes = any(needed.decodes for needed in config.needs(name) - {ANSWER})
+            if decodes and corpus.logprobs and not corpus.output:
+                raise JobError(
+                    f"{role} has `logprobs`, so {name} needs that answer: name its `output`."
+                )
             if corpus.output and SAMPLES in config.needs(name):
                 raise JobError(
                     f"{role} has an `output`, so nothing is generated for it, and {name} compares "
@@ -85,8 +91,10 @@ def _allowed_scores(job: Job, config: ResolvedConfig) -> list[str]:
 
         info = ModelInfo(config.spec(ENCODER, weights=False))
         passes = {name for name in PASSES if name.model != "model" or info.allows(name)}
-    if any(corpus.output for corpus in answers.answered(job).values()):
-        passes.discard(SAMPLES)
+    for corpus in filter(answers.is_logged, answers.answered(job).values()):
+        passes -= (
+            {SAMPLES} if corpus.output else {name for name in passes if name.decodes} - {ANSWER}
+        )
     allowed = [
         name
         for name, score in SCORES.items()

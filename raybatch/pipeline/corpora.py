@@ -65,7 +65,7 @@ def calibrated_scores(job: Job, config: ResolvedConfig) -> list[str]:
         set(map(answers.origin, answers.answered(job).values())),
     )
     has = answers.evidence_of(given, config.settings) if given else frozenset()
-    if given and answers.origin(given) not in origins:
+    if given and origins != {answers.origin(given)}:
         has &= {"classes"}
     return [name for name in config.settings.scores if config.answer_evidence(name) <= has]
 

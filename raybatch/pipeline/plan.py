@@ -171,7 +171,8 @@ class Plan:
 
     def at_seed(self, seed: int) -> "Plan":
         """For a repeat, of which only the metrics are kept."""
-        return make_plan(self.job.model_copy(update={"seed": seed, "groups": False, "alert": None}))
+        plan = make_plan(self.job.model_copy(update={"seed": seed, "groups": False, "alert": None}))
+        return plan.at_precision(self.config.settings.precision)
 
     @property
     def seeds(self) -> list[int]:
@@ -217,6 +218,8 @@ def make_plan(job: Job) -> Plan:
     config = (
         detector.config if detector else bind(job, ScoringConfig.model_validate(settings), earlier)
     )
+    if detector and (config.review_score or any(name.decodes for name in config.passes)):
+        job = answers.with_columns(job, detector.answer_columns)
     config = for_corpora(answers.answered(job), config)
     detector = detector and replace(detector, config=config)
     if job.embeddings and not config.settings.model:

@@ -14,21 +14,26 @@ from raybatch.errors import JobError
 from raybatch.passes import FloatArray
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.plan import Plan
-from raybatch.pipeline.shard_work import LoadedShard, ShardTask
+from raybatch.pipeline.shard import WorkPlan
+from raybatch.pipeline.shard_work import LoadedShard
 from raybatch.report import quality
 from raybatch.runners.answer import ANSWER
 from raybatch.runners.classes import CLASSES
 from raybatch.scores import error_model
 from raybatch.scores.error_features import features
+from raybatch.store.keys import as_numbers
+from raybatch.store.tables import read_table
 
+MOST_FITTED_ON = 0.1  # of the rated rows
 _FEATURE = "feature."  # begins the names of the features' columns
 
 
 def with_error_model(
-    detector: FittedDetector, plan: Plan, tasks: list[ShardTask], scheduler: Scheduler
+    detector: FittedDetector, plan: Plan, work: WorkPlan, scheduler: Scheduler
 ) -> tuple[FittedDetector, int]:
     """With the number of rated rows that could be scored."""
     assert plan.job.rated
+    tasks = work.of("rated")
     config, read = detector.config, partial(_features, detector, plan.job.metric)
     found = {task.path: table for task, table in scheduler.finish("Rating", tasks, read)}
     tables = [table for task in tasks if (table := found[task.path])]
@@ -43,7 +48,16 @@ def with_error_model(
     if unjudged := len(rows) - len(judged):
         notes.append(f"{unjudged:,} rated rows have no label or reference, and are left out.")
     grade = judged["grade"].to_numpy()
-    columns = (name for name in judged.column_names if name.startswith(_FEATURE))
+    columns = [name for name in judged.column_names if name.startswith(_FEATURE)]
+    if config.fitted and _share_fitted_on(judged["key"].to_numpy(), work) > MOST_FITTED_ON:
+        own = {
+            f"{_FEATURE}scores.{c}" for s in config.fitted for c in (s.name, *config.parts(s.name))
+        }
+        columns = [name for name in columns if name not in own]
+        notes.append(
+            "Many rated rows are fit rows too, and so look more familiar than new rows will. It "
+            "therefore reads no score that is fitted on them."
+        )
     fit = error_model.fit(
         {name.removeprefix(_FEATURE): judged[name].to_numpy() for name in columns},
         grade,
@@ -53,6 +67,14 @@ def with_error_model(
     )
     fits["p_error"] = replace(fit, notes=(*fit.notes, *notes))
     return replace(detector, fits=fits), len(rows)
+
+
+def _share_fitted_on(keys: np.ndarray, work: WorkPlan) -> float:
+    is_fitted = np.zeros(len(keys), bool)
+    for task in work.of("fit"):
+        fitted = read_table(task.path, first_column_only=True)["key"].drop_null()
+        is_fitted |= np.isin(keys, as_numbers(fitted))
+    return float(is_fitted.mean()) if len(keys) else 0
 
 
 def _is_wrong(rated: Rated, grade: FloatArray) -> np.ndarray:
@@ -83,10 +105,15 @@ def _features(detector: FittedDetector, metric: str, shard: LoadedShard) -> pa.T
 def _with_labels_compared(rows: pa.Table, names: list[str]) -> tuple[pa.Table, list[str]]:
     """Labels are the classes' names in any letter case, or their numbers if more rows are."""
     labels = pc.utf8_trim_whitespace(rows["label"])
+    # pandas writes whole numbers as floats if one is missing, and Hugging Face writes -1 for none.
+    plain = pc.replace_substring_regex(pc.utf8_lower(labels), r"^(-?\d+)\.0+$", r"\1")
+    if "-1" not in names:
+        labels = pc.if_else(pc.equal(plain, "-1"), None, labels)
     readings = (
         pc.index_in(labels, pa.array(names)),
-        pc.index_in(pc.utf8_lower(labels), pc.utf8_lower(pa.array(names))),
-        pc.index_in(labels, pa.array(map(str, range(len(names))))),
+        pc.index_in(plain, pc.utf8_lower(pa.array(names))),
+        pc.index_in(plain, pa.array(map(str, range(len(names))))),
+        pc.index_in(plain, pa.array(["false", "true"] if len(names) == 2 else [], pa.string())),
     )
     numbers = min(readings, key=lambda found: found.null_count)
     unknown = labels.filter(numbers.is_null()).drop_null()

@@ -37,7 +37,9 @@ def verdict(report: Measurements) -> Verdict:
             if new.flagged is not None
             else f"{name} has {counted(new.rows, 'new row')}."
         )
-    sentence = " ".join(filter(None, [lead, sentence]))
+    rows = new or all_rows(report, name)
+    wrong = f"{rows.wrong()}." if rows.expected_wrong and "probably wrong" not in sentence else None
+    sentence = " ".join(filter(None, [lead, sentence, wrong]))
     return {"level": first["level"], "sentence": sentence, "concerns": found}
 
 

@@ -37,6 +37,8 @@ def features(rows: Rows, evidence: Collection[str]) -> Features:
     found["text.characters"] = _lengths(rows.texts)
     for kind in evidence:
         found |= {f"{kind}.{n}": values for n, values in EVIDENCE[kind].features(rows).items()}
+    if {"logprobs", "words"} <= set(evidence):
+        found["words.token_length"] = found["words.characters"] / found["logprobs.tokens"]
     return found
 
 
@@ -89,7 +91,6 @@ def _of_words(rows: Rows) -> Features:
     return {name: np.array([row[name] for row in compared]) for name in compared[0]} | {
         "characters": characters,
         "length_ratio": characters / _lengths(rows.texts),
-        "token_length": characters / per_token(answer.log_probabilities)[1],
     }
 
 

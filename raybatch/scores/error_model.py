@@ -60,7 +60,12 @@ def fit(found: Features, grade: FloatArray, wrong: Mask, keys: Keys, seed: int) 
     checked = np.empty(len(wrong))
     for fold in folds:
         checked[fold] = _probability(_logistic(both[~fold], wrong[~fold]), both[fold])
-    rated = {"p_error": checked, "wrong": wrong, "doubt": both[:, 0], "outside": _extremes(found)}
+    rated = {
+        "p_error": checked,
+        "wrong": wrong,
+        "doubt": both[:, 0],
+        "outside": _extremes(found, lots),
+    }
     left = "the model's own doubt, calibrated" if both[:, 0].any() else "the same for every row"
     note = f"The rated rows show no clear gain from the other signals, so it is {left}."
     notes = () if arrays["logistic"][-1] else (note,)
@@ -186,10 +191,10 @@ def _probability(weights: FloatArray, both: FloatArray) -> FloatArray:
     return np.exp(-np.logaddexp(0, -weights[0] - both @ weights[1:]))
 
 
-def _extremes(found: Features) -> Mask:
-    """The rated rows that lie beyond all the others: as large a share of new rows will."""
+def _extremes(found: Features, lots: Keys) -> Mask:
+    """The rated rows that lie beyond all other texts: as large a share of new rows will."""
     ends = [values == end for values in found.values() for end in (values.min(), values.max())]
-    return np.any([is_end & (is_end.sum() == 1) for is_end in ends], axis=0)
+    return np.any([is_end & (len(np.unique(lots[is_end])) == 1) for is_end in ends], axis=0)
 
 
 def _standardised(values: np.ndarray) -> FloatArray:

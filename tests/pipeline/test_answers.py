@@ -87,7 +87,8 @@ def test_batch_results_need_no_model_no_fit_and_no_ratings(tmp_path):
 
 def test_a_saved_detector_gives_p_error_in_a_job_and_in_python(logs, tmp_path):
     report, folder = raybatch.run(logs), f"{logs['output']}/detector"
-    again = raybatch.run({"detector": folder, "datasets": logs["datasets"]}, tmp_path / "again")
+    unnamed = {"new": {"path": logs["datasets"]["new"]["path"], "keep": ["correct"]}}
+    again = raybatch.run({"detector": folder, "datasets": unnamed}, tmp_path / "again")
     assert_same(scores(tmp_path / "again"), scores(logs["output"]), 1e-12)
     assert again["error_prediction"] == report["error_prediction"]
     rule = {key: value for key, value in logs["rated"].items() if key != "path"}
@@ -129,6 +130,31 @@ def test_a_night_of_bad_answers_alerts_and_one_of_other_rows_warns(logs, tmp_pat
     assert "rows of other lie outside what the rated rows cover" in result.output
 
 
+def test_repeated_ratings_a_few_failed_rows_and_repeats_leave_the_estimate_in_the_verdict(logs):
+    write_rows(logs["rated"]["path"], logged_rows(80, 1) * 2)
+    write_rows(
+        logs["datasets"]["new"]["path"], [*logged_rows(300, 2), *[{"text": "no answer"}] * 9]
+    )
+    report = raybatch.run(logs | {"repeats": 2})
+    assert report["outside_rated"] == {}
+    assert (
+        "could not be scored" in (said := report["verdict"]["sentence"])
+        and "probably wrong" in said
+    )
+
+
+def test_rated_rows_that_were_fitted_on_give_p_error_no_fitted_score(job, logs):
+    job |= logs | {"fit": {"path": logs["rated"]["path"]}, "scores": ["md_enc", "p_error"]}
+    report = raybatch.run(job)
+    assert report["error_prediction"]["signals"] == ["logprobs", "words"]
+    assert any("Many rated rows are fit rows too" in note for note in report["notes"])
+    forced = {"new": {"path": logs["datasets"]["new"]["path"], "output": "answer"}}
+    mixed = raybatch.run(
+        {"detector": f"{job['output']}/detector", "datasets": forced}, job["output"] + "2"
+    )
+    assert any("Name `logprobs` and `output` alike" in note for note in mixed["notes"])
+
+
 def test_with_no_examples_no_report_holds_an_answer_or_a_token(logs):
     write_rows(
         logs["datasets"]["new"]["path"], [row | {"answer": "PRIVATE"} for row in logged_rows(9, 2)]
@@ -149,6 +175,7 @@ def test_with_no_examples_no_report_holds_an_answer_or_a_token(logs):
         ({"rated": "null", "scores": "p_error"}, "name them under `rated`"),
         ({"rated": "null", "alert.expected_wrong": 0.5}, "needs p_error"),
         ({"datasets.new.logprobs": "null", "scores": "output_nll"}, "name its `logprobs`"),
+        ({"datasets.new.logprobs": "null"}, "lacks what p_error needs: name its `logprobs`"),
         ({"flag.rate": 0.1}, "calibration rows .* need answers"),
     ],
 )

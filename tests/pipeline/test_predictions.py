@@ -79,7 +79,7 @@ def test_a_night_with_another_mix_of_classes_is_told_from_a_usual_one(
     assert [c["dataset"] for c in concerns if "mix of predicted" in c["sentence"]] == ["skewed"]
 
 
-@pytest.mark.parametrize("spell", [str.upper, NAMES.index])
+@pytest.mark.parametrize("spell", [str.upper, NAMES.index, lambda name: f"{NAMES.index(name)}.0"])
 def test_rated_labels_may_be_names_or_numbers(classifier, predicted, tmp_path, spell):
     least = np.quantile([row["score"] for row in predicted[:100]], 0.3)
     rated = [
@@ -89,6 +89,7 @@ def test_rated_labels_may_be_names_or_numbers(classifier, predicted, tmp_path, s
         }
         for row in predicted[:100]
     ]
+    rated.append({"text": "unrated", "label": type(rated[0]["label"])(-1)})
     job = {"classifier": classifier, "rated": {"table": rated}, "precision": "float32"}
     report = raybatch.run(job | {"datasets": {"new": {"table": predicted[100:]}}}, tmp_path / "out")
     assert report["error_prediction"]["wrong_share"] == pytest.approx(0.3)
