@@ -95,7 +95,7 @@ def test_a_foreign_or_newer_folder_is_refused_untouched(job, name, content, caus
 def test_no_pickle_is_written(job):
     raybatch.run(job)
     suffixes = {path.suffix for path in contents(job["output"])}
-    assert suffixes == {".json", ".parquet", ".arrow", ".safetensors", ".html", ".log"}
+    assert suffixes == {".json", ".parquet", ".arrow", ".safetensors", ".html", ".log", ".prom"}
 
 
 def test_a_stored_folder_of_format_1_is_reused_whole(tmp_path, model_calls):
