@@ -1,9 +1,14 @@
+import atexit
+import gc
 import os
 
 # A Ray call outside a session would otherwise start Ray with its defaults, which talk to others.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 # Tiny models gain nothing from threads, and lose much when other processes hold the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# As in the command: the libraries' millions of objects need no collecting.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 
 import pytest
 

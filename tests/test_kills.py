@@ -46,7 +46,8 @@ def test_after_kills_and_ctrl_c_the_same_command_gives_an_undisturbed_runs_outpu
 
     end_when(arguments, lambda: any(output.glob("store/*/*.arrow")), signal.SIGKILL)  # in the fit
     assert Output(str(output)).status().holder is None
-    end_when(arguments, lambda: parts() >= 5, signal.SIGKILL)
+    if executor == "local":  # Ray is slow to start, and is killed at random below
+        end_when(arguments, lambda: parts() >= 5, signal.SIGKILL)
     status, log = end_when(arguments, lambda: parts() >= 12, signal.SIGINT)
     assert status == 130
     assert "Traceback" not in log

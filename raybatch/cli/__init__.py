@@ -20,7 +20,7 @@ from raybatch.cli.oov import oov
 from raybatch.cli.scoring import run, score
 from raybatch.cli.submit import submit
 from raybatch.cli.train import train
-from raybatch.cluster import SPIN_LESS
+from raybatch.cluster import before_torch
 from raybatch.errors import explained
 from raybatch.text import printable
 
@@ -73,9 +73,7 @@ def main(debug: bool) -> None:
     fired.
     """
     _log_from(logging.DEBUG if debug else logging.INFO)
-    os.environ.setdefault(*SPIN_LESS)
-    # Imports make millions of objects that live to the end. Python need not keep looking at them.
-    gc.set_threshold(100_000)
+    before_torch()
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from raybatch.cluster import SPIN_LESS
+from raybatch.cluster import before_torch
 from raybatch.cluster.worker import Work, Worker, WorkerInfo
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import RunError
@@ -25,7 +25,7 @@ class Heartbeat:
 @ray.remote(concurrency_groups={"watch": 1})  # type: ignore[call-overload]
 class Actor:
     def __init__(self) -> None:
-        os.environ.setdefault(*SPIN_LESS)
+        before_torch()
         self._heartbeat = Heartbeat(0, 0)
         self._spread: Spread | None = None
         self._values: dict[str, bytes] = {}

@@ -10,13 +10,14 @@ import raybatch
 from raybatch.cluster import ray_executor
 from raybatch.cluster.session import session
 from raybatch.pipeline.shard_work import ShardWork
+from raybatch.runners.ensemble import ENSEMBLE
 from raybatch.scores import SCORES
 from tests.jobs import assert_same, locally, scores
 from tests.servers import two_nodes
 
 pytestmark = pytest.mark.slow
 
-ENSEMBLE_SCORES = [name for name, score in SCORES.items() if score.needs[0].ensemble]
+ENSEMBLE_SCORES = [name for name, score in SCORES.items() if score.needs == (ENSEMBLE,)]
 
 
 @pytest.fixture(scope="module")

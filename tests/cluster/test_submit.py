@@ -18,6 +18,7 @@ from raybatch.cluster.submit import Submission, submit
 from raybatch.config import load_job
 from raybatch.corpus import find_files
 from raybatch.errors import JobError, RunError
+from tests.logs import LOGGED, logged_rows, write_rows
 from tests.servers import closed_port, two_nodes
 from tests.tiny import save_tiny
 
@@ -176,9 +177,10 @@ class TestOnACluster:
         assert done.returncode == 1, done.stderr
         assert json.loads((tmp_path / "out" / "manifest.json").read_text())["state"] == "failed"
 
-    def test_a_job_whose_alert_fires_exits_3(self, command):
+    def test_a_job_whose_alert_fires_exits_3(self, command, tmp_path):
+        logs = {"path": write_rows(tmp_path / "logs.jsonl", logged_rows(3, 0)), **LOGGED}
         alerted = command(
-            "--set", "alert.failed_share=0.01", flag={"rate": 0.5}, resources={"actors": 1}
+            "--set", "model=null", "--set", "alert.min_rows=4", fit=None, datasets={"logs": logs}
         )
         done = subprocess.run(alerted, capture_output=True, text=True)
 
