@@ -6,14 +6,15 @@ import os
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 # Tiny models gain nothing from threads, and lose much when other processes hold the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# As in the command: the libraries' millions of objects need no collecting.
-gc.set_threshold(100_000)
-atexit.register(gc.freeze)
 
 import pytest
 
 from tests import jobs
 from tests.tiny import save_tiny
+
+# As in the command: the libraries' millions of objects need little collecting.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ Each command imports what it needs when it is called, so that `--help` answers a
 import atexit
 import gc
 import logging
-import os
 import signal
 import sys
 from typing import Any

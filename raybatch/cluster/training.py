@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError
 
+from raybatch.cluster import before_torch
 from raybatch.cluster.tasks import cause_of, fetch, own_error
 from raybatch.errors import JobError, RunError
 
@@ -58,6 +59,7 @@ class _Events:
 
 
 def _run(work: Work[Event], seed: int, threads: int, events: Any) -> None:
+    before_torch()
     # Ray lends the CPUs of a task that waits to the next in line, so wait only at the end.
     last: deque[Any] = deque(maxlen=1)
     work(seed, threads, lambda event: last.append(events.put.remote(seed, event)))
