@@ -60,9 +60,10 @@ def measure(model: str, tables: list[pa.Table], output: Path) -> dict[str, tuple
     rows, inside, outside = tables
     datasets = {"fit": {"table": rows}, "in": {"table": inside}, "out": {"table": outside}}
     job = {"model": model, "datasets": datasets, "embeddings": True, "groups": False}
+    job |= {"precision": "float32", "resources": {"executor": "local"}}
     found = {}
     for method, keys in (("ood, no labels", {}), ("ood, with labels", {"label": "label_name"})):
-        raybatch.run(job | {"fit": {"table": rows} | keys, "precision": "float32"}, output)
+        raybatch.run(job | {"fit": {"table": rows} | keys}, output)
         known, *sides = (pq.read_table(output / "scores" / name) for name in datasets)
         flagged = pc.mean(sides[0]["flagged"]).as_py()
         found[method] = (*figures(*(side["ood"].to_numpy() for side in sides)), flagged)
@@ -106,16 +107,19 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--fit-rows", type=int, default=5000)
     parser.add_argument("--classifier-epochs", type=int, help="Train a classifier, and use that.")
+    parser.add_argument("--output", type=Path, help="Keeps the model's results for the next time.")
     options = parser.parse_args()
     epochs = options.classifier_epochs
     method_of = partial(measure_classifier, epochs=epochs) if epochs else measure
     logging.getLogger("raybatch").setLevel(logging.ERROR)
     results = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
+        output = options.output or Path(scratch)
+        output.mkdir(parents=True, exist_ok=True)
         for name in options.sets:
             for seed in range(options.seeds):
                 tables = open_set(options.data, name, options.fit_rows, seed)
-                for method, found in method_of(options.model, tables, Path(scratch)).items():
+                for method, found in method_of(options.model, tables, output).items():
                     results[method].append(found)
     print(" " * 18, *(f"{name:22}" for name in (*options.sets, "mean")))
     for method, found in results.items():
