@@ -1,4 +1,6 @@
-"""The relative Mahalanobis distance (Ren et al., 2021), and how far the fit's classes support it.
+"""The terms that the fit rows' classes add to the topic signal, and how far to rely on them.
+
+One is in `class_ridge`. The other is the relative Mahalanobis distance (Ren et al., 2021):
 
     min_c (h − μ_c)ᵀ Σ_within⁻¹ (h − μ_c) − (h − μ)ᵀ Σ_total⁻¹ (h − μ)
 
@@ -12,12 +14,15 @@ from typing import Self
 import numpy as np
 
 from raybatch.passes import FloatArray, IntArray, TextArray
+from raybatch.scores.class_ridge import MOST_CLASSES, ClassRidge
+from raybatch.scores.scale import LEAST_DEVIATION
 
 NO_CLASS = -1
 FEWEST_ROWS = 5  # of a class
 SHRINKAGE = 0.2
 FOLDS = 4
-# A distance that finds unseen classes with the first AUROC has no weight; with the second, all.
+WEIGHTS = {"class_distance": 1, "class_ridge": 2}  # against 1 for the neighbours
+# Terms that find unseen classes with the first AUROC have no weight; with the second, all.
 USELESS, RELIABLE = 0.6, 0.9
 _LEAST_VARIANCE = 1e-12
 _MOST_TRIAL_ROWS = 8192
@@ -42,7 +47,6 @@ class ClassGaussians:
 
     @classmethod
     def of(cls, vectors: FloatArray, classes: IntArray) -> Self:
-        vectors, classes = vectors[classes != NO_CLASS], classes[classes != NO_CLASS]
         _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
         mean = vectors.mean(axis=0)
         centred, order = vectors - mean, np.argsort(classes, kind="stable")
@@ -64,20 +68,37 @@ class ClassGaussians:
         return nearest + np.square(points).sum(1) - np.square(centred @ self.total).sum(1)
 
 
-def unseen_class_auroc(vectors: FloatArray, classes: IntArray) -> float:
+def learn(
+    vectors: FloatArray, ids: TextArray, classes: IntArray
+) -> tuple[ClassGaussians, ClassRidge | None]:
+    known = classes != NO_CLASS
+    vectors, ids, classes = vectors[known], ids[known], classes[known]
+    ridge = ClassRidge.of(vectors, ids, classes) if classes.max() < MOST_CLASSES else None
+    return ClassGaussians.of(vectors, classes), ridge
+
+
+def terms(
+    gaussians: ClassGaussians, ridge: ClassRidge | None, vectors: FloatArray, ids: TextArray
+) -> dict[str, FloatArray]:
+    found = {"class_distance": gaussians.relative_distance(vectors)}
+    return found | ({"class_ridge": ridge.doubt(vectors, ids)} if ridge else {})
+
+
+def unseen_class_auroc(vectors: FloatArray, ids: TextArray, classes: IntArray) -> float:
     """With classes left out of the fit in turn: their rows, against new rows of the others."""
     from sklearn.metrics import roc_auc_score
 
     known = np.flatnonzero(classes != NO_CLASS)[:_MOST_TRIAL_ROWS]
-    vectors, classes, found = vectors[known], classes[known], []
+    vectors, ids, classes, found = vectors[known], ids[known], classes[known], []
     is_new = np.arange(len(classes)) % FEWEST_ROWS == 0
     for fold in range(FOLDS):
         is_unseen = classes % FOLDS == fold
         fitted = ~is_unseen & ~is_new
         if len(set(is_unseen[is_new])) == 2 and len(set(classes[fitted])) > 1:
-            gaussians = ClassGaussians.of(vectors[fitted], classes[fitted])
-            distances = gaussians.relative_distance(vectors[~fitted])
-            found.append(roc_auc_score(is_unseen[~fitted], distances))
+            learnt = learn(vectors[fitted], ids[fitted], classes[fitted])
+            values = terms(*learnt, vectors[~fitted], ids[~fitted]).items()
+            total = sum(WEIGHTS[name] * v / max(v.std(), LEAST_DEVIATION) for name, v in values)
+            found.append(roc_auc_score(is_unseen[~fitted], total))
     return float(np.mean(found)) if found else 0.5
 
 

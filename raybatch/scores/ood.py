@@ -32,7 +32,6 @@ from raybatch.scores.topic import Neighbours, is_semantic
 TEMPERATURE = 2.0
 LEADING_TEMPERATURE = 0.5
 LEADING_WEIGHTS = {"leader": 2, "others": 1}
-CLASS_WEIGHT = 1.5  # against 1 for the neighbours, if the classes are wholly reliable
 FOLDS = 5
 SCALE_ROWS = 2000  # enough to standardise on, so a large fit needs fewer folds
 FEWEST_ROWS = 3  # so that every fold leaves two to fit on
@@ -64,9 +63,9 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
     values = {name: np.concatenate([fold[name] for fold in unseen]) for name in unseen[0]}
     whole, lengths = learn(everyone), _log_lengths(rows)[: folds[-1][-1] + 1]
     arrays, leader = dict(whole.arrays), sharpest(rows)
-    if reliability:
-        ratio = values[leader].std() / max(values["classes"].std(), LEAST_DEVIATION)
-        arrays["classes.weight"] = np.array(CLASS_WEIGHT * reliability * ratio)
+    for term in by_class.WEIGHTS.keys() & values.keys():
+        ratio = values[leader].std() / max(values[term].std(), LEAST_DEVIATION)
+        arrays[f"{term}.weight"] = np.array(by_class.WEIGHTS[term] * reliability * ratio)
     for name, found in _with_classes(arrays, values, leader).items():
         scale = Scale.of(found, lengths, given_length=SIGNALS[name].given_length)
         arrays[f"{name}.scale"] = np.array(astuple(scale))
@@ -124,20 +123,21 @@ def _classes(rows: Rows) -> tuple[IntArray, float, tuple[str, ...]]:
             f"which hold {share:.0%}."
         )
         return classes, 0, (note,)
-    auroc = by_class.unseen_class_auroc(signals.topic_spaces(rows)[sharpest(rows)], classes)
+    auroc = by_class.unseen_class_auroc(*signals.class_features(rows), classes)
     reliability = by_class.reliability(auroc)
     note = (
-        f"With some of the fit rows' {count:,} {kind} left out in turn, the distance by class "
-        f"finds them with an AUROC of {auroc:.2f}, so it has {reliability:.0%} of its full weight."
+        f"With some of the fit rows' {count:,} {kind} left out in turn, the others find them "
+        f"with an AUROC of {auroc:.2f}, so classes have {reliability:.0%} of their full weight."
     )
     return classes, reliability, (note,)
 
 
 def _with_classes(arrays: Arrays, values: Columns, leader: str) -> Columns:
-    """The distance by class is a term of the leading signal."""
+    """The classes' terms are part of the leading signal."""
     values = dict(values)
-    if "classes" in values:
-        values[leader] = values[leader] + arrays["classes.weight"] * values.pop("classes")
+    for term in by_class.WEIGHTS:
+        if term in values:
+            values[leader] = values[leader] + arrays[f"{term}.weight"] * values.pop(term)
     return values
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from raybatch.passes import FloatArray, IntArray
+from raybatch.passes import FloatArray, IntArray, TextArray
 from raybatch.runners.class_profile import CLASS_PROFILE
 from raybatch.runners.profile import PROFILE, Profile
 from raybatch.runners.sentence import SENTENCE
-from raybatch.scores import ood_v1
+from raybatch.scores import by_class, ood_v1
 from raybatch.scores.bigrams import Bigrams
 from raybatch.scores.by_class import ClassGaussians
+from raybatch.scores.class_ridge import ClassRidge
 from raybatch.scores.density import Density, FitOptions
 from raybatch.scores.mahalanobis import md
 from raybatch.scores.neighbours import unit
@@ -58,12 +59,14 @@ def learn(
     for name, vectors in topic_spaces(rows).items():
         arrays |= _named(name, Neighbours.of(vectors, semantic=semantic or name == "ood_meaning"))
     if classes is not None:
-        arrays |= _named("classes", ClassGaussians.of(topic_spaces(rows)[sharpest(rows)], classes))
+        gaussians, ridge = by_class.learn(*class_features(rows), classes)
+        arrays |= _named("class_distance", gaussians)
+        arrays |= _named("class_ridge", ridge) if ridge else {}
     return Fit(arrays, notes["ood_distance"])
 
 
 def measure(arrays: Arrays, rows: Rows) -> dict[str, FloatArray]:
-    """Each signal on a scale on which the fit rows' values are near to normal; and `classes`."""
+    """Each signal on a scale on which the fit rows' values are near to normal; any class terms."""
     values = {}
     for name, vectors in _gaussian_vectors(rows).items():
         density = Density(arrays[f"{name}.mean"], arrays[f"{name}.whitening"])
@@ -72,12 +75,11 @@ def measure(arrays: Arrays, rows: Rows) -> dict[str, FloatArray]:
     values |= {"ood_order": bigrams.disorder(ids), "ood_vocabulary": bigrams.shortfall(ids)}
     if ood_v1.wrote(arrays):
         return values | ood_v1.measure(arrays, rows)
-    spaces = topic_spaces(rows)
-    for name, vectors in spaces.items():
+    for name, vectors in topic_spaces(rows).items():
         values[name] = stored(Neighbours, name, arrays).remoteness(vectors)
-    if "classes.mean" in arrays:
-        gaussians = stored(ClassGaussians, "classes", arrays)
-        values["classes"] = gaussians.relative_distance(spaces[sharpest(rows)])
+    if gaussians := stored(ClassGaussians, "class_distance", arrays):
+        ridge = stored(ClassRidge, "class_ridge", arrays)
+        values |= by_class.terms(gaussians, ridge, *class_features(rows))
     if CLASS_PROFILE in rows.results:  # Liu et al. (2020)
         logits = rows.results[CLASS_PROFILE].logits.astype(np.float64)
         values["ood_energy"] = -np.logaddexp.reduce(logits, axis=1)
@@ -101,8 +103,14 @@ def sharpest(rows: Rows) -> str:
     return "ood_meaning" if SENTENCE in rows.results else "ood_topic"
 
 
+def class_features(rows: Rows) -> tuple[FloatArray, TextArray]:
+    return topic_spaces(rows)[sharpest(rows)], profile_of(rows).ids
+
+
 def stored(kind: Any, name: str, arrays: Arrays) -> Any:
-    return kind(*(arrays[f"{name}.{field.name}"] for field in fields(kind)))
+    """None if the fit has none."""
+    keys = [f"{name}.{field.name}" for field in fields(kind)]
+    return kind(*(arrays[key] for key in keys)) if keys[0] in arrays else None
 
 
 def _named(name: str, fitted: Any) -> dict[str, np.ndarray]:

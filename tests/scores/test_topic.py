@@ -5,12 +5,15 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import fractional_matrix_power
 from sklearn.covariance import shrunk_covariance
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import NearestNeighbors
 
 from raybatch.runners.profile import PROFILE, Profile
-from raybatch.scores import by_class, ood
+from raybatch.scores import by_class, class_ridge, ood
+from raybatch.scores.class_ridge import ClassRidge
 from raybatch.scores.rows import Rows
 from raybatch.scores.topic import Neighbours, is_semantic
 from tests.scores.fitting import gaussian
@@ -60,6 +63,35 @@ def test_the_relative_distance_is_the_nearest_classs_less_the_whole_corpuss():
     assert_allclose(found, nearest - distance(known.mean(0), total))
 
 
+def test_the_ridge_equals_scikit_learns():
+    random, classes = np.random.default_rng(0), np.arange(90) % 3
+    vectors, tokens = np.float64(gaussian(110, 6)), random.integers(250, size=(110, 7), dtype="<i4")
+    holds = CountVectorizer(analyzer=list, binary=True).fit_transform(tokens).toarray()
+    is_shared = holds[:90].sum(0) > 1
+    bags = holds * np.log(92 / (holds[:90].sum(0) * is_shared + 1))
+    bags = (bags / np.linalg.norm(bags, axis=1, keepdims=True))[:, is_shared]
+    kernel = np.exp(2 * cosine_similarity(vectors - vectors[:90].mean(0)) - 2) + bags @ bags.T / 2
+    np.fill_diagonal(kernel, 1.5)
+    model = KernelRidge(0.2, kernel="precomputed").fit(kernel[:90, :90], np.eye(3)[classes])
+    ids = np.array([row.tobytes() for row in tokens], object)
+    found = ClassRidge.of(vectors[:90], ids[:90], classes).doubt(vectors[90:], ids[90:])
+    assert_allclose(found, -model.predict(kernel[90:, :90]).max(1), atol=1e-5)
+
+
+def test_the_ridges_sample_holds_a_class_that_is_rare(monkeypatch):
+    monkeypatch.setattr(class_ridge, "MOST_ROWS", 30)
+    classes = np.repeat([0, 1, 2], [100, 100, 5])
+    vectors = np.eye(6)[classes] + np.random.default_rng(0).normal(0, 0.05, (205, 6))
+    ids = made_up(205, 0).results[PROFILE].ids
+    assert ClassRidge.of(vectors, ids, classes).doubt(vectors, ids).max() < -0.5
+
+
+def test_too_many_classes_for_the_ridge_still_give_their_distance(monkeypatch):
+    monkeypatch.setattr(by_class, "MOST_CLASSES", 10)
+    fitted = ood.fit(on_topics(900, range(30), 0, labelled=True), OPTIONS)
+    assert "class_ridge.weight" not in fitted.arrays and auroc_of_unseen_topics(fitted) > 0.7
+
+
 def test_rare_and_missing_labels_make_no_class():
     labels = np.array(["b"] * 5 + [None] * 6 + ["rare"] * 4 + ["a"] * 5, object)
     assert by_class.class_numbers(labels).tolist() == [0] * 5 + [-1] * 10 + [1] * 5
@@ -84,7 +116,7 @@ def test_labels_find_unseen_topics_that_neighbours_miss():
 @pytest.mark.parametrize(
     ("labels", "note"),
     [
-        (np.arange(900) % 7, " 0% of its full weight"),
+        (np.arange(900) % 7, " 0% of their full weight"),
         (np.arange(900) % 2, "are not used"),
         (np.arange(900), "are not used"),
     ],

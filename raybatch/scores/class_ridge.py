@@ -1,0 +1,86 @@
+"""Does any class claim this row? Kernel ridge regression of the classes' indicators.
+
+    −max_c k(x, X) (k(X, X) + λI)⁻¹ Y_c,    k = exp(γ (cosine of vectors − 1)) + w · cosine of tokens
+
+The regression learns what tells the classes apart, which no distance does, and falls to 0 away
+from the fit rows. Tokens, weighed by their IDF, let it learn the names that mark a class.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from raybatch.passes import FloatArray, IntArray, TextArray
+from raybatch.scores.neighbours import unit
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+RIDGE, SHARPNESS, TOKENS_WEIGHT = 0.2, 2, 0.5  # λ, γ and w
+MOST_ROWS = 4096  # the time is cubic in them
+MOST_CLASSES = 800
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class ClassRidge:
+    centre: FloatArray  # [width]
+    points: FloatArray  # [rows, width]: unit vectors, in float32
+    of_points: FloatArray  # [rows, classes]
+    tokens: IntArray  # [tokens], ascending: those that two or more of the rows hold
+    idf: FloatArray  # [tokens + 1]; the last is of any other token
+    of_tokens: FloatArray  # [tokens, classes], summed over the rows so that no row's are kept
+
+    @classmethod
+    def of(cls, vectors: FloatArray, ids: TextArray, classes: IntArray) -> Self:
+        from scipy.linalg import cho_factor, cho_solve
+
+        chosen = _evenly(classes)
+        vectors, ids, classes = vectors[chosen], ids[chosen], classes[chosen]
+        tokens, counts = np.unique(_distinct_tokens(ids)[1], return_counts=True)
+        tokens, counts = tokens[counts > 1], counts[counts > 1]
+        idf = np.log((len(ids) + 2) / np.append(counts + 1, 1))
+        centre, bags = vectors.mean(axis=0), _bags(ids, tokens, idf)
+        points = unit(vectors - centre).astype(np.float32)
+        kernel = _kernel(points, points) + TOKENS_WEIGHT * (bags @ bags.T).toarray()
+        np.fill_diagonal(kernel, 1 + TOKENS_WEIGHT + RIDGE)
+        indicators = np.float32(classes[:, None] == np.unique(classes))
+        factor = cho_factor(kernel.T, overwrite_a=True)  # the transpose needs no copy
+        weights = np.ascontiguousarray(cho_solve(factor, indicators))
+        return cls(centre, points, weights, tokens, idf, TOKENS_WEIGHT * (bags.T @ weights))
+
+    def doubt(self, vectors: FloatArray, ids: TextArray) -> FloatArray:
+        points, claims = unit(vectors - self.centre).astype(np.float32), []
+        for rows in np.array_split(np.arange(len(ids)), 1 + len(ids) // _ROWS_AT_ONCE):
+            by_vector = _kernel(points[rows], self.points) @ self.of_points
+            by_tokens = _bags(ids[rows], self.tokens, self.idf) @ self.of_tokens
+            claims.append((by_vector + by_tokens).max(axis=1))
+        return -np.concatenate(claims, dtype=np.float64)
+
+
+def _evenly(classes: IntArray) -> IntArray:
+    """The first rows of each class. One that the regression had not met would pass for new."""
+    order = np.argsort(classes, kind="stable")
+    rank = np.arange(len(classes)) - np.searchsorted(classes[order], classes[order])
+    return order[np.argsort(rank, kind="stable")[:MOST_ROWS]]
+
+
+def _kernel(points: FloatArray, known: FloatArray) -> FloatArray:
+    return np.exp(SHARPNESS * (points @ known.T - 1))
+
+
+def _distinct_tokens(ids: TextArray) -> tuple[IntArray, IntArray]:
+    """Each token of each row, once: the row's position, and the token."""
+    rows = np.arange(len(ids)).repeat([len(row) // 4 for row in ids])
+    return np.divmod(np.unique(rows * 2**32 + np.frombuffer(b"".join(ids), "<i4")), 2**32)
+
+
+def _bags(ids: TextArray, tokens: IntArray, idf: FloatArray) -> "csr_array":
+    """[rows, tokens]. A row has unit length together with its other tokens."""
+    from scipy.sparse import csr_array
+
+    rows, own = _distinct_tokens(ids)
+    columns = np.where(np.isin(own, tokens), np.searchsorted(tokens, own), len(tokens))
+    values = idf[columns] / np.sqrt(np.bincount(rows, idf[columns] ** 2))[rows]
+    return csr_array((np.float32(values), (rows, columns)), (len(ids), len(idf)))[:, :-1]
