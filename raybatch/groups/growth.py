@@ -83,13 +83,14 @@ def _widest(
     return values[joined], cut
 
 
-def telling_words(pool: Pool, own: np.ndarray) -> list[int]:
+def telling_words(pool: Pool, own: np.ndarray, excess: float = 2) -> list[int]:
     """Places in the vocabulary, by f log(f / g): class-based TF-IDF against the reference.
 
     f is the share of the rows `own` that hold a word, and g the share of the reference rows.
+    f must be above `excess` times g.
     """
     counts, is_reference = pool.holds @ own, pool.sides[:, 0] == 0
     shares, usual = counts / own.sum(), (pool.holds @ is_reference + 1) / (is_reference.sum() + 1)
-    words = np.flatnonzero((counts > 1) & (shares > 2 * usual))
+    words = np.flatnonzero((counts > 1) & (shares > excess * usual))
     weights = shares[words] * np.log(shares[words] / usual[words])
     return words[np.argsort(-weights, kind="stable")[:MOST_WORDS]].tolist()

@@ -17,6 +17,7 @@ LEVEL = 0.05
 # A group's rows exceed the expected by so many, or by this share of a small dataset.
 LEAST_SURPLUS, LEAST_SURPLUS_SHARE = 15, 0.01
 MOST_GROUPS = 20
+NAMING_EXCESS = 5  # a word like "an" easily doubles in a few dozen rows
 MOST_A_CALIBRATION_ROW = 8  # with more rows, a shuffle leaves whole regions as they were
 _MOST_TAKEN = 0.1  # of a region's rows, by earlier groups, for it to be tested again
 
@@ -85,7 +86,7 @@ def _group(pool: Pool, region: Region, inside: np.ndarray, p_value: float) -> Gr
     own = inside & (pool.sides[:, 0] > 0)
     _, calibration, fit = pool.sides[inside].sum(axis=0)
     rows = np.flatnonzero(own)
-    words = pool.vocabulary[telling_words(pool, own)].tolist()
+    words = pool.vocabulary[telling_words(pool, own, NAMING_EXCESS)].tolist()
     return Group(
         replace(region, telling=next(iter(words), None)),
         p_value,

@@ -47,6 +47,16 @@ def test_each_new_topic_is_one_group_named_by_its_word(reference):
     assert all(group.p_value <= 0.05 for group in found)
 
 
+def test_a_word_that_is_only_somewhat_commoner_does_not_name_a_group():
+    def usual(count, seed):
+        return night(rows(count * 3, USUAL, seed), rows(count, USUAL, seed + 10, "an"))
+
+    dataset = night(usual(75, 3), rows(40, [10], 4, "an excel"))
+    (group,) = find_groups(dataset, Reference(usual(50, 1), usual(150, 2)), 0)
+    words = spelled(group.words, texts_of(group, dataset))
+    assert words[0] == "excel" and "an" not in words
+
+
 def test_two_new_topics_side_by_side_are_two_groups(reference, monkeypatch):
     monkeypatch.setitem(globals(), "TOPICS", TOPICS + np.outer(np.arange(32) > 9, TOPICS[31]))
     dataset = night(rows(300, USUAL, 3), rows(50, [10], 4), rows(30, [11], 5))
