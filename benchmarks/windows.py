@@ -2,6 +2,7 @@
 
     python -m benchmarks.windows --data DIR [--model NAME] [--fit-rows 500] [--rows 100]
 
+Each figure is the AUROC, then the share caught at 1% false alarms.
 DIR holds cnn_dailymail and wmt14_fr.
 """
 
@@ -26,6 +27,7 @@ def main() -> None:
     parser.add_argument("--model", default="google-t5/t5-small")
     parser.add_argument("--fit-rows", type=int, default=500)
     parser.add_argument("--rows", type=int, default=100, help="Of each side.")
+    parser.add_argument("--output", type=Path, help="Keeps the model's results for the next time.")
     options = parser.parse_args()
     logging.getLogger("raybatch").setLevel(logging.ERROR)
     articles = pq.read_table(options.data / "cnn_dailymail/train.parquet")["text"].unique()
@@ -48,11 +50,13 @@ def main() -> None:
         },
         "scores": ["ood", "md_enc"],
     }
-    with tempfile.TemporaryDirectory() as output:
+    with tempfile.TemporaryDirectory() as scratch:
         for long_inputs in ("head", "windows"):
             model = {"name": options.model, "long_inputs": long_inputs}
-            for found in raybatch.run(job | {"model": model}, output)["detection"]:
-                print(f"{long_inputs:8}{found['score']:16}AUROC {found['auroc']:.3f}", flush=True)
+            report = raybatch.run(job | {"model": model}, options.output or scratch)
+            for found in report["detection"]:
+                figures = f"{found['auroc']:.3f} / {found['tpr1']:.2f}"
+                print(f"{long_inputs:8}{found['score']:8}{figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from raybatch.runners.sentence import SENTENCE
 from raybatch.scores import by_class, ood_v1
 from raybatch.scores import ood_signals as signals
 from raybatch.scores.density import ROWS_A_DIMENSION, FitOptions
-from raybatch.scores.ood_signals import SIGNALS, Arrays, profile_of, sharpest
+from raybatch.scores.ood_signals import PASSAGE, SIGNALS, Arrays, profile_of, sharpest
 from raybatch.scores.rows import Rows
 from raybatch.scores.scale import LEAST_DEVIATION, Scale
 from raybatch.scores.score import Columns, Fit, Score
@@ -31,7 +31,9 @@ from raybatch.scores.topic import Neighbours, is_semantic
 
 TEMPERATURE = 2.0
 LEADING_TEMPERATURE = 0.5
-LEADING_WEIGHTS = {"leader": 2, "others": 1}
+# The leader's weight, against 1 for the others. Those of a second model see what it cannot.
+LEADER, LEADER_OF_A_SECOND_MODEL = 2, 0.5
+CLASSES_BOOST = 2.5  # multiplies it, if the classes are wholly reliable
 FOLDS = 5
 SCALE_ROWS = 2000  # enough to standardise on, so a large fit needs fewer folds
 FEWEST_ROWS = 3  # so that every fold leaves two to fit on
@@ -67,12 +69,15 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
         ratio = values[leader].std() / max(values[term].std(), LEAST_DEVIATION)
         arrays[f"{term}.weight"] = np.array(by_class.WEIGHTS[term] * reliability * ratio)
     for name, found in _with_classes(arrays, values, leader).items():
-        scale = Scale.of(found, lengths, given_length=SIGNALS[name].given_length)
+        given_length = SIGNALS[name.removesuffix(PASSAGE)].given_length
+        scale = Scale.of(found, lengths, given_length=given_length)
         arrays[f"{name}.scale"] = np.array(astuple(scale))
     arrays["semantic"] = np.array(semantic or SENTENCE in rows.results)
     if arrays["semantic"] or reliability:
         others = _joined(_standardised(arrays, values, lengths, leader), without=leader)
         arrays["others.scale"] = np.array(astuple(Scale.of(others, lengths, given_length=False)))
+        weight = LEADER_OF_A_SECOND_MODEL if SENTENCE in rows.results else LEADER
+        arrays["leader.weight"] = np.array(weight * CLASSES_BOOST**reliability)
     return Fit(arrays, (*whole.notes, *class_notes))
 
 
@@ -80,13 +85,14 @@ def compute(fitted: Fit, rows: Rows) -> Columns:
     arrays, lengths, leader = fitted.arrays, _log_lengths(rows), sharpest(rows)
     parts = _standardised(arrays, signals.measure(arrays, rows), lengths, leader)
     if ood_v1.wrote(arrays):
-        weights = dict.fromkeys(parts, 1) | ood_v1.WEIGHTS
+        weights = dict.fromkeys(parts, 1.0) | ood_v1.WEIGHTS
         return {"ood": soft_maximum(parts, weights, TEMPERATURE)} | parts
     if "others.scale" not in arrays:
         return {"ood": _joined(parts)} | parts
     others = Scale(*arrays["others.scale"]).standardise(_joined(parts, without=leader), lengths)
     both = {"others": others, "leader": parts[leader]}
-    return {"ood": soft_maximum(both, LEADING_WEIGHTS, LEADING_TEMPERATURE)} | parts
+    weights = {"others": 1, "leader": arrays["leader.weight"].item()}
+    return {"ood": soft_maximum(both, weights, LEADING_TEMPERATURE)} | parts
 
 
 def topic_vectors(fitted: Fit, rows: Rows) -> FloatArray:
@@ -142,10 +148,13 @@ def _with_classes(arrays: Arrays, values: Columns, leader: str) -> Columns:
 
 
 def _standardised(arrays: Arrays, values: Columns, lengths: FloatArray, leader: str) -> Columns:
-    return {
-        name: Scale(*arrays[f"{name}.scale"]).standardise(found, lengths)
-        for name, found in _with_classes(arrays, values, leader).items()
-    }
+    parts: Columns = {}
+    for name, found in _with_classes(arrays, values, leader).items():
+        z = Scale(*arrays[f"{name}.scale"]).standardise(found, lengths)
+        # A row's mean hides a short foreign passage, and a passage is too noisy for a faint shift.
+        part = name.removesuffix(PASSAGE)
+        parts[part] = np.maximum(z, parts.get(part, z))
+    return parts
 
 
 def _joined(parts: Columns, without: str | None = None) -> FloatArray:

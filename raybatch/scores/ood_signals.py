@@ -21,8 +21,10 @@ from raybatch.scores.rows import Rows
 from raybatch.scores.score import Fit
 from raybatch.scores.statistics import Statistics
 from raybatch.scores.topic import Neighbours
+from raybatch.scores.windows import of_highest_passage
 
 Arrays = Mapping[str, np.ndarray]
+PASSAGE = ".passage"  # after a signal's name: its value for the row's most unfamiliar passage
 _LEAST_DISTANCE = 1e-6
 
 
@@ -34,13 +36,13 @@ class Signal:
 
 
 SIGNALS = {
-    "ood_distance": Signal(0.5, "input far from the fit rows"),
+    "ood_distance": Signal(1, "input far from the fit rows"),
     "ood_style": Signal(1, "unusual style for its length", given_length=True),
     "ood_ending": Signal(1, "unusual punctuation or sentence form", given_length=True),
     "ood_order": Signal(1.5, "unfamiliar word order", given_length=True),
-    "ood_vocabulary": Signal(1, "everyday words that the fit rows rarely use", given_length=True),
-    "ood_topic": Signal(1.5, "no fit row is like it"),
-    "ood_meaning": Signal(1.5, "no fit row of similar meaning"),
+    "ood_vocabulary": Signal(1.5, "everyday words that the fit rows rarely use", given_length=True),
+    "ood_topic": Signal(1, "no fit row is like it"),
+    "ood_meaning": Signal(1, "no fit row of similar meaning"),
     "ood_energy": Signal(1, "no class of the classifier fits"),
 }
 
@@ -75,6 +77,8 @@ def measure(arrays: Arrays, rows: Rows) -> dict[str, FloatArray]:
     values |= {"ood_order": bigrams.disorder(ids), "ood_vocabulary": bigrams.shortfall(ids)}
     if ood_v1.wrote(arrays):
         return values | ood_v1.measure(arrays, rows)
+    values[f"ood_order{PASSAGE}"] = of_highest_passage(bigrams.disorder, ids)
+    values[f"ood_vocabulary{PASSAGE}"] = of_highest_passage(bigrams.shortfall, ids)
     for name, vectors in topic_spaces(rows).items():
         values[name] = stored(Neighbours, name, arrays).remoteness(vectors)
     if gaussians := stored(ClassGaussians, "class_distance", arrays):

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from raybatch.passes import FloatArray, IntArray
+from raybatch.passes import FloatArray, IntArray, TextArray
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.profile import PROFILE
 from raybatch.runners.windows import WINDOWED, WINDOWS
 from raybatch.scores.rows import Rows
 from raybatch.scores.statistics import draw_lots
+
+PASSAGE_TOKENS = 64
 
 
 def one_window_each(rows: Rows, seed: int) -> Rows:
@@ -28,6 +30,19 @@ def of_highest_window(
     columns = compute(windows)
     highest = np.lexsort((columns[name], owners))[np.cumsum(np.bincount(owners)) - 1]
     return {column: values[highest] for column, values in columns.items()}
+
+
+def of_highest_passage(measure: Callable[[TextArray], FloatArray], ids: TextArray) -> FloatArray:
+    """Each row's highest value over its passages, which overlap by half. A short row is one."""
+    size = 4 * PASSAGE_TOKENS  # in bytes
+    passages = [
+        [row[start : start + size] for start in range(0, len(row) - size, size // 2)]
+        + [row[-size:]]
+        for row in ids
+    ]
+    counts = np.array([len(own) for own in passages])
+    values = measure(np.array([passage for own in passages for passage in own], object))
+    return np.maximum.reduceat(values, counts.cumsum() - counts)
 
 
 def truncated(rows: Rows) -> np.ndarray:

@@ -19,6 +19,7 @@ from raybatch.scores import bigrams, ood
 from raybatch.scores.density import FitOptions
 from raybatch.scores.ood_signals import learn, measure
 from raybatch.scores.rows import Rows
+from raybatch.scores.windows import of_highest_passage
 
 OPTIONS = FitOptions(components=5, seed=0, precision="float32")
 WIDTH = 12
@@ -95,16 +96,18 @@ def test_new_in_domain_rows_have_standard_parts_at_every_length():
     assert short["ood_style"].mean() == pytest.approx(0, abs=0.25)
 
 
+@pytest.mark.parametrize("start", [0, 33, 150, 205])
+def test_any_96_tokens_of_a_row_hold_a_whole_passage(start):
+    def share(rows):
+        return np.array([np.frombuffer(row, "<i4").mean() for row in rows])
+
+    long = (np.arange(301) >= start) & (np.arange(301) < start + 96)
+    assert of_highest_passage(share, sequences([[1, 0], long, [0] * 64])).tolist() == [0.5, 1, 0]
+
+
 def test_the_score_is_the_soft_maximum_of_its_columns():
     found = ood.compute(ood.fit(made_up(60, 0), OPTIONS), made_up(9, 1))
-    weights = {
-        "distance": 0.5,
-        "style": 1,
-        "ending": 1,
-        "order": 1.5,
-        "vocabulary": 1,
-        "topic": 1.5,
-    }
+    weights = {"distance": 1, "style": 1, "ending": 1, "order": 1.5, "vocabulary": 1.5, "topic": 1}
     total = sum(weight * np.exp(found[f"ood_{name}"] / 2) for name, weight in weights.items())
     assert_allclose(found["ood"], 2 * np.log(total / sum(weights.values())))
 
