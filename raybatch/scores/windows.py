@@ -33,13 +33,8 @@ def of_highest_window(
 
 
 def of_highest_passage(measure: Callable[[TextArray], FloatArray], ids: TextArray) -> FloatArray:
-    """Each row's highest value over its passages, which overlap by half. A short row is one."""
-    size = 4 * PASSAGE_TOKENS  # in bytes
-    passages = [
-        [row[start : start + size] for start in range(0, len(row) - size, size // 2)]
-        + [row[-size:]]
-        for row in ids
-    ]
+    """Each row's highest value over its passages."""
+    passages = [_passages(row) for row in ids]
     counts = np.array([len(own) for own in passages])
     values = measure(np.array([passage for own in passages for passage in own], object))
     return np.maximum.reduceat(values, counts.cumsum() - counts)
@@ -51,6 +46,15 @@ def truncated(rows: Rows) -> np.ndarray:
     if WINDOWS in cut:
         cut |= dict.fromkeys([WINDOWS, *WINDOWED], ~rows.results[WINDOWS].covered)
     return np.any(list(cut.values()), axis=0)
+
+
+def _passages(ids: bytes) -> list[bytes]:
+    """They overlap by half. A row of up to twice their length is left whole."""
+    size = 4 * PASSAGE_TOKENS
+    if len(ids) <= 2 * size:
+        return [ids]
+    last = len(ids) - size
+    return [ids[start : start + size] for start in (*range(0, last, size // 2), last)]
 
 
 def _split(rows: Rows) -> tuple[Rows, IntArray]:
