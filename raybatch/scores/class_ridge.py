@@ -1,6 +1,7 @@
 """Does any class claim this row? Kernel ridge regression of the classes' indicators.
 
-    −max_c k(x, X) (k(X, X) + λI)⁻¹ Y_c,    k = exp(γ (cosine of vectors − 1)) + w · cosine of tokens
+    −max_c k(x, X) (k(X, X) + λI)⁻¹ Y_c
+    k = exp(γ (cosine of vectors − 1)) + w · cosine of tokens
 
 The regression learns what tells the classes apart, which no distance does, and falls to 0 away
 from the fit rows. Tokens, weighed by their IDF, let it learn the names that mark a class.
