@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from raybatch.passes import FloatArray, IntArray
+from raybatch.passes import FloatArray, IntArray, TextArray
 from raybatch.runners.class_profile import CLASS_PROFILE
 from raybatch.runners.profile import PROFILE, Profile
 from raybatch.runners.sentence import SENTENCE
-from raybatch.scores import ood_v1
+from raybatch.scores import by_class, ood_v1
 from raybatch.scores.bigrams import Bigrams
 from raybatch.scores.by_class import ClassGaussians
+from raybatch.scores.class_ridge import ClassRidge
 from raybatch.scores.density import Density, FitOptions
 from raybatch.scores.mahalanobis import md
 from raybatch.scores.neighbours import unit
@@ -20,8 +21,10 @@ from raybatch.scores.rows import Rows
 from raybatch.scores.score import Fit
 from raybatch.scores.statistics import Statistics
 from raybatch.scores.topic import Neighbours
+from raybatch.scores.windows import of_highest_passage
 
 Arrays = Mapping[str, np.ndarray]
+PASSAGE = ".passage"  # after a signal's name: its value for the row's most unfamiliar passage
 _LEAST_DISTANCE = 1e-6
 
 
@@ -33,13 +36,13 @@ class Signal:
 
 
 SIGNALS = {
-    "ood_distance": Signal(0.5, "input far from the fit rows"),
+    "ood_distance": Signal(1, "input far from the fit rows"),
     "ood_style": Signal(1, "unusual style for its length", given_length=True),
     "ood_ending": Signal(1, "unusual punctuation or sentence form", given_length=True),
     "ood_order": Signal(1.5, "unfamiliar word order", given_length=True),
-    "ood_vocabulary": Signal(1, "everyday words that the fit rows rarely use", given_length=True),
-    "ood_topic": Signal(1.5, "no fit row is like it"),
-    "ood_meaning": Signal(1.5, "no fit row of similar meaning"),
+    "ood_vocabulary": Signal(1.5, "everyday words that the fit rows rarely use", given_length=True),
+    "ood_topic": Signal(1, "no fit row is like it"),
+    "ood_meaning": Signal(1, "no fit row of similar meaning"),
     "ood_energy": Signal(1, "no class of the classifier fits"),
 }
 
@@ -58,12 +61,14 @@ def learn(
     for name, vectors in topic_spaces(rows).items():
         arrays |= _named(name, Neighbours.of(vectors, semantic=semantic or name == "ood_meaning"))
     if classes is not None:
-        arrays |= _named("classes", ClassGaussians.of(topic_spaces(rows)[sharpest(rows)], classes))
+        gaussians, ridge = by_class.learn(*class_features(rows), classes)
+        arrays |= _named("class_distance", gaussians)
+        arrays |= _named("class_ridge", ridge) if ridge else {}
     return Fit(arrays, notes["ood_distance"])
 
 
 def measure(arrays: Arrays, rows: Rows) -> dict[str, FloatArray]:
-    """Each signal on a scale on which the fit rows' values are near to normal; and `classes`."""
+    """Each signal on a scale on which the fit rows' values are near to normal; any class terms."""
     values = {}
     for name, vectors in _gaussian_vectors(rows).items():
         density = Density(arrays[f"{name}.mean"], arrays[f"{name}.whitening"])
@@ -72,12 +77,13 @@ def measure(arrays: Arrays, rows: Rows) -> dict[str, FloatArray]:
     values |= {"ood_order": bigrams.disorder(ids), "ood_vocabulary": bigrams.shortfall(ids)}
     if ood_v1.wrote(arrays):
         return values | ood_v1.measure(arrays, rows)
-    spaces = topic_spaces(rows)
-    for name, vectors in spaces.items():
+    values[f"ood_order{PASSAGE}"] = of_highest_passage(bigrams.disorder, ids)
+    values[f"ood_vocabulary{PASSAGE}"] = of_highest_passage(bigrams.shortfall, ids)
+    for name, vectors in topic_spaces(rows).items():
         values[name] = stored(Neighbours, name, arrays).remoteness(vectors)
-    if "classes.mean" in arrays:
-        gaussians = stored(ClassGaussians, "classes", arrays)
-        values["classes"] = gaussians.relative_distance(spaces[sharpest(rows)])
+    if gaussians := stored(ClassGaussians, "class_distance", arrays):
+        ridge = stored(ClassRidge, "class_ridge", arrays)
+        values |= by_class.terms(gaussians, ridge, *class_features(rows))
     if CLASS_PROFILE in rows.results:  # Liu et al. (2020)
         logits = rows.results[CLASS_PROFILE].logits.astype(np.float64)
         values["ood_energy"] = -np.logaddexp.reduce(logits, axis=1)
@@ -101,8 +107,14 @@ def sharpest(rows: Rows) -> str:
     return "ood_meaning" if SENTENCE in rows.results else "ood_topic"
 
 
+def class_features(rows: Rows) -> tuple[FloatArray, TextArray]:
+    return topic_spaces(rows)[sharpest(rows)], profile_of(rows).ids
+
+
 def stored(kind: Any, name: str, arrays: Arrays) -> Any:
-    return kind(*(arrays[f"{name}.{field.name}"] for field in fields(kind)))
+    """None if the fit has none."""
+    keys = [f"{name}.{field.name}" for field in fields(kind)]
+    return kind(*(arrays[key] for key in keys)) if keys[0] in arrays else None
 
 
 def _named(name: str, fitted: Any) -> dict[str, np.ndarray]:

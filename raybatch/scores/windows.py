@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from raybatch.passes import FloatArray, IntArray
+from raybatch.passes import FloatArray, IntArray, TextArray
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.profile import PROFILE
 from raybatch.runners.windows import WINDOWED, WINDOWS
 from raybatch.scores.rows import Rows
 from raybatch.scores.statistics import draw_lots
+
+PASSAGE_TOKENS = 64
 
 
 def one_window_each(rows: Rows, seed: int) -> Rows:
@@ -30,12 +32,29 @@ def of_highest_window(
     return {column: values[highest] for column, values in columns.items()}
 
 
+def of_highest_passage(measure: Callable[[TextArray], FloatArray], ids: TextArray) -> FloatArray:
+    """Each row's highest value over its passages."""
+    passages = [_passages(row) for row in ids]
+    counts = np.array([len(own) for own in passages])
+    values = measure(np.array([passage for own in passages for passage in own], object))
+    return np.maximum.reduceat(values, counts.cumsum() - counts)
+
+
 def truncated(rows: Rows) -> np.ndarray:
     """[rows], whether any pass left a part of the text unread."""
     cut = {name: result.truncated for name, result in rows.results.items()}
     if WINDOWS in cut:
         cut |= dict.fromkeys([WINDOWS, *WINDOWED], ~rows.results[WINDOWS].covered)
     return np.any(list(cut.values()), axis=0)
+
+
+def _passages(ids: bytes) -> list[bytes]:
+    """They overlap by half. A row of up to twice their length is left whole."""
+    size = 4 * PASSAGE_TOKENS
+    if len(ids) <= 2 * size:
+        return [ids]
+    last = len(ids) - size
+    return [ids[start : start + size] for start in (*range(0, last, size // 2), last)]
 
 
 def _split(rows: Rows) -> tuple[Rows, IntArray]:
