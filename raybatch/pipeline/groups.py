@@ -11,7 +11,7 @@ import pyarrow as pa
 from raybatch import files, groups
 from raybatch.detector.fitted import FittedDetector
 from raybatch.errors import DamagedError
-from raybatch.groups.points import sample
+from raybatch.groups.points import sample, vectors_of
 from raybatch.groups.regions import Region, earlier_ids, labels
 from raybatch.groups.words import spelled
 from raybatch.pipeline.plan import Plan
@@ -88,6 +88,9 @@ def _search(
     if not (reference := detector.reference):
         return []
     new = find_groups(points, reference, detector.config.settings.seed)
+    if new:  # a topic that was accepted is still denser here than among the fit rows
+        is_accepted = detector.is_like_accepted(vectors_of(points))
+        new = [group for group in new if is_accepted[group.rows].mean() < 0.5]
     ids = earlier_ids([group.region for group in new], earlier.regions, points)
     found, last_id = [], earlier.last_id
     for group, number in zip(new, ids, strict=True):
