@@ -39,6 +39,8 @@ _FROM_SCORES = {
     "quality",
     "lost_characters",
     "examples",
+    "flagged_rows",
+    "failed_rows",
     "groups",
     "roc",
     "error_prediction",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -97,6 +98,8 @@ class _Writer:
             config = self.detector.config
             by = [config.flag_score, *filter(None, [config.review_score])]
             unusual = examples.of_shard(shard.rows, table, by, count, rows.results.get(ANSWER))
+            if "ood" in self.detector.fits:
+                unusual = unusual.append_column("vector", self._vectors(shard, rows, unusual))
             checksum = write_examples(self.output, path, unusual)
         if column := self.group_columns.get(shard.task.role.partition(".")[2]):
             table = table.append_column(column, pa.nulls(len(table), pa.int64()))  # filled in later
@@ -105,6 +108,11 @@ class _Writer:
         write_part(path, self._with_row_columns(table, shard.rows), checksum, points_checksum)
         flagged = pc.sum(new["flagged"]).as_py() or 0
         return path, {"rows": len(new), "failed": failed, "flagged": flagged}
+
+    def _vectors(self, shard: LoadedShard, rows: Rows, chosen: pa.Table) -> pa.ChunkedArray:
+        """By which the report finds each example's nearest fit row."""
+        among_scored = np.cumsum(shard.errors().is_null())[chosen["position"].to_numpy()] - 1
+        return self.detector.points(rows.take(among_scored), [""] * len(chosen))["vector"]
 
     def _points(self, shard: LoadedShard, rows: Rows) -> pa.Table:
         points = self.detector.points(rows, shard.texts())

@@ -1,15 +1,15 @@
-"""The page's charts, each an SVG image in a `data:` URI.
+"""The page's charts, as inline SVG.
 
-Only numbers and our own words go into them; titles and legends are the page's. No two things
-differ by colour alone. matplotlib was measurably slower: half a second to import, and 40 ms a
-chart where this takes under 1 ms.
+Only numbers and our own words go into them; titles, legends and colours are the page's. No two
+things differ by colour alone. matplotlib was measurably slower: half a second to import, and
+40 ms a chart where this takes under 1 ms.
 """
 
-import base64
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
 from itertools import groupby
 from typing import NamedTuple
 
@@ -17,11 +17,16 @@ import jinja2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybatch.report.schema import Distribution, ErrorPrediction, Quality, RocCurve
+from raybatch.report.schema import Day, Distribution, ErrorPrediction, Quality, RocCurve
 from raybatch.report.wording import percent, rate
 
-# From Okabe and Ito's palette for the colour-blind.
-BLUE, VERMILION, GREEN, INK, GREY = "#0072b2", "#d55e00", "#009e73", "#1c2430", "#c9cfd8"
+BLUE, VERMILION, GREEN, PURPLE, INK, GREY, WASH, PAPER = (
+    f"var(--{name})"
+    for name in ("blue", "vermilion", "green", "purple", "ink", "grey", "wash", "paper")
+)
+FEW_ROWS = 10  # a share of fewer has a hollow dot
+MOST_DOTS = 62
+DAY = 86_400
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ STROKES = (
     Stroke(VERMILION, (4, 1.5)),
     Stroke(GREEN, (1, 1.2)),
     Stroke(INK, (5, 1.5, 1, 1.5)),
+    Stroke(PURPLE, (9, 2)),
+    Stroke(VERMILION, (1, 3), 2),
+    Stroke(GREEN, (5, 1.5, 1, 1.5, 1, 1.5)),
+    Stroke(INK, (2.5, 3.5)),
 )
 _LIMIT, _BASELINE = Stroke(VERMILION, (4, 2), 1.3), Stroke(GREY, width=0.8)
 
@@ -44,6 +53,7 @@ class TrendPoint(NamedTuple):
     ended: str
     flagged_share: float
     comparable: bool
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -80,9 +90,9 @@ class Chart:
     def level(self, y: float, stroke: Stroke) -> None:
         self.path([self.x.low, self.x.high], y, stroke)
 
-    def image(self) -> str:
-        svg = " ".join(_template().render(vars(self), place=self.place, blue=BLUE).split())
-        return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+    def svg(self, name: str) -> str:
+        """`name` is for those who cannot see it."""
+        return " ".join(_template().render(vars(self), place=self.place, name=name).split())
 
 
 def distribution(found: Distribution, threshold: float | None) -> str:
@@ -102,38 +112,46 @@ def distribution(found: Distribution, threshold: float | None) -> str:
 
     if usual:
         bars(usual, None, GREY)
-    bars(rows, Stroke(BLUE), fill=f"{BLUE}29")  # 16% opaque
+    bars(rows, Stroke(BLUE), WASH)
     if max(rows) > top:
         fullest = rows.index(max(rows))
         middle = (edges[fullest] + edges[fullest + 1]) / 2
         chart.labels.append((*chart.place(middle, top), f"{max(rows):.0%}"))
     if threshold is not None and chart.x.low <= scale(threshold) <= chart.x.high:
         chart.path(scale(threshold), [0, top], _LIMIT)
-    return chart.image()
+    return chart.svg("Histogram of the dataset's scores")
 
 
 def trend(runs: Sequence[TrendPoint], expected: float, limit: float | None) -> str:
     """`runs` ends with the present one."""
-    shares, last = [run.flagged_share for run in runs], len(runs) - 1
-    one_day = runs[0].ended[:10] == runs[-1].ended[:10]
-    when = slice(11, 16) if one_day else slice(5, 10)
-    labelled = [round(last * third / 3) for third in range(4)]
-    margin = 0.04 * len(runs)
-    chart = Chart(
-        Axis(-margin, last + margin, {place: runs[place].ended[when] for place in labelled}),
-        _share_axis(1.15 * max(*shares, expected, limit or 0)),
-    )
-    chart.level(expected, Stroke(INK, (1, 2), 1))
+    times = [datetime.fromisoformat(run.ended).timestamp() for run in runs]
+    shares = [run.flagged_share for run in runs]
+    chart = _over_time(sorted(times), [*shares, limit or 0], expected)
     if limit is not None:
         chart.level(limit, _LIMIT)
     for comparable, group in groupby(range(len(runs)), lambda place: runs[place].comparable):
-        places = list(group)
+        points = [(times[place], shares[place]) for place in group]
         if comparable:
-            chart.path(places, [shares[place] for place in places], Stroke(BLUE))
-        fill = BLUE if comparable else "#fff"
-        chart.dots += [(*chart.place(place, shares[place]), fill) for place in places]
-    chart.labels.append((*chart.place(last, shares[-1]), percent(shares[-1])))
-    return chart.image()
+            chart.path(*np.transpose(points), stroke=Stroke(BLUE))
+        chart.dots += [(*chart.place(*point), BLUE if comparable else PAPER) for point in points]
+    chart.labels.append((*chart.place(times[-1], shares[-1]), percent(shares[-1])))
+    return chart.svg(f"The flagged share in the last {len(runs)} runs")
+
+
+def timeline(days: Sequence[Day], expected: float, since: str | None) -> str:
+    times = [_midnight(day["day"]) for day in days]
+    shares = [day["flagged"] / day["rows"] for day in days]
+    chart = _over_time(times, shares, expected)
+    if since and _midnight(since) >= times[0]:
+        chart.path(_midnight(since), [0, chart.y.high], _LIMIT)
+    chart.path(times, shares, Stroke(BLUE))
+    for time, share, day in zip(times, shares, days, strict=True):
+        if len(days) <= MOST_DOTS or day["rows"] < FEW_ROWS:
+            chart.dots.append(
+                (*chart.place(time, share), PAPER if day["rows"] < FEW_ROWS else BLUE)
+            )
+    chart.labels.append((*chart.place(times[-1], shares[-1]), percent(shares[-1])))
+    return chart.svg("The flagged share by day")
 
 
 def roc(curves: Sequence[RocCurve], strokes: Mapping[str, Stroke]) -> str:
@@ -144,7 +162,7 @@ def roc(curves: Sequence[RocCurve], strokes: Mapping[str, Stroke]) -> str:
     for score, stroke in strokes.items():
         if curve := by_score.get(score):
             chart.path(curve["fpr"], curve["tpr"], stroke)
-    return chart.image()
+    return chart.svg("ROC curves")
 
 
 def rejection(quality: Quality, strokes: Mapping[str, Stroke]) -> str:
@@ -158,7 +176,7 @@ def rejection(quality: Quality, strokes: Mapping[str, Stroke]) -> str:
     chart.level(overall, _BASELINE)
     for score, stroke in strokes.items():
         chart.path(shares, quality["curves"][score], stroke)
-    return chart.image()
+    return chart.svg("Quality as rows are set aside")
 
 
 def calibration(found: ErrorPrediction) -> str:
@@ -167,9 +185,9 @@ def calibration(found: ErrorPrediction) -> str:
     chart = Chart(Axis(-0.03, 1.03, ticks, "p_error"), Axis(-0.03, 1.03, ticks, "wrong"), width=176)
     chart.path([0, 1], [0, 1], _BASELINE)
     for bin_ in found["calibration"]:
-        fill = BLUE if bin_["rows"] >= 10 else "#fff"
+        fill = BLUE if bin_["rows"] >= FEW_ROWS else PAPER
         chart.dots.append((*chart.place(bin_["p_error"], bin_["wrong_share"]), fill))
-    return chart.image()
+    return chart.svg("The share of wrong answers at each level of p_error")
 
 
 def wrong_left(found: ErrorPrediction) -> str:
@@ -179,7 +197,28 @@ def wrong_left(found: ErrorPrediction) -> str:
     chart = Chart(across, _share_axis(1.1 * max(left)), width=176)
     chart.level(left[0], _BASELINE)
     chart.path(shares, left, STROKES[0])
-    return chart.image()
+    return chart.svg("The share of wrong answers as rows are set aside")
+
+
+def _over_time(times: Sequence[float], shares: Sequence[float], expected: float) -> Chart:
+    """`times` are in seconds since 1970, in order."""
+    first, last = times[0], times[-1]
+    if last - first < DAY and first % DAY:
+        marks, layout = [first, last], "%H:%M"
+    else:
+        days = range(int(last // DAY), math.ceil(first / DAY) - 1, -1)
+        marks = [DAY * day for day in days[:: 1 + len(days) // 6]]
+        layout = "%Y-%m" if len(days) > 366 else "%m-%d"
+    ticks = {mark: f"{datetime.fromtimestamp(mark, UTC):{layout}}" for mark in marks}
+    margin = 0.05 * (last - first) or 1
+    top = 1.15 * max(*shares, expected)
+    chart = Chart(Axis(first - margin, last + margin, ticks), _share_axis(top))
+    chart.level(expected, Stroke(INK, (1, 2), 1))
+    return chart
+
+
+def _midnight(day: str) -> float:
+    return DAY * (date.fromisoformat(day) - date(1970, 1, 1)).days
 
 
 def _share_axis(top: float) -> Axis:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 
 from raybatch.report.schema import ClassMix, ClassShare, DetectionRow, Quality, Report, Shift
@@ -95,6 +96,13 @@ def leading(ranked: Sequence[str], flag_score: str, count: int) -> list[str]:
     """The first few of the ranked scores, always with the one that flags."""
     others = [score for score in ranked if score != flag_score][: count - 1]
     return [score for score in ranked if score == flag_score or score in others]
+
+
+def charted_scores(report: Report, most: int) -> list[str]:
+    """Those that get a line style, the one that flags first. Every chart's best have their turn."""
+    ranked = zip_longest(*map(best_at_rejection, report["quality"].values()))
+    scores = [curve["score"] for curve in report["roc"]] + [s for rank in ranked for s in rank if s]
+    return list(dict.fromkeys([report["flag"]["score"], *scores]))[:most]
 
 
 def milestones(quality: Quality, score: str) -> list[float]:

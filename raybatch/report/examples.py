@@ -1,21 +1,21 @@
-"""The most unusual rows: chosen in each shard, merged over a dataset, and explained."""
+"""The most unusual rows: chosen in each shard, and merged over a dataset."""
 
 import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raybatch.report.context import ReportContext, percentiles
 from raybatch.report.doubtful import doubtful_tokens
-from raybatch.report.schema import Example
 from raybatch.runners.answer import Answer
 from raybatch.scores import ranking
+from raybatch.store.arrivals import Mask
 from raybatch.text import shortened
 
 CHARACTERS = 400  # kept of each text
+FLAGGED_AN_EXAMPLE = 20  # flagged rows that are listed, for each of `report.examples`
+MOST_FLAGGED = 2000  # that are listed, over all datasets
 _TEXTS = ("text", "text_pair", "output", "prediction")
 
 
@@ -24,14 +24,17 @@ def of_shard(
 ) -> pa.Table:
     """The shard's examples: their columns of `scores`, with their keys and shortened texts.
 
-    They are the highest by each of the scores `by`. `answers` are of the rows that have no error.
+    They are the highest by each of the scores `by`, of which the first flags, and some flagged
+    rows. `answers` are of the rows that have no error.
     """
     numbers = [field.name for field in scores.schema if pa.types.is_float64(field.type)]
-    chosen = _highest(scores, rows["key"], by, count)
+    flagged = _flagged(scores, rows["key"], by[0], most_flagged(count))
+    chosen = np.union1d(_highest(scores, rows["key"], by, count), flagged)
     among_scored = np.cumsum(scores["error"].is_null().to_numpy())[chosen] - 1
     rows, scores = rows.take(chosen), scores.take(chosen)
     columns = {name: scores[name] for name in (*numbers, "flagged", "truncated")}
     columns |= {"key": rows["key"], "id": shown_ids(rows["id"].combine_chunks())}
+    columns["position"] = pa.array(chosen)
     for name, table in zip(_TEXTS, (rows, rows, scores, scores), strict=True):
         if name in table.column_names:
             columns[name] = _shortened(table[name].to_pylist())
@@ -41,6 +44,11 @@ def of_shard(
         found = (json.dumps(doubtful_tokens(answers, row)) for row in among_scored)
         columns["doubtful"] = pa.array(found, pa.string())
     return pa.table(columns)
+
+
+def most_flagged(examples: int, datasets: int = 1) -> int:
+    """How many flagged rows of one dataset are listed."""
+    return max(examples, min(FLAGGED_AN_EXAMPLE * examples, MOST_FLAGGED // datasets))
 
 
 def shown_ids(ids: pa.Array) -> pa.Array:
@@ -55,50 +63,49 @@ def merge(tables: Sequence[pa.Table | None], by: Sequence[str], count: int) -> p
     return rows.take(_highest(rows, rows["key"], by, count))
 
 
-def explain(examples: pa.Table, context: ReportContext, score: str, count: int) -> list[Example]:
-    """The highest examples by `score`, as the report gives them."""
-    examples = examples.take(_most_unusual(ranking(score, examples), examples["key"], count))
-    columns = [*context.scores, *context.flag_parts]
-    values = {name: ranking(name, examples) for name in columns}
-    standings = {
-        name: percentiles(values[name], calibration)
-        for name in columns
-        if len(calibration := context.calibration_of(name))
-    }
-    return [
-        Example(
-            id=row.get("id"),
-            text=row.get("text"),
-            text_pair=row.get("text_pair"),
-            output=row.get("output"),
-            lost=row.get("lost"),
-            truncated=row.get("truncated"),
-            flagged=row.get("flagged"),
-            p_value=row.get("p_value"),
-            signal=_signal({part: values[part][place] for part in context.flag_parts}, context),
-            scores={name: row[name] if math.isfinite(row[name]) else None for name in columns},
-            percentiles={name: float(found[place]) for name, found in standings.items()},
-        )
-        | _of_answer(row)
-        for place, row in enumerate(examples.to_pylist())
-    ]
+def placed(stored: pa.Table, new: Mask, groups: pa.ChunkedArray | None) -> pa.Table:
+    """A shard's flagged examples, with whether each is new, and its group. Both are known later.
+
+    An earlier release stored no positions. Its rows are new only if all of the shard's are.
+    """
+    rows = stored.filter(stored["flagged"])
+    is_new, group = np.full(len(rows), new.all()), pa.nulls(len(rows), pa.int64())
+    if "position" in rows.column_names:
+        is_new = new[rows["position"].to_numpy()]
+        group = group if groups is None else groups.take(rows["position"])
+    return rows.append_column("new", pa.array(is_new)).append_column("group", group)
 
 
-def _of_answer(row: dict[str, Any]) -> Any:
-    found = {name: row[name] for name in ("prediction", "confidence") if name in row}
-    return found | ({"doubtful": json.loads(row["doubtful"])} if "doubtful" in row else {})
+def merge_flagged(tables: Sequence[pa.Table | None], score: str, count: int) -> pa.Table | None:
+    """Of tables from `placed`: the new rows first, and then the most unusual."""
+    if not (present := [table for table in tables if table]):
+        return None
+    rows = pa.concat_tables(present, promote_options="default")
+    order = np.lexsort((-ranking(score, rows), ~rows["new"].to_numpy()))
+    return rows.take(_distinct(order, rows["key"], count))
+
+
+def most_unusual(values: np.ndarray, keys: pa.ChunkedArray, count: int) -> np.ndarray:
+    """Positions, highest value first. A text that is repeated takes one place."""
+    scored = np.count_nonzero(~np.isnan(values))  # NaN sorts last
+    return _distinct(np.argsort(-values, kind="stable")[:scored], keys, count)
 
 
 def _highest(table: pa.Table, keys: pa.ChunkedArray, by: Sequence[str], count: int) -> np.ndarray:
     """The positions of the highest rows by any of the scores, in the table's order."""
-    return np.unique(np.concatenate([_most_unusual(ranking(s, table), keys, count) for s in by]))
+    return np.unique(np.concatenate([most_unusual(ranking(s, table), keys, count) for s in by]))
 
 
-def _most_unusual(values: np.ndarray, keys: pa.ChunkedArray, count: int) -> np.ndarray:
-    """Positions, highest value first. A text that is repeated takes one place."""
+def _flagged(scores: pa.Table, keys: pa.ChunkedArray, score: str, count: int) -> np.ndarray:
+    """The highest, and the last, since a file that grows has its new rows at the end."""
+    flagged = scores["flagged"].fill_null(False).to_numpy()
+    highest = most_unusual(np.where(flagged, ranking(score, scores), np.nan), keys, count)
+    return np.append(highest, _distinct(np.flatnonzero(flagged)[::-1], keys, count))
+
+
+def _distinct(order: np.ndarray, keys: pa.ChunkedArray, count: int) -> np.ndarray:
     first_of: dict[bytes, int] = {}
-    scored = np.count_nonzero(~np.isnan(values))  # NaN sorts last
-    for position in np.argsort(-values, kind="stable")[:scored].tolist():
+    for position in order.tolist():
         if len(first_of) == count:
             break
         first_of.setdefault(keys[position].as_py(), position)
@@ -127,15 +134,3 @@ def _lost_in_sight(lost: pa.ChunkedArray, columns: dict[str, pa.Array]) -> pa.Ar
         for characters, *texts in zip(lost.to_pylist(), *inputs, strict=True)
     ]
     return pa.array(kept, pa.string())
-
-
-def _signal(parts: dict[str, float], context: ReportContext) -> str:
-    """The part of the flag's score that finds the row most unusual; else that score itself."""
-
-    def strength(part: str) -> tuple[float, float]:
-        calibration = context.calibration_of(part)
-        # A strange row is often above every calibration row in several parts: then by how far.
-        distance = (parts[part] - calibration.mean()) / (calibration.std() or 1)
-        return float(percentiles(np.array(parts[part]), calibration)), float(distance)
-
-    return max(parts, key=strength) if parts and context.calibration_rows else context.flag_score

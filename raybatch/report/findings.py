@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import cast
 
@@ -16,15 +16,18 @@ from raybatch.report.classes import class_mix
 from raybatch.report.comparison import leading, mean_aurocs
 from raybatch.report.context import ReportContext
 from raybatch.report.distribution import distribution
+from raybatch.report.explanations import Explainer
 from raybatch.report.groups import described
 from raybatch.report.metrics import detection, roc_points
 from raybatch.report.summary import Summariser, Summary
 from raybatch.report.verdict import verdict
 from raybatch.report.wording import counted
 from raybatch.store.arrivals import ALL, Arrivals
+from raybatch.store.examples import read_fit_examples
 from raybatch.store.groups import Search, read_found
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output
+from raybatch.store.parts import read_part
 
 PARTS_A_TASK = 64
 # Whatever needs rows in order (AUROC, curves, histograms) works on an evenly spaced sample.
@@ -75,10 +78,11 @@ def gather_findings(
         for name, figures in datasets.items()
         if name in searches
     }
+    explain = Explainer(context, read_fit_examples(output, context.detector))
 
     def highest(score: str) -> dict[str, list[schema.Example]]:
         stored = {name: s.examples for name, s in summaries.items() if s.examples}
-        return {n: examples.explain(stored[n], context, score, job.report.examples) for n in stored}
+        return {n: explain.examples(stored[n], score, job.report.examples) for n in stored}
 
     found: schema.Measurements = {
         "scores": context.scores,
@@ -99,6 +103,10 @@ def gather_findings(
         },
         "lost_characters": {name: _lost(s) for name, s in summaries.items() if s.lost},
         "examples": highest(context.flag_score),
+        "flagged_rows": {
+            name: explain.flagged_rows(s.flagged) for name, s in summaries.items() if s.flagged
+        },
+        "failed_rows": {name: rows for name, s in summaries.items() if (rows := _failed_rows(s))},
         "groups": groups,
         "roc": _roc(pairs, context, summaries),
         "limits": (job.alert or Alert()).model_dump(exclude_none=True, exclude={"webhook_env"}),
@@ -149,6 +157,7 @@ def _summarise(
             share,
             searches[name].column if name in searches else None,
             list(dict.fromkeys(job.datasets[name].by)),
+            examples.most_flagged(job.report.examples, len(scored)),
         )
         parts = found.with_masks()
         tasks += [(name, parts[n : n + PARTS_A_TASK]) for n in range(0, len(parts), PARTS_A_TASK)]
@@ -340,6 +349,15 @@ def _quality(metric: str, context: ReportContext, summary: Summary) -> schema.Qu
             for score in (context.scores if terms.any() else ())
         },
     }
+
+
+def _failed_rows(summary: Summary) -> list[schema.FailedRow]:
+    ids_of = cache(lambda path: read_part(path, ["id"])["id"].combine_chunks())
+    return [
+        {"id": examples.shown_ids(ids_of(path)[position : position + 1])[0].as_py(), "error": kind}
+        for kind, places in summary.failed.items()
+        for path, position in places
+    ]
 
 
 def _lost(summary: Summary) -> schema.LostCharacters:

@@ -8,6 +8,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import pairwise
+
+GIBBERISH, REPETITION, LANGUAGE = "gibberish", "repetition", "another language"
+ENGLISH, LATIN = f"{LANGUAGE} (English)", "another script (Latin)"
 
 # The first that matches counts, since a traceback also holds code, and HTML may hold JSON.
 _SYNTAX = {
@@ -21,18 +25,18 @@ _SYNTAX = {
     "JSON": r"\{\s*[\"'][^\"']+[\"']\s*:",
     "code": r"\b(?:def|function|fn|func) ?\w*\(.*\) ?(?:[:{]|->)|#include ?<|\) ?(?:\{|=>)|\w\(\);"
     r"|\b(?:const|let|var|int) \w+ ?= |\bfrom [\w.]+ import \w|\bimport \w+(?: as \w+$|\.\w|\n)"
-    r"|\w ?[-+:]?= ?[\w.]+[(\[]|\w\.\w+\([^()]*\)|\);\s*(?:\}|$)|```|\s--[a-z]{2}.* (?:&&|\|) ",
+    r"|\w ?[-+:]?= ?[\w.]+[(\[]|\w\.\w+\([^()]*\)|\);\s*(?:\}|$)|```|\w\(\w+\(",
     "mostly a link": r"^\W*(?:\S+\s+){0,2}https?://\S{12,}\s*$",
 }
 SYNTAX = {name: re.compile(pattern, re.DOTALL) for name, pattern in _SYNTAX.items()}
 # Few texts have any of these, which spares the others the patterns above.
-_MAY_HAVE_SYNTAX = re.compile(r"[<{(=`*|]|[:;] |://|[A-Z]{4}|line \d|import |(?i:select )")
+_MAY_HAVE_SYNTAX = re.compile(r"[<{(=`*]|[:;] |://|[A-Z]{4}|line \d|import |(?i:select )")
 
 # Words that are frequent in one language, and rare in the others.
 _FUNCTION_WORDS = {
     "English": "the of and to it you that what how my with for this are can have be from which who",
     "German": "der die das und ist nicht ich ein eine mit von zu den dem auf für wie mein meine "
-    "sich sie wir bitte kann ich wird auch",
+    "sich sie wir bitte kann wird auch",
     "French": "le les des du et est une je vous pas pour dans qui sur avec mon au ce il quel "
     "quelle nous sont où à de la un que en",
     "Spanish": "el los las y es una por para con del mi qué cómo cuál está puedo se su al fue "
@@ -44,12 +48,11 @@ _FUNCTION_WORDS = {
 _LANGUAGES = {name: frozenset(words.split()) for name, words in _FUNCTION_WORDS.items()}
 _SCRIPTS = dict.fromkeys(["CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA"], "CJK")
 
-# Consonants that seldom meet, five in a row, no vowel at all, or letters that take turns with digits.
+# Consonants that seldom meet, six in a row, no vowel at all, or digits between letters.
 _UNSPEAKABLE = re.compile(
     r"q[^u]|[jvz][bcdfgjkmnpqstvwx]|[bcdfghkptw][qvxz]|[cfghkptw]j|[bdghkpw]f|[bfkpw][cg]|[fghkp]d"
     r"|[cfgpw][bkw]|x[bdgjkmnqrsvwz]|[b-df-hj-np-tv-xz]{6}|^[b-df-hj-np-tv-xz]{4,}$|[a-z]\d+[a-z]"
 )
-GIBBERISH = "gibberish"
 
 
 def forms_of(text: str, words: Sequence[str]) -> Iterator[str]:
@@ -57,7 +60,7 @@ def forms_of(text: str, words: Sequence[str]) -> Iterator[str]:
     if _MAY_HAVE_SYNTAX.search(text):
         yield from [name for name, pattern in SYNTAX.items() if pattern.search(text)][:1]
     if _repeats(text, words):
-        yield "repetition"
+        yield REPETITION
     letters = "".join(filter(str.isalpha, text))
     if len(letters) < 0.4 * len("".join(text.split())):
         yield "mostly digits or symbols"
@@ -79,7 +82,7 @@ def _language(words: Sequence[str]) -> Iterator[str]:
     hits = {name: len(distinct & own) for name, own in _LANGUAGES.items()}
     best = max(hits, key=hits.__getitem__)
     if hits[best] >= 2 and hits[best] >= 0.1 * len(distinct):
-        yield f"another language ({best})"
+        yield f"{LANGUAGE} ({best})"
     elif 2 * sum(len(word) for word in words if is_unspeakable(word)) > sum(map(len, words)):
         yield GIBBERISH
 
@@ -88,7 +91,7 @@ def _repeats(text: str, words: Sequence[str]) -> bool:
     """Of words, or of a few characters."""
     if len(words) >= 5 and len(set(words)) <= 0.34 * len(words):
         return True
-    return len(text) >= 12 and len(set(zip(text, text[1:], strict=False))) <= min(6, len(text) / 4)
+    return len(text) >= 12 and len(set(pairwise(text))) <= min(6, len(text) / 4)
 
 
 def _script(letters: str) -> str:

@@ -1,15 +1,22 @@
-"""`report.html`: one file, with no script, that asks for nothing from anywhere."""
+"""`report.html`: one file that asks for nothing from anywhere, and reads without its script."""
 
+import base64
 import functools
+import hashlib
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
 from itertools import groupby
 from typing import Any, TypeVar
 
 import jinja2
 
 from raybatch.config.schema import OTHER_MODELS
-from raybatch.report import charts, comparison, wording
+from raybatch.report import charts, comparison, concerns, wording
+from raybatch.report.concerns import Watched
+from raybatch.report.examples import most_flagged
+from raybatch.report.findings import MOST_CURVES
 from raybatch.report.schema import Example, Report, RocCurve
 from raybatch.scores import column_names, describe
 from raybatch.scores.answers import review_score
@@ -35,6 +42,7 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
     as_run = {"scores": report["scores"], "flag": {"score": flag["score"], "rate": flag["rate"]}}
     models = (job[key]["name"] for key in _MODEL_KEYS if job.get(key))
     review = review_score(report["scores"])
+    charted = comparison.charted_scores(report, len(charts.STROKES))
     draw = functools.partial(
         _environment().get_template("page.html").render,
         report=report,
@@ -50,6 +58,9 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
         settings=list(_settings(job | as_run)),
         roc_pairs=_roc_pairs(report["roc"]),
         most_roc_charts=MOST_ROC_CHARTS,
+        strokes=dict(zip(charted, charts.STROKES, strict=False)),
+        script=_script(),
+        most_flagged=most_flagged(job["report"]["examples"], len(datasets) or 1),
     )
     lists = {flag["score"]: report["examples"]} | ({review: report["review"]} if review else {})
     examples = {
@@ -57,6 +68,9 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
         for name in (*watched, *labelled)
         for score, found in lists.items()
     }
+    row = _environment().get_template("flagged_row.html").module.flagged_row  # type: ignore[attr-defined]
+    for name, rows in report["flagged_rows"].items():
+        examples[name, "flagged"] = [row(own, bool(_tonight(report, name))) for own in rows]
     page = draw(drawn_examples=examples)
     if (excess := len(page.encode()) - MOST_BYTES) > 0:
         page = draw(drawn_examples=_fewer(examples, excess))
@@ -108,7 +122,11 @@ def _environment() -> jinja2.Environment:
         "marked": _marked,
         "marked_answer": _marked_answer,
         "runs_so_far": _runs_so_far,
+        "tonight": _tonight,
         "strokes_for": _strokes_for,
+        "watches_new": _watches_new,
+        "leading_rows": _leading_rows,
+        "quality_gain": wording.quality_gain,
     }
     environment.filters |= {
         "count": "{:,}".format,
@@ -121,6 +139,9 @@ def _environment() -> jinja2.Environment:
         "number": wording.number,
         "code_point": wording.code_point,
         "shortened": shortened,
+        "moment": wording.moment,
+        "deviations": wording.deviations,
+        "quoted": shlex.quote,
     }
     return environment
 
@@ -140,20 +161,51 @@ def _marked_answer(example: Example) -> Iterator[tuple[bool, str]]:
 
 
 def _runs_so_far(report: Report, name: str) -> list[charts.TrendPoint]:
-    """Those that flagged rows of the dataset, up to this one; none if it flagged none."""
-    share = report["datasets"][name]["flagged_share"]
-    earlier = [
-        charts.TrendPoint(run["ended"], run["flagged_share"], run["comparable"])
-        for run in report["drift"][name]["earlier"]
-        if run["flagged_share"] is not None
-    ]
-    return [] if share is None else [*earlier, charts.TrendPoint(report["ended"], share, True)]
+    """Those that flagged rows of the dataset, up to this one; none if it flagged none.
+
+    Their shares are of the rows that the alerts watch.
+    """
+
+    def point(ended: str, figures: Any, comparable: bool) -> charts.TrendPoint | None:
+        rows = figures.get("new", {}) if _watches_new(report, name) else figures
+        if (share := rows.get("flagged_share")) is None:
+            return None
+        return charts.TrendPoint(ended, share, comparable, rows["rows"])
+
+    earlier = (point(r["ended"], r, r["comparable"]) for r in report["drift"][name]["earlier"])
+    if report["datasets"][name]["flagged_share"] is None:
+        return []
+    return list(filter(None, [*earlier, point(report["ended"], report["datasets"][name], True)]))
 
 
-def _strokes_for(scores: Sequence[str], flag_score: str) -> dict[str, charts.Stroke]:
-    """The score that flags is always the solid line."""
-    chosen = comparison.leading(scores, flag_score, len(charts.STROKES))
-    return dict(zip(sorted(chosen, key=flag_score.__ne__), charts.STROKES, strict=False))
+def _watches_new(report: Report, name: str) -> bool:
+    return report["limits"]["over"] == "new" and not report["datasets"][name]["domain"]
+
+
+def _tonight(report: Report, name: str) -> Watched | None:
+    """The dataset's new rows, if they lead its section."""
+    return None if report["datasets"][name]["domain"] else concerns.new_rows(report, name)
+
+
+def _leading_rows(report: Report, names: Sequence[str]) -> tuple[list[Watched], list[Watched]]:
+    """Each dataset's rows, and its new rows in their place where those lead."""
+    whole = [concerns.all_rows(report, name) for name in names]
+    return whole, [_tonight(report, rows.dataset) or rows for rows in whole]
+
+
+@functools.cache
+def _script() -> tuple[str, str]:
+    """The table's filter, which is the same in every page, and its hash for the page's policy."""
+    source = (resources.files("raybatch.report") / "templates" / "filter.js").read_text("utf-8")
+    return source, base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+
+
+def _strokes_for(
+    ranked: Sequence[str], strokes: Mapping[str, charts.Stroke], flag_score: str
+) -> dict[str, charts.Stroke]:
+    """For one chart: of the page's `strokes`, those of its best scores."""
+    chosen = comparison.leading([s for s in ranked if s in strokes], flag_score, MOST_CURVES)
+    return {score: stroke for score, stroke in strokes.items() if score in chosen}
 
 
 def _roc_pairs(curves: Sequence[RocCurve]) -> list[list[RocCurve]]:

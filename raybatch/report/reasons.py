@@ -6,6 +6,7 @@ A reason describes a row that a score has singled out, and plays no part in flag
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,15 @@ import pyarrow as pa
 from raybatch.groups.points import CHARACTERS
 from raybatch.groups.words import hash_of, words_of
 from raybatch.report.context import ReportContext, percentiles
-from raybatch.report.forms import GIBBERISH, forms_of, is_unspeakable
+from raybatch.report.forms import (
+    ENGLISH,
+    GIBBERISH,
+    LANGUAGE,
+    LATIN,
+    REPETITION,
+    forms_of,
+    is_unspeakable,
+)
 from raybatch.report.usage import EDGE, Usage, pair, pairs_of
 from raybatch.scores import SCORES, describe, ranking
 from raybatch.text import shortened
@@ -22,7 +31,6 @@ ORDINARY = "nothing unusual"
 ORDINARY_P_VALUE = 0.1  # a row above it that is not flagged needs no explaining
 HIGH = 0.9  # the percentile from which a part of the score bears a reason out
 MOST_WORDS = 6
-_TOPIC_PARTS = ("ood_topic", "ood_meaning", "ood_vocabulary")
 _WORDS_IN_ORDER = 24  # that are tried in other orders
 
 
@@ -43,8 +51,8 @@ def diagnose(
     texts: Sequence[str | None], scores: pa.Table, context: ReportContext
 ) -> list[Reason | None]:
     is_scored = ~np.isnan(ranking(context.flag_score, scores))
-    p_values = scores["p_value"].fill_null(0).to_numpy()
-    odd = np.flatnonzero(is_scored & (p_values <= max(ORDINARY_P_VALUE, context.flag_rate)))
+    is_ordinary = ranking("p_value", scores) > max(ORDINARY_P_VALUE, context.flag_rate)
+    odd = np.flatnonzero(is_scored & ~is_ordinary)
     ordinary, scores = Reason(ORDINARY), scores.take(odd)
     found = [ordinary if scored else None for scored in is_scored.tolist()]
     standings = {name: values.tolist() for name, values in _standings(scores, context).items()}
@@ -86,41 +94,53 @@ def _of_text(text: str, standings: Mapping[str, float], usage: Usage, otherwise:
     telling = sorted(dict.fromkeys(unknown), key=lambda word: (word.isdigit(), -min(len(word), 6)))
     blamed, share = telling[:MOST_WORDS], len(unknown) / max(1, len(words))
 
-    def is_high(*parts: str) -> bool:
-        return max((standings[part] for part in parts if part in standings), default=1) >= HIGH
+    def highest(*parts: str) -> float:
+        """A score with no such parts leaves it to the words."""
+        return max((standings[part] for part in parts if part in standings), default=1)
 
     for form in forms_of(text, words):
-        if form in usage.forms or (form.startswith(("another l", GIBBERISH)) and share < 0.4):
+        if _is_usual(form, share, usage):
             continue
-        if form == "repetition" and words:
+        if form == REPETITION and words:
             return Reason(form, [max(dict.fromkeys(words), key=words.count)])
         noise = [word for word in telling if form == GIBBERISH and is_unspeakable(word)]
         return Reason(form, noise[:MOST_WORDS] or blamed)
-    if len(words) >= 7 and share >= 0.85 and not text.isascii():
-        return Reason("another language", blamed)
-    if share < 0.5 and is_high("ood_order") and _is_shuffled(hashes, usage):
+    if len(words) >= 6 and share >= 0.85 and not text.isascii() and _is_english(usage):
+        return Reason(LANGUAGE, blamed)
+    if share <= 0.3 and highest("ood_order") >= HIGH and _is_shuffled(hashes, usage):
         pairs = zip(pairwise(words), pairs_of(hashes)[1:], strict=False)
         unseen = [" ".join(both) for both, own in pairs if own not in usage.pairs]
         return Reason("shuffled words", list(dict.fromkeys(unseen))[: MOST_WORDS // 2])
     if len(words) > 2 * usage.lengths[1]:
         return Reason("far longer than usual", blamed)
-    if blamed and not blamed[0].isdigit() and is_high(*_TOPIC_PARTS):
+    topic = highest("ood_topic", "ood_meaning", "ood_vocabulary")
+    if (share >= 0.3 and topic >= HIGH) or (blamed and "ood_topic" in standings and topic >= 0.98):
         return Reason("a new topic", blamed)
     if len(words) < usage.lengths[0] / 2:
         return Reason("far shorter than usual", blamed)
     return Reason(otherwise, blamed)
 
 
+def _is_usual(form: str, unknown_share: float, usage: Usage) -> bool:
+    """Familiar words are neither noise nor foreign, whatever they look like."""
+    if form.startswith((LANGUAGE, GIBBERISH)) and unknown_share < 0.4:
+        return True
+    return form in usage.forms or (form == ENGLISH and _is_english(usage))
+
+
+def _is_english(usage: Usage) -> bool:
+    """For all that is known: keywords and commands have no words that tell their language."""
+    return not any(form.startswith("another") for form in usage.forms - {ENGLISH, LATIN})
+
+
 def _is_shuffled(hashes: Sequence[int], usage: Usage) -> bool:
     """Its words follow each other in the fit rows, and in this order hardly more than in any."""
-    known = [word for word in hashes[:_WORDS_IN_ORDER] if word in usage.words]
-    if len(known) < 4:
+    head = [EDGE, *hashes, EDGE][:_WORDS_IN_ORDER]
+    known = {EDGE} | usage.words.intersection(head)
+    seen = [pair(*both) in usage.pairs for both in pairwise(head) if known.issuperset(both)]
+    if len(seen) < 5:
         return False
-    words = [EDGE, *known]
-    follows = [
-        sum(pair(first, second) in usage.pairs for second in words if second != first)
-        for first in words
-    ]
-    seen = sum(own in usage.pairs for own in pairs_of(hashes)[: _WORDS_IN_ORDER + 1])
-    by_chance, at_best = sum(follows) / len(known), sum(map(bool, follows))
-    return at_best - seen >= 2 and seen - by_chance <= 0.3 * (at_best - by_chance)
+    follows = [sum(pair(first, second) in usage.pairs for second in known) for first in known]
+    by_chance, at_best = fmean(follows) / (len(known) - 1), fmean(map(bool, follows))
+    found = fmean(seen)
+    return at_best - found >= 0.3 and found - by_chance <= 0.3 * (at_best - by_chance)

@@ -213,10 +213,28 @@ class DoubtfulToken(TypedDict):
     start: int | None  # in the answer's text, if its tokens spell it
 
 
-class Example(TypedDict):
+class Explained(TypedDict):
     id: int | str | None
     text: str
     text_pair: str | None
+    reason: str
+    words: list[str]  # that are to blame
+    nearest: str | None  # the text of a fit row
+
+
+class FlaggedRow(Explained):
+    new: bool
+    group: int | None
+    percentile: float  # by the flag's score
+    beyond: float | None  # the highest calibration row, in their standard deviations
+
+
+class FailedRow(TypedDict):
+    id: int | str | None
+    error: str  # its kind, as in `errors`
+
+
+class Example(Explained):
     output: str | None
     lost: str | None
     truncated: bool
@@ -225,6 +243,7 @@ class Example(TypedDict):
     signal: str
     scores: dict[str, float | None]
     percentiles: dict[str, float]
+    beyond: dict[str, float]  # as a flagged row's, for the columns in which it is
     doubtful: NotRequired[list[DoubtfulToken]]
     prediction: NotRequired[str]
     confidence: NotRequired[float]
@@ -266,6 +285,8 @@ class Measurements(TypedDict):
     quality: dict[str, Quality]
     lost_characters: dict[str, LostCharacters]
     examples: dict[str, list[Example]]
+    flagged_rows: dict[str, list[FlaggedRow]]
+    failed_rows: dict[str, list[FailedRow]]
     groups: dict[str, list[Group]]
     roc: list[RocCurve]
     error_prediction: ErrorPrediction | None

@@ -23,6 +23,7 @@ from raybatch.store.output import Output
 from raybatch.store.parts import read_part, unclaimed
 
 MOST_REASONS = 10
+MOST_FAILED = 5  # rows that are named, for each kind of error
 _PLACE = re.compile(r".* (line|item) \d+ ")
 
 
@@ -42,6 +43,8 @@ class Summary:
     new: "Summary | None" = None  # of the new rows alone, with no examples and no sample
     histograms: dict[str, PercentileHistogram] = field(default_factory=dict)
     examples: pa.Table | None = None
+    flagged: pa.Table | None = None  # the examples that are listed as flagged rows
+    failed: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # the last, by error
     quality: FloatArray | None = None  # the sums of the metric's terms
     # Evenly spaced rows, in pieces: each score's values, and under "terms" the metric's.
     sample: dict[str, list[FloatArray]] = field(default_factory=dict)
@@ -61,6 +64,7 @@ class Summariser:
     sampled_share: float  # of the rows
     group_column: str | None
     by: Sequence[str] = ()
+    flagged: int = 0  # rows to list
 
     def __call__(self, parts: Sequence[tuple[str, str | None]]) -> Summary:
         """Each is a path, with the mask of its new rows."""
@@ -70,7 +74,7 @@ class Summariser:
         columns += [unclaimed("prediction", self.kept), *[OUTSIDE] * bool(self.context.rated)]
         columns += filter(None, [self.group_column])
         columns += [unclaimed("time", self.kept), *(KEPT_BY + column for column in self.by)]
-        total = Summary(new=Summary())
+        total, stored, flagged = Summary(new=Summary()), [], []
         for path, mask in parts:
             summary = self._summarise(table := read_part(path, columns))
             if mask:
@@ -80,11 +84,17 @@ class Summariser:
                     else self._summarise(table.filter(unpacked(mask, len(table))))
                 )
                 summary.new = replace(new, sample={}, days={})
+            if self.examples:
+                summary.failed = _failed(path, table["error"])
+                stored.append(own := read_examples(self.output, path))
+                if own and summary.counts["flagged"]:
+                    groups = table[self.group_column] if self.group_column else None
+                    flagged.append(examples.placed(own, unpacked(mask, len(table)), groups))
             self.add(total, summary)
         if self.examples:
-            stored = [read_examples(self.output, path) for path, _ in parts]
             total.counts["without_examples"] = sum(table is None for table in stored)
             total.examples = examples.merge(stored, self.context.example_scores, self.examples)
+            total.flagged = examples.merge_flagged(flagged, self.context.flag_score, self.flagged)
         return total
 
     def add(self, total: Summary, other: Summary) -> None:
@@ -102,6 +112,10 @@ class Summariser:
         if other.p_error is not None:
             total.p_error = other.p_error + (0 if total.p_error is None else total.p_error)
         total.reasons = Counter(dict((total.reasons + other.reasons).most_common(MOST_REASONS)))
+        total.failed = {
+            kind: [*total.failed.get(kind, ()), *other.failed.get(kind, ())][-MOST_FAILED:]
+            for kind in total.reasons
+        }
         for name, histogram in other.histograms.items():
             before = total.histograms.get(name)
             total.histograms[name] = before + histogram if before else histogram
@@ -111,6 +125,8 @@ class Summariser:
             total.quality = other.quality + (0 if total.quality is None else total.quality)
         both = total.examples, other.examples
         total.examples = examples.merge(both, self.context.example_scores, self.examples)
+        both = total.flagged, other.flagged
+        total.flagged = examples.merge_flagged(both, self.context.flag_score, self.flagged)
 
     def _summarise(self, table: pa.Table) -> Summary:
         reasons = Counter(map(_kind_of, table["error"].drop_null().to_pylist()))
@@ -143,6 +159,17 @@ class Summariser:
             terms = quality.terms(self.metric, table)
             summary.quality, summary.sample["terms"] = terms.sum(axis=0), [terms[spaced]]
         return summary
+
+
+def _failed(path: str, errors: pa.ChunkedArray) -> dict[str, list[tuple[str, int]]]:
+    """The score file and position of each failed row, by kind of error."""
+    found: dict[str, list[tuple[str, int]]] = {}
+    positions = (
+        np.flatnonzero(errors.is_valid()).tolist() if errors.null_count < len(errors) else []
+    )
+    for position, error in zip(positions, errors.drop_null().to_pylist(), strict=True):
+        found.setdefault(_kind_of(error), []).append((path, position))
+    return found
 
 
 def _kind_of(error: str) -> str:

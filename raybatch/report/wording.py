@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raybatch.report.schema import DoubtfulToken, ErrorPrediction, ExpectedWrong
+from raybatch.report.schema import DoubtfulToken, ErrorPrediction, ExpectedWrong, Quality
 
 METRICS = {"bleu": "BLEU", "rouge2": "ROUGE-2", "exact_match": "Exact match"}
 
@@ -55,6 +55,21 @@ def gain_sentence(found: ErrorPrediction) -> str:
         f"With the 10% or 25% of highest p_error set aside, {percent(left[0.1])} or "
         f"{percent(left[0.25])} of the others are."
     )
+
+
+def quality_gain(quality: Quality, score: str, dataset: str) -> str:
+    before, after = (
+        quality["value"] or 0,
+        quality["curves"][score][quality["set_aside"].index(0.25)],
+    )
+    return (
+        f"Setting aside the 25% of {dataset} that {score} ranks highest takes "
+        f"{METRICS[quality['metric']]} from {before:.1f} to {after:.1f} ({after - before:+.1f})."
+    )
+
+
+def deviations(beyond: float) -> str:
+    return f"+{beyond:.1f}σ" if beyond < 10 else f"+{number(beyond)}σ"
 
 
 def token_label(found: DoubtfulToken) -> str:

@@ -73,6 +73,7 @@ class Folder:
             ids = np.arange(start, min(made.rows, start + SHARD_ROWS))
             texts = pa.array([made.text.replace("{}", str(row)) for row in ids], pa.string())
             table = self._scores(made, ids).append_column("output", texts)
+            table = table.append_column("id", pa.array(ids))
             parts.append(self.output.path("scores", name, part_name(0, number, "made-up")))
             if count := self.job.report.examples:
                 rows = pa.table({"key": ids, "id": ids, "text": texts})

@@ -1,0 +1,104 @@
+"""Stored examples as the report gives them: how each stands, why, and the nearest fit row."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch.groups.points import vectors_of
+from raybatch.passes import FloatArray
+from raybatch.report.context import ReportContext, percentiles
+from raybatch.report.examples import most_unusual
+from raybatch.report.reasons import diagnose, signals
+from raybatch.report.schema import Example, Explained, FlaggedRow
+from raybatch.scores import ranking
+
+
+@dataclass(frozen=True)
+class Explainer:
+    context: ReportContext
+    fit_examples: pa.Table | None = None
+
+    def examples(self, stored: pa.Table, score: str, count: int) -> list[Example]:
+        """The highest by `score`."""
+        stored = stored.take(most_unusual(ranking(score, stored), stored["key"], count))
+        columns = [*self.context.scores, *self.context.flag_parts]
+        standings = self._standings(stored, columns)
+        rows = zip(_rows(stored), signals(stored, self.context), self._why(stored), strict=True)
+        return [
+            Example(
+                **why,
+                output=row.get("output"),
+                lost=row.get("lost"),
+                truncated=row.get("truncated"),
+                flagged=row.get("flagged"),
+                p_value=row.get("p_value"),
+                signal=signal,
+                scores={name: row[name] if math.isfinite(row[name]) else None for name in columns},
+                percentiles={name: found[n] for name, (found, _) in standings.items()},
+                beyond={name: far[n] for name, (_, far) in standings.items() if far[n]},
+            )
+            | _of_answer(row)
+            for n, (row, signal, why) in enumerate(rows)
+        ]
+
+    def flagged_rows(self, stored: pa.Table) -> list[FlaggedRow]:
+        [standings] = self._standings(stored, [self.context.flag_score]).values()
+        rows = zip(_rows(stored), self._why(stored), *standings, strict=True)
+        return [
+            FlaggedRow(**why, new=row["new"], group=row["group"], percentile=rank, beyond=far)
+            for row, why, rank, far in rows
+        ]
+
+    def _standings(
+        self, stored: pa.Table, columns: list[str]
+    ) -> dict[str, tuple[list[float], list[float | None]]]:
+        """By column, the percentiles and the deviations beyond the highest calibration row."""
+        found = {}
+        for name in columns:
+            if len(usual := self.context.calibration_of(name)):
+                values = ranking(name, stored)
+                with np.errstate(all="ignore"):  # scores may be infinite, or all the same
+                    beyond = ((values - usual[-1]) / usual.std()).tolist()
+                far = [distance if 0 < distance < math.inf else None for distance in beyond]
+                found[name] = percentiles(values, usual).tolist(), far
+        return found
+
+    def _why(self, stored: pa.Table) -> list[Explained]:
+        rows = _rows(stored)
+        texts = [" | ".join(filter(None, (row.get("text"), row.get("text_pair")))) for row in rows]
+        found = zip(rows, diagnose(texts, stored, self.context), self._nearest(stored), strict=True)
+        return [
+            Explained(
+                id=row.get("id"),
+                text=row.get("text"),
+                text_pair=row.get("text_pair"),
+                reason=reason.name if reason else "",
+                words=list(reason.words) if reason else [],
+                nearest=nearest,
+            )
+            for row, reason, nearest in found
+        ]
+
+    def _nearest(self, stored: pa.Table) -> list[str | None]:
+        if not (self.fit_examples and stored and "vector" in stored.column_names):
+            return [None] * len(stored)
+        nearest = (vectors_of(stored) @ self._fit_vectors.T).argmax(axis=1)
+        return self.fit_examples["text"].take(nearest).to_pylist()
+
+    @cached_property
+    def _fit_vectors(self) -> FloatArray:
+        return vectors_of(self.fit_examples)
+
+
+def _rows(stored: pa.Table) -> list[dict[str, Any]]:
+    return stored.select([name for name in stored.column_names if name != "vector"]).to_pylist()
+
+
+def _of_answer(row: dict[str, Any]) -> Any:
+    found = {name: row[name] for name in ("prediction", "confidence") if name in row}
+    return found | ({"doubtful": json.loads(row["doubtful"])} if "doubtful" in row else {})
