@@ -29,6 +29,7 @@ def shapes(rows: int) -> dict[str, tuple[dict[str, Made], int]]:
         f"{rows // 10:,} rows, 1 score": ({"night": Made(rows // 10)}, 1),
         "10,000 rows, 1 score, 200 datasets": ({f"night{n}": Made(50) for n in range(200)}, 1),
         f"{rows:,} rows, 1 score": ({"night": Made(rows, references=True)}, 1),
+        f"{rows:,} rows, 1 score, most flagged": ({"night": Made(rows, shift=3)}, 1),
         f"{4 * rows:,} rows, 1 score": ({"night": Made(4 * rows, references=True)}, 1),
         f"{rows:,} rows, every score": ({"night": Made(rows, references=True)}, len(SCORES)),
         f"{rows:,} rows, every score, 20 datasets": (labelled | nightly, len(SCORES)),

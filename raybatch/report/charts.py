@@ -132,7 +132,7 @@ def trend(runs: Sequence[TrendPoint], expected: float, limit: float | None) -> s
     for comparable, group in groupby(range(len(runs)), lambda place: runs[place].comparable):
         points = [(times[place], shares[place]) for place in group]
         if comparable:
-            chart.path(*np.transpose(points), stroke=Stroke(BLUE))
+            chart.path([time for time, _ in points], [share for _, share in points], Stroke(BLUE))
         chart.dots += [(*chart.place(*point), BLUE if comparable else PAPER) for point in points]
     chart.labels.append((*chart.place(times[-1], shares[-1]), percent(shares[-1])))
     return chart.svg(f"The flagged share in the last {len(runs)} runs")

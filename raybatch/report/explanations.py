@@ -34,13 +34,13 @@ class Explainer:
                 **why,
                 output=row.get("output"),
                 lost=row.get("lost"),
-                truncated=row.get("truncated"),
+                truncated=bool(row.get("truncated")),
                 flagged=row.get("flagged"),
                 p_value=row.get("p_value"),
                 signal=signal,
                 scores={name: row[name] if math.isfinite(row[name]) else None for name in columns},
                 percentiles={name: found[n] for name, (found, _) in standings.items()},
-                beyond={name: far[n] for name, (_, far) in standings.items() if far[n]},
+                beyond={name: by for name, (_, far) in standings.items() if (by := far[n])},
             )
             | _of_answer(row)
             for n, (row, signal, why) in enumerate(rows)
@@ -75,7 +75,7 @@ class Explainer:
         return [
             Explained(
                 id=row.get("id"),
-                text=row.get("text"),
+                text=row.get("text", ""),
                 text_pair=row.get("text_pair"),
                 reason=reason.name if reason else "",
                 words=list(reason.words) if reason else [],

@@ -68,9 +68,7 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
         for name in (*watched, *labelled)
         for score, found in lists.items()
     }
-    row = _environment().get_template("flagged_row.html").module.flagged_row  # type: ignore[attr-defined]
-    for name, rows in report["flagged_rows"].items():
-        examples[name, "flagged"] = [row(own, bool(_tonight(report, name))) for own in rows]
+    examples |= {(name, "flagged"): _drawn_flagged(report, name) for name in report["flagged_rows"]}
     page = draw(drawn_examples=examples)
     if (excess := len(page.encode()) - MOST_BYTES) > 0:
         page = draw(drawn_examples=_fewer(examples, excess))
@@ -90,6 +88,11 @@ def _drawn_examples(report: Report, examples: Sequence[Example], score: str) -> 
         template.render(report=report, flag=report["flag"], example=example, score=score)
         for example in examples
     ]
+
+
+def _drawn_flagged(report: Report, name: str) -> list[str]:
+    template, marks_new = _environment().get_template("flagged_row.html"), _tonight(report, name)
+    return [template.render(row=row, marks_new=marks_new) for row in report["flagged_rows"][name]]
 
 
 def _fewer(examples: Mapping[K, list[str]], excess: int) -> dict[K, list[str]]:

@@ -44,7 +44,7 @@ def reasons(
     texts: Sequence[str | None], scores: pa.Table, context: ReportContext
 ) -> list[str | None]:
     """`scores` has those rows of their score file. A row with an error has no reason."""
-    return [found and found.name for found in diagnose(texts, scores, context)]
+    return [found.name if found else None for found in diagnose(texts, scores, context)]
 
 
 def diagnose(

@@ -43,11 +43,12 @@ def learn(texts: Sequence[str]) -> dict[str, np.ndarray]:
         pairs.update(pairs_of(hashes))
         forms.update(forms_of(text, own))
         lengths.append(len(own))
-    return {
+    arrays: dict[str, np.ndarray] = {
         "words": np.array(sorted(words), np.uint32),
         "pairs": np.array(sorted(pairs), np.uint32),
         "lengths": np.quantile(lengths, [USUAL_SHARE, 1 - USUAL_SHARE]),
-    } | {_FORM + name: np.array(rows / len(texts)) for name, rows in forms.items()}
+    }
+    return arrays | {_FORM + name: np.array(rows / len(texts)) for name, rows in forms.items()}
 
 
 def pairs_of(hashes: Iterable[int]) -> list[int]:

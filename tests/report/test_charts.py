@@ -1,6 +1,5 @@
 """Each chart is read back by its own ticks, as a reader would."""
 
-import base64
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,8 +9,8 @@ from raybatch.report import charts
 
 
 class Image:
-    def __init__(self, uri):
-        self.svg = ElementTree.fromstring(base64.b64decode(uri.partition(",")[2]))
+    def __init__(self, svg):
+        self.svg = ElementTree.fromstring(svg)
         self.texts = {text.text: text for text in self.svg.findall("{*}text")}
         self.lines = [
             np.array([point.split(",") for point in line.get("points").split()], float).T
@@ -49,16 +48,31 @@ def test_a_full_bin_is_cut_off_and_labelled_and_a_threshold_out_of_range_left_ou
     assert "93%" in image.texts
 
 
-def test_a_run_with_another_threshold_is_hollow_and_breaks_the_line():
-    shares = 0.1, 0.2, 0.3, 0.1
-    runs = [charts.TrendPoint(f"2026-01-0{n + 1}T02:00", s, n != 2) for n, s in enumerate(shares)]
+def test_runs_lie_at_their_dates_and_one_with_another_threshold_is_hollow_and_apart():
+    shares = {1: 0.1, 2: 0.2, 3: 0.3, 5: 0.1}
+    runs = [charts.TrendPoint(f"2026-01-0{d}T00:00Z", s, d != 3) for d, s in shares.items()]
     image = Image(charts.trend(runs, 0.1, 0.3))
     expected, limit, (x, y), alone = image.lines
     assert [expected[1, 0], limit[1, 0]] == image.at("y", "10%", "30%")
     assert (x, y) == (image.at("x", "01-01", "01-02"), image.at("y", "10%", "20%"))
-    assert alone[0] == image.at("x", "01-04")
-    hollow = [dot.get("fill") == "#fff" for dot in image.svg.findall("{*}circle")]
+    assert alone[0] == image.at("x", "01-05")
+    hollow = [dot.get("fill") == charts.PAPER for dot in image.svg.findall("{*}circle")]
     assert hollow == [False, False, True, False]
+
+
+def test_days_lie_at_their_dates_and_the_rise_is_marked():
+    days = [{"day": f"2026-01-0{day}", "rows": 100, "flagged": 10 * day} for day in (1, 2, 4)]
+    image = Image(charts.timeline(days, 0.01, "2026-01-02"))
+    _, (rise, _), (x, y) = image.lines
+    assert rise[:1] == image.at("x", "01-02")
+    assert x == image.at("x", "01-01", "01-02", "01-04")
+    assert y[1:] == image.at("y", "20%", "40%")
+
+
+@pytest.mark.parametrize("days", [["2026-01-01"], ["0001-01-01", "9999-12-31"]])
+def test_any_span_of_days_can_be_drawn(days):
+    days = [{"day": day, "rows": 1, "flagged": 0} for day in days]
+    assert Image(charts.timeline(days, 0.01, None)).lines
 
 
 @pytest.mark.parametrize("value", [0, 100])

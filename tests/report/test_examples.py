@@ -13,8 +13,8 @@ from scipy.stats import percentileofscore
 import raybatch
 from raybatch import files
 from raybatch.oov import Vocabulary
-from raybatch.report import examples
 from raybatch.report.context import ReportContext
+from raybatch.report.explanations import Explainer
 from raybatch.report.terminal import print_report
 from tests.jobs import contents, numbers, scores, sentences, write
 from tests.tiny_pretrained import save_classifier
@@ -126,7 +126,9 @@ def test_the_signal_is_the_part_that_stands_highest_and_then_furthest():
     calibration = {"meta": usual, "ppl": 1000 * usual, "meta_bald": usual}
     context = ReportContext(["meta"], {"meta": ["ppl", "meta_bald"]}, calibration, "meta", 0.1, 0)
     table = pa.table({"meta": [9.0] * 3, "ppl": [900, 1100, np.inf], "meta_bald": [0.5, 7, 7]})
-    found = examples.explain(table.append_column("key", [[1, 2, 3]]), context, "meta", 3)
+    table = table.append_column("key", [[1, 2, 3]]).append_column("p_value", [[0.01] * 3])
+    found = Explainer(context).examples(table, "meta", 3)
+    assert found[1]["beyond"]["ppl"] == pytest.approx(100 / (1000 * usual.std()))
     assert [example["signal"] for example in found] == ["ppl", "meta_bald", "ppl"]
     assert json.loads(json.dumps(found, allow_nan=False))[2]["scores"]["ppl"] is None
 

@@ -43,15 +43,14 @@ def visit():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no `chromium` is on PATH")
 
     @contextmanager
-    def visit(folder, width=1100):
-        page, events = browser.new_page(viewport={"width": width, "height": 800}), []
+    def visit(folder, width=1100, **options):
+        page, events = browser.new_page(viewport={"width": width, "height": 800}, **options), []
         url = Path(folder.output.path("report.html")).as_uri()
         page.on("request", lambda request: events.append(request.url))
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda what: events.append(what))
         page.goto(url)
         yield page
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
         assert events == [url]
         page.close()
 
@@ -86,7 +85,7 @@ def test_the_tables_hold_the_figures_of_the_json(visit, full):
         for table in page.locator(".aurocs").all():
             header, *rows = cells(table)
             for row in rows:
-                pairs = zip(header[1:-1], row[1:-1], strict=True)
+                pairs = zip(header[2:], row[2:], strict=True)
                 shown |= {(row[0].split()[0], out): figure for out, figure in pairs}
         measured = [row for row in report["detection"] if row["out"] != "empty"]
         assert shown == {
@@ -96,7 +95,7 @@ def test_the_tables_hold_the_figures_of_the_json(visit, full):
             for row in measured
         }
         first = [row["auroc"] for row in measured if row["out"].endswith("_0")]
-        best = page.locator(".aurocs").first.locator("td.best:nth-child(2)").all_inner_texts()
+        best = page.locator(".aurocs").first.locator("td.best:nth-child(3)").all_inner_texts()
         assert {text.split()[0] for text in best} == {f"{max(first):.3f}"}
         assert "No figures for news against empty" in page.inner_text("#detection")
 
@@ -120,6 +119,9 @@ def test_the_fullest_page_fits_a_phone_and_paper(visit, full):
     with visit(full[0], width=360) as page:
         assert page.evaluate(overflow) == 0
         assert page.locator("#figures").bounding_box()["y"] < 600
+        for figure in ("#datasets td:nth-child(7)", ".aurocs td", "#quality td:nth-child(7)"):
+            box = page.locator(figure).first.bounding_box()
+            assert box["x"] + box["width"] < 360
         folded = page.locator("details .row").first
         assert not folded.is_visible()
         page.set_viewport_size({"width": 688, "height": 1000})  # A4, less its margins
@@ -135,12 +137,95 @@ def test_the_fullest_report_stays_short_in_a_terminal(full, capsys):
     assert f"of {len(full[1]['scores'])} scores; the report has them all" in printed
 
 
+@pytest.fixture(scope="module")
+def night(tmp_path_factory):
+    """60 rows are far out, in two score files. The last 30 of them are new."""
+    datasets = {"traffic": Made(1050, strange=60, failed=7, new=30)}
+    settings = {"report": {"examples": 2}, "alert": {"over": "new", "flagged_share": 0.5}}
+    folder = Folder(tmp_path_factory.mktemp("night"), datasets, **settings)
+    folder.publish(day=1)
+    report = folder.report(day=3)
+    rows = report["flagged_rows"]["traffic"]
+    for row in rows[25:35]:
+        row |= {"reason": "SQL", "group": 2 if row["new"] else None}
+    slices = [{"column": "app", "value": MARKUP, "rows": 9, "flagged": 8, "p_value": 0.0001}]
+    days = [{"day": "2026-01-02", "rows": 50, "flagged": 20}]
+    more = {"slices": {"traffic": slices}, "timeline": {"traffic": days}}
+    folder.publish(day=3, flagged_rows={"traffic": rows}, **more)
+    return folder
+
+
+def test_the_new_rows_lead_and_every_cut_list_says_so(visit, night):
+    with visit(night, java_script_enabled=False) as page:
+        assert page.title().startswith("Alert: 30 of 30 new rows of traffic")
+        assert page.locator(".figure").all_inner_texts()[:2] == ["30", "100.0%"]
+        assert page.inner_text(".lead").startswith("30 new rows since")
+        assert re.match(
+            r"40 of [67]\d flagged rows, and 30 of 30", page.inner_text(".flagged-rows")
+        )
+        ids = [int(text) for text in page.locator(".listing .facts bdi").all_inner_texts()]
+        assert (sorted(ids[:30]), len(ids)) == (list(range(1020, 1050)), 40)
+        assert not page.locator(".filters").is_visible()
+        assert "the last 5 of 7 have the ids 2, 3, 4, 5, 6" in page.inner_text(".errors")
+        assert cells(page.locator(".runs table"))[1:] == [
+            [f"2026-01-0{day} 02:00 UTC", "30", "100.0%"] for day in (3, 1)
+        ]
+        assert cells(page.locator(".timeline table"))[1] == ["2026-01-02", "50", "20", "40.0%"]
+        assert cells(page.locator(".slices"))[1][:4] == [f"app {MARKUP}", "9", "8", "88.9%"]
+
+
+@pytest.mark.parametrize("width", [360, 1100])
+def test_flagged_rows_are_searched_and_filtered(visit, night, width):
+    with visit(night, width) as page:
+        shown = page.locator(".listing tbody tr:visible")
+        assert page.evaluate("document.documentElement.scrollWidth - innerWidth") == 0
+        page.fill("[type=search]", "ROW 1049")
+        assert shown.count() == 1
+        page.fill("[type=search]", "")
+        page.select_option("[name=reason]", "SQL")
+        assert page.inner_text("output") == "10 of 40"
+        page.select_option("[name=group]", "none")
+        assert shown.count() == 5
+        page.check("[type=checkbox]")
+        assert shown.count() == 0
+
+
+@pytest.mark.parametrize("forced", ["none", "active"])
+def test_lines_and_text_are_light_on_a_dark_page(visit, night, forced):
+    with visit(night, color_scheme="dark", forced_colors=forced) as page:
+
+        def brightness(selector, name):
+            colour = page.locator(selector).last.evaluate(f"e => getComputedStyle(e).{name}")
+            return np.mean([int(channel) for channel in re.findall(r"\d+", colour)[:3]])
+
+        assert brightness("section", "backgroundColor") < 40
+        assert brightness(".runs polyline", "stroke") > 120 < brightness(".chart text", "fill")
+
+
+def test_a_score_keeps_its_line_style_and_the_two_best_scores_are_linked(visit, tmp_path):
+    datasets = {"in": Made(40, "in", references=True), "out": Made(40, "out", shift=3)}
+    folder = Folder(tmp_path, datasets, 6, report={"examples": 0})
+    quality = folder.findings()["quality"]
+    quality["in"]["value"], last = 50, folder.context.scores[-1]
+    quality["in"]["curves"][last] = [99] * len(quality["in"]["set_aside"])
+    folder.publish(quality=quality)
+    with visit(folder) as page:
+        keys = page.locator(".legend span").evaluate_all(
+            "all => all.map(key => [key.textContent, key.querySelector('path').outerHTML])"
+        )
+        scores, styles = map(set, zip(*keys, strict=True))
+        assert len(scores) == len(styles) == len(set(map(tuple, keys))) < len(keys)
+        gain = page.inner_text(".gain")
+        assert f"that {last} ranks highest takes BLEU from 50.0 to 99.0 (+49.0)" in gain
+        assert "best at detecting" in gain
+
+
 def test_sections_with_nothing_to_say_are_left_out_until_they_have(tmp_path):
     folder = Folder(tmp_path, {"tonight": Made()}, report={"examples": 0})
     folder.publish()
     page = (tmp_path / "report.html").read_text()
     assert re.findall("<h[23]>(?:<bdi>)?([^<]*)", page) == ["tonight", "What was run"]
-    assert page.count("<img") == 1
+    assert page.count('class="chart"') == 1
     folder.publish(day=2)
     assert "The flagged share in the last 2 runs" in (tmp_path / "report.html").read_text()
 
@@ -156,12 +241,14 @@ def hostile(tmp_path_factory):
 
 def test_hostile_rows_and_names_are_text_in_the_page(visit, hostile):
     with visit(hostile[0]) as page:
-        for kind in (".row", ".output bdi"):
+        for kind in (".row", ".said", ".output bdi"):
             seen = page.locator(kind).all_text_contents()[:3]
             assert [text.removesuffix(r"\r") for text in seen] == list(HOSTILE.values())
         names = ["<i onclick=x>\"'", r"[red]\x1b[2J", r"\u202eabc"]
         assert page.locator("h2").all_inner_texts()[:3] == names
-        assert page.locator("script, [onerror], [onclick]").count() == 0
+        assert page.locator("[onerror], [onclick]").count() == 0
+        source = Path(charts.__file__).with_name("templates") / "filter.js"
+        assert page.locator("script").all_text_contents() == [source.read_text()]
         assert not re.search("[\x07\x1b\u202e]", page.content())
 
 
@@ -193,7 +280,7 @@ def test_a_histogram_counts_every_scored_row_and_leaves_room_for_the_usual_ones(
     assert sum(found["rows"]) == pytest.approx(1, abs=1e-4)
     assert np.count_nonzero(found["calibration"]) >= 5
     assert found["edges"][0] < 1.99 < found["edges"][-1]
-    assert charts.distribution(found, 1.99).startswith("data:image/svg+xml")
+    assert charts.distribution(found, 1.99).startswith("<svg")
 
 
 def test_rows_that_all_score_the_same_have_no_histogram():

@@ -68,8 +68,10 @@ def test_a_folder_of_format_1_is_drawn_in_a_bucket_too(old):
             report["verdict"]["sentence"] in files.read_bytes(output.path("report.html")).decode()
         )
     assert report["datasets"]["new"].pop("new")["rows"] == 7  # no run before it is known
-    for key in ("datasets", "flag", "timing", "run", "examples"):
+    for key in ("datasets", "flag", "timing", "run"):
         assert report[key] == before[key]
+    for now, then in zip(report["examples"]["new"], before["examples"]["new"], strict=True):
+        assert now.items() >= then.items()
     assert report["drift"]["new"]["earlier"] == []  # a run is not its own past
 
 
