@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 
 # A Ray call outside a session would otherwise start Ray with its defaults, which talk to others.
@@ -9,6 +11,10 @@ import pytest
 
 from tests import jobs
 from tests.tiny import save_tiny
+
+# As in the command: the libraries' millions of objects need little collecting.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 
 
 @pytest.fixture(scope="session")

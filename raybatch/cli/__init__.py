@@ -6,7 +6,6 @@ Each command imports what it needs when it is called, so that `--help` answers a
 import atexit
 import gc
 import logging
-import os
 import signal
 import sys
 from typing import Any
@@ -15,11 +14,12 @@ import click
 
 from raybatch import __version__
 from raybatch.cli.inspecting import plan, report, status
+from raybatch.cli.on_call import accept, rows
 from raybatch.cli.oov import oov
 from raybatch.cli.scoring import run, score
 from raybatch.cli.submit import submit
 from raybatch.cli.train import train
-from raybatch.cluster import SPIN_LESS
+from raybatch.cluster import before_torch
 from raybatch.errors import explained
 from raybatch.text import printable
 
@@ -59,7 +59,10 @@ def _log_from(level: int) -> None:
     log.setLevel(level)
 
 
-@click.group(cls=_Commands, commands=[run, score, plan, submit, status, report, train, oov])
+_COMMANDS = (run, score, plan, submit, status, report, rows, accept, train)
+
+
+@click.group(cls=_Commands, commands=[*_COMMANDS, oov])
 @click.version_option(__version__)
 @click.option("--debug", is_flag=True, help=_DEBUG_HELP)
 def main(debug: bool) -> None:
@@ -69,9 +72,7 @@ def main(debug: bool) -> None:
     fired.
     """
     _log_from(logging.DEBUG if debug else logging.INFO)
-    os.environ.setdefault(*SPIN_LESS)
-    # Imports make millions of objects that live to the end. Python need not keep looking at them.
-    gc.set_threshold(100_000)
+    before_torch()
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
@@ -83,5 +84,5 @@ _debug_option = click.option(
     callback=lambda context, option, debug: _log_from(logging.DEBUG) if debug else None,
     help=_DEBUG_HELP,
 )
-for _command in (run, score, plan, submit, status, report, train, *oov.commands.values()):
+for _command in (*_COMMANDS, *oov.commands.values()):
     _debug_option(_command)
