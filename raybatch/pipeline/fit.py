@@ -39,7 +39,7 @@ def fit_detector(plan: Plan, work: WorkPlan, scheduler: Scheduler) -> FittedDete
     detector = FittedDetector(config, work.identity, fits, answer_columns=plan.answer_columns)
     scored = {"fit": fitted_rows}
     if plan.rated:
-        detector, scored["rated"] = with_error_model(detector, plan, work.of("rated"), scheduler)
+        detector, scored["rated"] = with_error_model(detector, plan, work, scheduler)
     detector, scored["calibration"] = _calibrated(detector, plan, work.of("calibration"), scheduler)
     if plan.accepted:
         detector, scored["accepted"] = _with_accepted(detector, plan, work, scheduler)
