@@ -43,6 +43,7 @@ class ReportContext:
     usual_classes: Mapping[str, int] = field(default_factory=dict)  # predictions, by class
     usage: Usage | None = None  # an older detector has none
     detector: str = ""  # its identity
+    is_permuted: bool = False  # whether the rows at hand were scored with their tokens shuffled
 
     @property
     def review_score(self) -> str | None:

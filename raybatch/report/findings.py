@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from itertools import product
 from typing import cast
@@ -78,11 +78,15 @@ def gather_findings(
         for name, figures in datasets.items()
         if name in searches
     }
-    explain = Explainer(context, read_fit_examples(output, context.detector))
+    fit_examples = read_fit_examples(output, context.detector)
+    plain, permuted = (
+        Explainer(replace(context, is_permuted=p), fit_examples) for p in (False, True)
+    )
+    explain = {name: permuted if job.datasets[name].permute else plain for name in scored}
 
     def highest(score: str) -> dict[str, list[schema.Example]]:
         stored = {name: s.examples for name, s in summaries.items() if s.examples}
-        return {n: explain.examples(stored[n], score, job.report.examples) for n in stored}
+        return {n: explain[n].examples(stored[n], score, job.report.examples) for n in stored}
 
     found: schema.Measurements = {
         "scores": context.scores,
@@ -104,7 +108,7 @@ def gather_findings(
         "lost_characters": {name: _lost(s) for name, s in summaries.items() if s.lost},
         "examples": highest(context.flag_score),
         "flagged_rows": {
-            name: explain.flagged_rows(s.flagged) for name, s in summaries.items() if s.flagged
+            n: explain[n].flagged_rows(s.flagged) for n, s in summaries.items() if s.flagged
         },
         "failed_rows": {name: rows for name, s in summaries.items() if (rows := _failed_rows(s))},
         "groups": groups,

@@ -27,7 +27,7 @@ from raybatch.report.usage import EDGE, Usage, pair, pairs_of
 from raybatch.scores import SCORES, describe, ranking
 from raybatch.text import shortened
 
-ORDINARY = "nothing unusual"
+ORDINARY, SHUFFLED = "nothing unusual", "shuffled words"
 ORDINARY_P_VALUE = 0.1  # a row above it that is not flagged needs no explaining
 HIGH = 0.9  # the percentile from which a part of the score bears a reason out
 MOST_WORDS = 6
@@ -60,7 +60,9 @@ def diagnose(
     for place, (row, signal) in enumerate(zip(odd.tolist(), signals(scores, context), strict=True)):
         own = {part: values[place] for part, values in standings.items()}
         text = shortened(texts[row] or "", CHARACTERS)
-        if text and usage and is_of_text:
+        if context.is_permuted:
+            found[row] = Reason(SHUFFLED)
+        elif text and usage and is_of_text:
             found[row] = _of_text(text, own, usage, describe(signal))
         else:
             found[row] = Reason(describe(signal))
@@ -107,10 +109,10 @@ def _of_text(text: str, standings: Mapping[str, float], usage: Usage, otherwise:
         return Reason(form, noise[:MOST_WORDS] or blamed)
     if len(words) >= 6 and share >= 0.85 and not text.isascii() and _is_english(usage):
         return Reason(LANGUAGE, blamed)
-    if share <= 0.3 and highest("ood_order") >= HIGH and _is_shuffled(hashes, usage):
+    if share <= 0.2 and highest("ood_order") >= HIGH and _is_shuffled(hashes, usage):
         pairs = zip(pairwise(words), pairs_of(hashes)[1:], strict=False)
         unseen = [" ".join(both) for both, own in pairs if own not in usage.pairs]
-        return Reason("shuffled words", list(dict.fromkeys(unseen))[: MOST_WORDS // 2])
+        return Reason(SHUFFLED, list(dict.fromkeys(unseen))[: MOST_WORDS // 2])
     if len(words) > 2 * usage.lengths[1]:
         return Reason("far longer than usual", blamed)
     topic = highest("ood_topic", "ood_meaning", "ood_vocabulary")

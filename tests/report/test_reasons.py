@@ -1,6 +1,7 @@
 """Why a row is unusual, and where the fit rows' text may be."""
 
 import json
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -67,6 +68,11 @@ def test_failed_and_ordinary_rows_and_an_older_detector():
     found = reasons([None, "a lamp", "<p>a</p>"], scores, context(None))
     assert found == [None, "nothing unusual", "unlike the fit rows, all signals together"]
     assert reasons([], scores[:0], context(FIT)) == []
+
+
+def test_a_permuted_row_is_not_judged_by_the_text_from_before_its_shuffle():
+    permuted = replace(context(FIT), is_permuted=True)
+    assert reasons(["which mortgage"], flagged(1), permuted) == ["shuffled words"]
 
 
 def test_a_growing_file_keeps_its_last_flagged_rows_beside_its_highest():
