@@ -109,7 +109,7 @@ def _of_text(text: str, standings: Mapping[str, float], usage: Usage, otherwise:
         return Reason(form, noise[:MOST_WORDS] or blamed)
     if len(words) >= 6 and share >= 0.85 and not text.isascii() and _is_english(usage):
         return Reason(LANGUAGE, blamed)
-    if share <= 0.2 and highest("ood_order") >= HIGH and _is_shuffled(hashes, usage):
+    if share <= 0.25 and highest("ood_order") >= HIGH and _is_shuffled(hashes, usage):
         pairs = zip(pairwise(words), pairs_of(hashes)[1:], strict=False)
         unseen = [" ".join(both) for both, own in pairs if own not in usage.pairs]
         return Reason(SHUFFLED, list(dict.fromkeys(unseen))[: MOST_WORDS // 2])

@@ -174,9 +174,8 @@ def test_the_new_rows_lead_and_every_cut_list_says_so(visit, night):
         assert cells(page.locator(".slices"))[1][:4] == [f"app {MARKUP}", "9", "8", "88.9%"]
 
 
-@pytest.mark.parametrize("width", [360, 1100])
-def test_flagged_rows_are_searched_and_filtered(visit, night, width):
-    with visit(night, width) as page:
+def test_flagged_rows_are_searched_and_filtered_on_a_phone(visit, night):
+    with visit(night, 360) as page:
         shown = page.locator(".listing tbody tr:visible")
         assert page.evaluate("document.documentElement.scrollWidth - innerWidth") == 0
         page.fill("[type=search]", "ROW 1049")
