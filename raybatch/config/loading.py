@@ -53,10 +53,10 @@ def named_output(source: JobSource, overrides: Sequence[str], output: str | None
             if output
             else dict(source)
             if isinstance(source, Mapping)
-            else _read_file(Path(source))
+            else read_settings(Path(source))
         )
         for override in typed:
-            _apply(own, override)
+            apply_override(own, override)
         is_of_file = not (output or typed or isinstance(source, Mapping))
         base = str(Path(cast(str, source)).absolute().parent) if is_of_file else "."
         path = output or own.get("output")
@@ -70,9 +70,9 @@ def read_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
     if isinstance(source, Mapping):
         name, settings = "The job", dict(source)
     else:
-        name, settings = os.fspath(source), _read_file(Path(source))
+        name, settings = os.fspath(source), read_settings(Path(source))
     for override in overrides:
-        _apply(settings, override)
+        apply_override(settings, override)
     if output:
         settings["output"] = output
     try:
@@ -127,7 +127,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -161,7 +161,7 @@ def _split(override: str) -> tuple[Key, str]:
     return tuple(key.split(".")), value
 
 
-def _apply(settings: dict[str, Any], override: str) -> None:
+def apply_override(settings: dict[str, Any], override: str) -> None:
     (*parents, last), text = _split(override)
     for parent in parents:
         inner = settings.get(parent) or {}

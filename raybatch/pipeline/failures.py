@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raybatch import __version__
 from raybatch.config import Job
-from raybatch.config.loading import JobSource, _apply, _read_file, load_job, named_output
+from raybatch.config.loading import JobSource, apply_override, load_job, named_output, read_settings
 from raybatch.errors import JobError, explained
 from raybatch.pipeline.webhook import check_variable, post_failure
 from raybatch.store.output import Output
@@ -32,10 +32,10 @@ def _named_variable(source: JobSource, overrides: Sequence[str]) -> str | None:
     """The `alert.webhook_env` of a job that may be wrong in any other way."""
     settings = {}
     with suppress(JobError):
-        settings = dict(source) if isinstance(source, Mapping) else _read_file(Path(source))
+        settings = dict(source) if isinstance(source, Mapping) else read_settings(Path(source))
     for override in overrides:
         with suppress(JobError):
-            _apply(settings, override)
+            apply_override(settings, override)
     alert = settings.get("alert")
     name = alert.get("webhook_env") if isinstance(alert, Mapping) else None
     return name if isinstance(name, str) and name.isidentifier() else None

@@ -19,7 +19,6 @@ from raybatch.report.findings import Scored, gather_findings
 from raybatch.report.schema import DatasetFigures
 from raybatch.report.usage import Usage
 from raybatch.report.wording import listed
-from raybatch.runners.answer import ANSWER
 from raybatch.scores.score import Fit
 from raybatch.store.accepted import acceptances
 from raybatch.store.arrivals import read_arrivals
@@ -176,39 +175,21 @@ def _notes(plan: Plan, detector: FittedDetector) -> list[str]:
         if column != "group"
     )
     notes += (
-        f"{name} keeps a column `{column}` of its own, so the classifier's is `raybatch_{column}`."
+        f"{name} keeps a column `{column}` of its own, so raybatch's is `raybatch_{column}`."
         for name, dataset in job.datasets.items()
-        for column in PREDICTION
-        if detector.config.settings.classifier and column in dataset.keep
+        for column in (
+            *PREDICTION * bool(detector.config.settings.classifier),
+            *filter(dataset.model_fields_set.__contains__, ("output", "time")),
+        )
+        if column in dataset.keep
     )
     if job.detector and job.output and any(not e.undone for e in acceptances(Output(job.output))):
         notes.append("The folder's accepted rows are not used, because the job names a `detector`.")
-    notes += _mixed_answers(plan)
+    notes += answers.notes(
+        job, plan.config, plan.detector.answer_columns if plan.detector else None
+    )
     sources = chain(plan.fitting, *plan.datasets.values())
     notes += dict.fromkeys(note for source in sources for note in source.notes)
-    return notes
-
-
-def _mixed_answers(plan: Plan) -> list[str]:
-    """A model finds its own answers more likely than a log's, and so may another model."""
-    job, decodes = plan.job, any(name.decodes and name != ANSWER for name in plan.config.passes)
-    corpora = list(answers.answered(job).values())
-    notes = []
-    if (
-        plan.rated
-        and "logprobs" in plan.config.evidence
-        and len(set(map(answers.origin, corpora))) > 1
-    ):
-        notes.append(
-            "The rated rows and the datasets differ in whether they name `logprobs` and `output`. "
-            "p_error holds only if one model, with the same settings, is behind all of them."
-        )
-    corpora += filter(None, [job.fit, job.calibration])
-    if decodes and len({bool(corpus.output) for corpus in corpora}) > 1:
-        notes.append(
-            "Some corpora have an `output`, and the answers of others are generated. Scores that "
-            "decode will tell the two apart, so name an `output` for all of them or for none."
-        )
     return notes
 
 

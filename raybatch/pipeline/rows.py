@@ -29,7 +29,7 @@ from raybatch.pipeline.selection import (
     score_schema,
     selected,
 )
-from raybatch.report.reasons import reasons
+from raybatch.report.reasons import ORDINARY, SHUFFLED, reasons
 from raybatch.report.wording import counted
 from raybatch.store.output import Output
 from raybatch.store.sorting import sorted_rows, spill, unspilled
@@ -111,6 +111,11 @@ def as_tables(found: Found) -> tuple[pa.Schema, Iterator[pa.Table]]:
         for rows in found.batches:
             lost.update(np.array(rows.datasets, object)[~rows.is_found])
             why = reasons(rows.texts["text"].to_pylist(), rows.scores, found.run.context)
+            permuted = {name for name, given in found.run.job.datasets.items() if given.permute}
+            why = [
+                SHUFFLED if name in permuted and reason not in (None, ORDINARY) else reason
+                for name, reason in zip(rows.datasets, why, strict=True)
+            ]
             ids, *scores = rows.scores.columns
             texts = rows.texts.select(found.text_columns).columns
             columns = [*[rows.datasets] * len(datasets), ids, *texts, why, *scores]

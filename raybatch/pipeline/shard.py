@@ -169,7 +169,7 @@ class WorkPlan:
                 raise JobError(f"`{role}` is empty: there is no row in its files or table.")
             if not self.readable_rows(*corpora[role]):
                 raise JobError(
-                    f"None of the {rows:,} {role} rows has a text that can be scored. "
+                    f"None of the {rows:,} {role} rows {'can be used' if role == 'rated' else 'has a text that can be scored'}. "
                     f"Most often: {why_unreadable(corpora[role])}."
                 )
         if plan.rated:

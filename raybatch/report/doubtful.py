@@ -20,14 +20,16 @@ def doubtful_tokens(answer: Answer, row: int) -> list[DoubtfulToken]:
     tokens: list[str] = json.loads(answer.tokens[row])
     places = sorted(np.argsort(probabilities, kind="stable")[:MOST_TOKENS].tolist())
     starts = _starts(tokens, answer.output[row] or "")
+    # A token that is only a part of a character has no text: it is shown as that character.
+    shown = [next(filter(None, tokens[place:]), "") for place in places]
     return [
         {
             "position": place,
-            "token": shortened(tokens[place], CHARACTERS) if tokens else None,
+            "token": shortened(token, CHARACTERS) if tokens else None,
             "probability": float(probabilities[place]),
             "start": starts[place] if starts else None,
         }
-        for place in places
+        for place, token in zip(places, shown, strict=True)
         if probabilities[place] < BELOW
     ]
 

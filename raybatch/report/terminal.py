@@ -12,7 +12,7 @@ from rich.text import Text
 
 from raybatch.report import comparison
 from raybatch.report.groups import sized
-from raybatch.report.schema import Actor, DetectionRow, Gang, Report
+from raybatch.report.schema import Actor, Alert, DetectionRow, Gang, Report
 from raybatch.report.wording import (
     METRICS,
     code_point,
@@ -270,12 +270,23 @@ def _print_verdict(report: Report) -> None:
     for concern in verdict["concerns"]:
         if concern["level"] == "warning" and concern["sentence"] not in verdict["sentence"]:
             say(concern["sentence"])
-    if not report["alerts"]:
-        say(verdict["sentence"], _STYLES[verdict["level"]])
-    for concern in verdict["concerns"] if report["alerts"] else ():
-        if concern["level"] == "alert":
-            is_first = concern["sentence"] in verdict["sentence"]
-            say(f"ALERT: {(verdict if is_first else concern)['sentence']}", _STYLES["alert"])
+    say(verdict["sentence"], _STYLES[verdict["level"]])
+    for alert in report["alerts"]:
+        say(f"ALERT: {_alert(alert, report['limits']['over'])}.", _STYLES["alert"])
+
+
+def _alert(alert: Alert, over: str) -> str:
+    """In a fixed form, which people search their logs for."""
+    kind, share, limit = alert["kind"], alert["share"] or 0, alert["limit"]
+    rows = f"the new rows of {alert['dataset']}" if over == "new" else alert["dataset"]
+    if kind == "min_rows":
+        arrived = counted(alert["rows"], "new row" if over == "new" else "row")
+        return f"{arrived} in {alert['dataset']}, below the limit of {limit:,}"
+    if kind == "mean_percentile":
+        return f"{rows} at percentile {percentile(share)}, above the limit of {100 * limit:g}"
+    words = {"group_share": "in one new group", "expected_wrong": "probably wrong"}
+    found = words.get(kind, kind.removesuffix("_share"))
+    return f"{percent(share)} of {rows} {found}, above the limit of {rate(limit)}"
 
 
 def _print_gangs(gangs: Sequence[Gang]) -> None:
