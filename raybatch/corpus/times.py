@@ -13,6 +13,8 @@ _LATEST_S = 1e11  # the year 5138 in seconds, and 1973 in the next finer unit
 
 def in_utc(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """Null for a value that is no time. One with no zone is taken to be in UTC."""
+    if pa.types.is_integer(values.type) and 19_000_101 <= (pc.max(values).as_py() or 0) < 10**8:
+        values = values.cast(pa.string())  # dates such as 20260301, and not the seconds of 1970
     kind = values.type
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         found = values.cast(TIME, safe=False)

@@ -138,10 +138,7 @@ class FittedDetector:
             if accepted := self.fits.get(ACCEPTED):
                 p_value[np.isin(rows.keys, accepted.arrays["keys"])] = 1
                 if "ood" in self.config.settings.scores:
-                    odd = np.flatnonzero(p_value <= self.config.flag_rate)
-                    p_value[
-                        odd[self.is_like_accepted(topic_vectors(self.fits["ood"], rows)[odd])]
-                    ] = 1
+                    p_value[self.is_like_accepted(topic_vectors(self.fits["ood"], rows))] = 1
             values |= {"p_value": p_value, "flagged": p_value <= self.config.flag_rate}
         read = [p for p in PASSES if p in results and (p != ANSWER or results[p].n_tokens.any())]
         if first := [p for p in read if p != CLASSES or p in self.config.score_passes] or read:

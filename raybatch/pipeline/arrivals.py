@@ -9,6 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 
 import numpy as np
@@ -33,6 +34,7 @@ from raybatch.store.tables import Partition, Scattered, by_bucket, gather, scatt
 
 log = logging.getLogger("raybatch")
 
+SAME_NIGHT = timedelta(hours=12)
 EARLIER = -1  # in place of the position of a shard of this run
 
 
@@ -41,30 +43,46 @@ def find_arrivals(
 ) -> tuple[dict[str, Arrivals], set[str]]:
     """Each dataset's, and the names of those for which no file has arrived.
 
-    An unchanged dataset keeps its new rows. That is no outage if the run is the same day's second
-    try: after a failure, or with another job or detector.
+    An unchanged dataset keeps its new rows until the next night. Until then it is no outage if the
+    run is a second try: after a failure, or with another job or detector.
     """
     earlier, found, idle = read_arrivals(output), {}, set()
     settings, today = files.digest(plan.job.as_json(), work.identity), now()
     for name, sources in plan.datasets.items():
         shards, told_by = work.shards(*sources), sources[0].told_by if sources else []
         numbers, last = [shard.identities for shard in shards], earlier.get(name)
-        if not last or last.told_by != told_by:
+        if not last:
             found[name] = Arrivals(told_by, numbers, [ALL] * len(shards), None, today, settings)
+            if (
+                plan.earlier.get("state") == "done"
+                and plan.job.alert
+                and plan.job.alert.over == "new"
+            ):
+                log.warning("No earlier run recorded the rows of %s, so all count as new.", name)
         elif last.shards == numbers:
             found[name] = replace(last, settings=settings)
-            is_repeat = last.settings == settings and plan.earlier.get("state") == "done"
-            if is_repeat or last.seen[:10] != today[:10]:
+            if datetime.fromisoformat(today) - datetime.fromisoformat(last.seen) > SAME_NIGHT:
+                found[name] = replace(found[name], masks=[None] * len(shards), since=last.seen)
+                idle.add(name)
+            elif last.settings == settings and plan.earlier.get("state") == "done":
                 idle.add(name)
         else:
+            before = last.shards if last.last_readable is None else last.last_readable
             folders = output.path(FOLDER), files.join(scratch, FOLDER, name)
-            masks = _masks(shards, last.shards, *folders, run)
-            found[name] = Arrivals(told_by, numbers, masks, last.seen, today, settings)
+            masks = _masks(shards, before, *folders, run, by_content=last.told_by != told_by)
+            kept = None if work.readable_rows(*sources) else before
+            found[name] = Arrivals(told_by, numbers, masks, last.seen, today, settings, kept)
     return found, idle
 
 
 def _masks(
-    shards: Sequence[Shard], earlier: Sequence[int], folder: str, scratch: str, run: Mapper
+    shards: Sequence[Shard],
+    earlier: Sequence[int],
+    folder: str,
+    scratch: str,
+    run: Mapper,
+    *,
+    by_content: bool = False,
 ) -> list[str | None]:
     left, masks = Counter(earlier), list[str | None]()
     for shard in shards:
@@ -78,7 +96,7 @@ def _masks(
     step = max(1, KEYS_A_TASK // max(1, *(shard.rows for shard in shards)))
     tasks = [(start, both[start : start + step]) for start in range(0, len(both), step)]
     dealt = []
-    for scattered, damaged in run(partial(_deal, folder, scratch, len(tasks)), tasks):
+    for scattered, damaged in run(partial(_deal, folder, scratch, len(tasks), by_content), tasks):
         dealt.append(scattered)
         for path in (files.join(folder, file_name(number)) for number in damaged):
             log.warning("%s is missing or damaged, so some old rows may count as new.", path)
@@ -93,11 +111,17 @@ def _masks(
 
 
 def _deal(
-    folder: str, scratch: str, buckets: int, task: tuple[int, Sequence[tuple[int, int]]]
+    folder: str,
+    scratch: str,
+    buckets: int,
+    by_content: bool,
+    task: tuple[int, Sequence[tuple[int, int]]],
 ) -> tuple[Scattered, list[int]]:
     """Some shards' rows by identity, and the numbers of the files that cannot be read."""
     name, shards = task
-    read = [(place, read_identities(folder, number)) for place, number in shards]
+    read = [
+        (place, read_identities(folder, number, by_content=by_content)) for place, number in shards
+    ]
     damaged = [number for (_, number), (_, own) in zip(shards, read, strict=True) if own is None]
     found = [np.empty(0, np.uint64) if own is None else own for _, own in read]
     identity, sizes = np.concatenate(found), list(map(len, found))

@@ -161,6 +161,11 @@ class Plan:
             log.warning("%s.", LOST_MANIFEST)
         if self.job.ensemble and self.config.ensemble_size == 1:
             log.warning("No score uses the ensemble. Add one, such as pe_t_mi, to `scores`.")
+        for name, given in (
+            self.job.datasets.items() if self.job.alert and self.job.alert.over == "new" else ()
+        ):
+            if given.sample and not given.known_domain:
+                log.warning("%s has a `sample`: an old row that joins it counts as new.", name)
         if self.job.rated and not self.rated:
             log.warning("No score uses the rated rows. Add p_error to `scores`.")
         if self.job.fit and not (self.fit or self.calibration):

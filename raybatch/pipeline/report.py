@@ -8,7 +8,7 @@ from typing import cast
 
 from raybatch import files
 from raybatch.config import Job, answers
-from raybatch.detector.fitted import CLASS_MIX, PREDICTION, USAGE, FittedDetector
+from raybatch.detector.fitted import ACCEPTED, CLASS_MIX, PREDICTION, USAGE, FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import DamagedError, JobError, RunError
 from raybatch.pipeline.plan import Plan
@@ -142,11 +142,14 @@ def redraw(output: Output) -> Report:
 
 def _references(
     scores: Sequence[str], fits: Mapping[str, Fit]
-) -> tuple[RatedRows | None, dict[str, int], Usage | None]:
-    """The rated rows if the job has `p_error`, and the in-domain rows' classes and usage."""
+) -> tuple[RatedRows | None, dict[str, int], Usage | None, bool]:
+    """The rated rows if the job has `p_error`, the in-domain rows' classes and usage, and
+    whether any rows are accepted.
+    """
     usual = {name: int(rows) for name, rows in fits.get(CLASS_MIX, Fit()).arrays.items()}
     usage = Usage.from_arrays(fits.get(USAGE, Fit()).arrays)
-    return RatedRows.of(fits["p_error"]) if "p_error" in scores else None, usual, usage
+    rated = RatedRows.of(fits["p_error"]) if "p_error" in scores else None
+    return rated, usual, usage, ACCEPTED in fits
 
 
 def _notes(plan: Plan, detector: FittedDetector) -> list[str]:

@@ -168,8 +168,9 @@ class WorkPlan:
             if not (rows := sum(shard.rows for shard in self.shards(*corpora[role]))):
                 raise JobError(f"`{role}` is empty: there is no row in its files or table.")
             if not self.readable_rows(*corpora[role]):
+                lack = "can be used" if role == "rated" else "has a text that can be scored"
                 raise JobError(
-                    f"None of the {rows:,} {role} rows {'can be used' if role == 'rated' else 'has a text that can be scored'}. "
+                    f"None of the {rows:,} {role} rows {lack}. "
                     f"Most often: {why_unreadable(corpora[role])}."
                 )
         if plan.rated:

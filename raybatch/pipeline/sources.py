@@ -265,7 +265,8 @@ def cut(scratch: str, arrivals: str | None, job: tuple[Source, Collection[int]])
     for number, table in enumerate(_in_tables_of(source.shard_rows, batches, schema)):
         counts.append([len(table), table["key"].null_count, _checksum(table, judged)])
         if arrivals and is_dataset:
-            counts[-1].append(write_identities(arrivals, identities(table, source.told_by)))
+            kinds = [source.told_by, []] if source.told_by else [[]]
+            counts[-1].append(write_identities(arrivals, *(identities(table, by) for by in kinds)))
         if number not in finished:
             write_table(source.shard_path(scratch, number), table)
     return counts

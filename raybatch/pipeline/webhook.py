@@ -40,7 +40,10 @@ def post_alert(variable: str | None, folder: str, report: Report) -> None:
         command += ["--group", max(sizes, key=sizes.__getitem__)]
     elif alert["kind"] in ("min_rows", "failed_share"):
         command = ["report", folder]
-    _post(variable, f"alert: {report['verdict']['sentence']}", folder, command)
+    verdict, alerted = report["verdict"], {alert["dataset"] for alert in report["alerts"]}
+    others = (c["sentence"] for c in verdict["concerns"] if c["dataset"] in alerted)
+    lines = [verdict["sentence"], *(other for other in others if other not in verdict["sentence"])]
+    _post(variable, "alert: " + "\n".join(lines), folder, command)
 
 
 def post_failure(variable: str | None, folder: str | None, error: BaseException) -> None:

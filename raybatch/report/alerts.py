@@ -30,9 +30,9 @@ def alerts(
     shares["truncated_share"] = counts["truncated"] / max(1, scored)
     if scored and context.rated and watched.p_error is not None:
         shares["expected_wrong"] = errors.expected_wrong(watched.p_error, context.rated)["share"]
-    score = context.flag_score
-    if scored >= max(1, limits.min_flagged) and score in watched.histograms:
-        shift = drift.shift(watched.histograms[score], context.calibration_histograms[score])
+    histogram = watched.histograms.get(score := context.flag_score)
+    if histogram and histogram.counts.sum() >= max(1, limits.min_flagged):
+        shift = drift.shift(histogram, context.calibration_histograms[score])
         shares["mean_percentile"] = shift["mean_percentile"]
     for kind, share in shares.items():
         if (limit := getattr(limits, kind)) is not None and share > limit:

@@ -93,7 +93,7 @@ def outage(report: Measurements, name: str) -> str | None:
     if found["idle_since"]:
         return f"No new rows have arrived in {name} since {moment(found['idle_since'])}."
     if found["since"] and not figures["new"]["rows"]:
-        return f"{name} has no new rows: its files changed, but hold none that were not there."
+        return f"{name} has no new rows: the last run had all that it holds."
     return None
 
 
@@ -109,7 +109,8 @@ def concerns(report: Measurements, name: str) -> Iterator[Concern]:
         yield {"level": "alert", "dataset": name, "sentence": _alert(report, watched, alert)}
 
     fired, said = {alert["kind"] for alert in alerts}, set[str]()
-    warnings = [outage(report, name) if whole.rows else f"{name} has no rows."]
+    is_said = "min_rows" in fired and report["limits"]["over"] == "new"
+    warnings = [None if is_said else outage(report, name) if whole.rows else f"{name} has no rows."]
     for rows in (new, whole) if new and not figures["domain"] else (whole,):
         found = dict(_findings(report, rows)) if rows.scored or rows.failed else {}
         # What is said of the new rows is not said again of all rows.
@@ -123,7 +124,10 @@ def concerns(report: Measurements, name: str) -> Iterator[Concern]:
 def _alert(report: Measurements, rows: Watched, alert: Alert) -> str:
     kind, limit = alert["kind"], alert["limit"]
     if kind == "min_rows":
-        arrived = counted(alert["rows"], f"{rows.new}row")
+        is_of_new = report["limits"]["over"] == "new"
+        if is_of_new and (cause := outage(report, rows.dataset)):
+            return f"{cause.removesuffix('.')}, and the limit is {limit:,}."
+        arrived = counted(alert["rows"], "new row" if is_of_new else "row")
         return f"{rows.dataset} has {arrived}, below the limit of {limit:,}."
     if kind == "mean_percentile":
         drift = _drifted(rows, report["flag"]["score"])

@@ -42,6 +42,7 @@ class ReportContext:
     rated: RatedRows | None = None
     usual_classes: Mapping[str, int] = field(default_factory=dict)  # predictions, by class
     usage: Usage | None = None  # an older detector has none
+    has_accepted: bool = False  # such rows and their like have a p-value of 1
     detector: str = ""  # its identity
     is_permuted: bool = False  # whether the rows at hand were scored with their tokens shuffled
 

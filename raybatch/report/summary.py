@@ -69,7 +69,13 @@ class Summariser:
     def __call__(self, parts: Sequence[tuple[str, str | None]]) -> Summary:
         """Each is a path, with the mask of its new rows."""
         optional = "lost", "unpatched", *quality.columns(self.metric)
-        columns = ["error", "truncated", "flagged", *(c for c in optional if c not in self.kept)]
+        columns = [
+            "error",
+            "truncated",
+            "flagged",
+            "p_value",
+            *(c for c in optional if c not in self.kept),
+        ]
         columns += [column for name in self.context.scores for column in column_names(name)]
         columns += [unclaimed("prediction", self.kept), *[OUTSIDE] * bool(self.context.rated)]
         columns += filter(None, [self.group_column])
@@ -149,12 +155,15 @@ class Summariser:
             summary.counts[OUTSIDE] = pc.sum(table[OUTSIDE]).as_py() or 0
         size = math.ceil(len(table) * self.sampled_share)
         spaced = np.arange(size) * len(table) // max(1, size)
+        may_drift = table["error"].is_null().to_numpy()
+        if self.context.has_accepted:
+            may_drift = may_drift & (table["p_value"].to_numpy() != 1)
         for name in self.context.scores:
             values = ranking(name, table)
             if name in self.sampled_scores:
                 summary.sample[name] = [values[spaced]]
-            if len(calibration := self.context.calibration_of(name)):
-                summary.histograms[name] = PercentileHistogram.of(values, calibration)
+            if len(calibration := self.context.calibration_of(name)) and may_drift.any():
+                summary.histograms[name] = PercentileHistogram.of(values[may_drift], calibration)
         if self.metric in table.column_names:
             terms = quality.terms(self.metric, table)
             summary.quality, summary.sample["terms"] = terms.sum(axis=0), [terms[spaced]]

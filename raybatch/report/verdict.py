@@ -31,7 +31,9 @@ def verdict(report: Measurements) -> Verdict:
     name, lead = first["dataset"], outage(report, first["dataset"])
     own = (c["sentence"] for c in found if c["dataset"] == name and c["sentence"] != lead)
     sentence, new = next(own, ""), new_rows(report, name) if name in watched else None
-    if not lead and new and new.scored and not _is_of_new_rows(sentence, name):
+    if lead and sentence.startswith(lead[:-1]):  # its alert says it
+        lead = None
+    elif not lead and new and new.scored and not _is_of_new_rows(sentence, name):
         lead = (
             f"{new.flags()}."
             if new.flagged is not None

@@ -35,7 +35,9 @@ def is_like(arrays: Arrays, vectors: FloatArray) -> NDArray[np.bool_]:
     if "vectors" not in arrays or not len(vectors):
         return np.zeros(len(vectors), bool)
     cosine, nearest = _nearest(vectors, arrays["vectors"])
-    return (cosine >= arrays["least"][nearest]) & (cosine > _nearest(vectors, arrays["fit"])[0])
+    if (is_near := cosine >= arrays["least"][nearest]).any():
+        is_near[is_near] = cosine[is_near] > _nearest(vectors[is_near], arrays["fit"])[0]
+    return is_near
 
 
 def _nearest(

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raybatch import files
+from raybatch.corpus.times import in_utc
 from raybatch.errors import DamagedError
 from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.keys import as_numbers, row_keys
@@ -41,6 +42,8 @@ class Arrivals:
     since: str | None  # when the run ended that they are compared with; None if there is none
     seen: str  # when the run ended that first held these shards
     settings: str  # names the job and the detector of the last run that held them
+    # While no row can be read, as after a failed export: the last shards that had some.
+    last_readable: list[int] | None = None
 
     def new(self, shard: int, rows: int) -> Mask:
         return unpacked(self.masks[shard], rows)
@@ -64,27 +67,32 @@ def identities(rows: pa.Table | pa.RecordBatch, told_by: list[str]) -> NDArray[n
     halves = np.frombuffer(keys.buffers()[1] or b"", "<u8", 2 * len(keys), 16 * keys.offset)
     numbers = halves[::2] ^ halves[1::2]
     for name in told_by:
-        spelled = _spelled(rows[name])
+        spelled = _spelled(
+            in_utc(pa.table(rows.select([name]))[name]) if name != "id" else rows[name]
+        )
         numbers = numbers * np.uint64(3) + as_numbers(row_keys(spelled))
     return numbers
 
 
-def write_identities(folder: str, numbers: NDArray[np.uint64]) -> int:
-    """Returns the file's number."""
-    content = serialised(pa.table({"row": numbers}, metadata={"format": str(FORMAT)}))
+def write_identities(folder: str, *numbers: NDArray[np.uint64]) -> int:
+    """Returns the file's number. A second array has the identities by content alone."""
+    columns = dict(zip(("row", "content"), numbers, strict=False))
+    content = serialised(pa.table(columns, metadata={"format": str(FORMAT)}))
     number = int(checksum_of(content), 16)
     files.publish(files.join(folder, file_name(number)), content, durable=False)
     return number
 
 
-def read_identities(folder: str, number: int) -> NDArray[np.uint64] | None:
+def read_identities(
+    folder: str, number: int, *, by_content: bool = False
+) -> NDArray[np.uint64] | None:
     """None if the file is missing or damaged."""
     name = file_name(number)
     try:
         table = read_checked(files.join(folder, name), name.removesuffix(".arrow"))
     except (DamagedError, FileNotFoundError):
         return None
-    return np.asarray(table["row"], np.uint64)
+    return np.asarray(table.columns[-1 if by_content else 0], np.uint64)
 
 
 def file_name(number: int) -> str:
@@ -110,7 +118,8 @@ def write_arrivals(output: Output, arrivals: Mapping[str, Arrivals]) -> None:
     """And delete the files of the shards that no dataset holds any more."""
     content = {"format": FORMAT, "datasets": {name: vars(own) for name, own in arrivals.items()}}
     files.publish_json(output.path(FOLDER, _STATE), with_checksum(content))
-    kept = {_STATE, *(file_name(number) for own in arrivals.values() for number in own.shards)}
+    held = (n for own in arrivals.values() for n in (*own.shards, *(own.last_readable or ())))
+    kept = {_STATE, *map(file_name, held)}
     for entry in files.entries(output.path(FOLDER)):
         if entry.base_name not in kept:
             files.remove(output.path(FOLDER, entry.base_name))
@@ -118,6 +127,10 @@ def write_arrivals(output: Output, arrivals: Mapping[str, Arrivals]) -> None:
 
 def _spelled(values: pa.Array | pa.ChunkedArray) -> list[str]:
     """As text, so that a column whose type widens with a new file keeps its rows' identities."""
+    if pa.types.is_floating(values.type):
+        return [
+            "" if v is None else str(int(v) if v.is_integer() else v) for v in values.to_pylist()
+        ]
     try:
         return pc.cast(values, pa.string()).fill_null("").to_pylist()
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -217,6 +217,7 @@ def test_p_error_reads_every_signal_and_ood_still_flags_by_rows_with_no_answers(
     job, logs, tmp_path
 ):
     encoder = save_sentence_encoder(tmp_path / "encoder")
+    write_rows(logs["rated"]["path"], logged_rows(100, 5))  # none of them is a fit row
     job |= logs | {"sentence_encoder": encoder, "scores": ["p_error", "ood", "output_nll"]}
     report = raybatch.run(job)
     signals = {"logprobs", "words", "likeness", "ood", "ood_topic", "ood_meaning"}

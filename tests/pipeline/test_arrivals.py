@@ -123,7 +123,25 @@ def test_an_outage_or_a_drift_is_said_and_has_its_alert(
 
 def test_a_day_later_no_new_file_is_an_outage_even_with_another_job(nightly):
     with patch.object(arrivals, "now", return_value="2999-01-01T02:00:00+00:00"):
-        assert kinds(raybatch.run(nightly, overrides=["alert.min_rows=1"])) == ["min_rows"]
+        report = raybatch.run(nightly, overrides=["alert.min_rows=1"])
+    assert (kinds(report), report["datasets"]["logs"]["new"]["rows"]) == (["min_rows"], 0)
+
+
+def test_a_failed_export_a_new_time_key_and_its_wider_type_leave_the_old_rows_old(nightly):
+    def new_rows():
+        return raybatch.run(nightly)["datasets"]["logs"]["new"]["rows"]
+
+    arrive(nightly, "00", [])
+    assert new_rows() == 0
+    arrive(nightly, "00", rows(2000, at=1_772_500_000_123))
+    arrive(nightly, "01", rows(7, 2000, at=1_772_500_000_123))
+    assert new_rows() == 7
+    nightly["datasets"]["logs"]["time"] = "at"
+    arrive(nightly, "02", rows(5, 3000, at=1_772_600_000_123))
+    assert new_rows() == 5
+    for count, at in ((3, 1_772_700_000_123.5), (2, "n/a")):
+        arrive(nightly, f"1{count}", rows(count, 1000 * (count + 2), at=at))
+        assert new_rows() == count
 
 
 def test_one_flag_in_a_night_of_one_row_fires_only_without_min_flagged(nightly):

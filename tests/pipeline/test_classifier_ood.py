@@ -65,7 +65,9 @@ def test_beside_a_model_a_classifier_is_no_part_of_ood(job, tmp_path):
     job["scores"] = ["ood"]
     raybatch.run(job)
     raybatch.run(job | {"classifier": save_classifier(tmp_path / "classifier")}, tmp_path / "both")
-    assert_same(scores(tmp_path / "both"), scores(job["output"]))
+    assert_same(
+        scores(tmp_path / "both").drop_columns(["prediction", "confidence"]), scores(job["output"])
+    )
 
 
 def test_labels_are_used_only_when_named_and_compute_no_row(job, tmp_path, model_calls):

@@ -4,11 +4,14 @@ import csv
 import json
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from raybatch.cli import main
 from tests.jobs import numbers, sentences, write
 from tests.logs import write_rows
+
+pytestmark = pytest.mark.slow
 
 ROWS, NEW_ROWS = 40, 12  # a night
 
@@ -22,7 +25,13 @@ def test_a_new_topic_from_night_20_alerts_is_dated_exported_and_accepted(job, tm
         "datasets": {"logs": {"path": str(logs), "id": "id", "time": "at"}},
         "scores": ["ood"],
         "flag": {"rate": 0.02},
-        "alert": {"over": "new", "flagged_share": 0.15, "min_flagged": 5, "min_rows": 1},
+        "alert": {
+            "over": "new",
+            "flagged_share": 0.15,
+            "min_flagged": 5,
+            "min_rows": 1,
+            "mean_percentile": 0.8,
+        },
         "shard_rows": 1024,
     }
     (tmp_path / "job.json").write_text(json.dumps(job))
@@ -55,5 +64,8 @@ def test_a_new_topic_from_night_20_alerts_is_dated_exported_and_accepted(job, tm
     for day in range(25, 31):
         status, since, report = night(day)
         assert (status, since, report["groups"]["logs"]) == (0, None, [])
+    assert report["drift"]["logs"]["scores"]["ood"]["mean_percentile"] == pytest.approx(
+        0.5, abs=0.05
+    )
     assert len(report["timeline"]["logs"]) == 30
     assert 0.005 < report["datasets"]["logs"]["flagged_share"] < 0.045

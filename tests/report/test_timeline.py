@@ -40,7 +40,7 @@ def test_what_is_no_time_is_null(values):
 
 
 def test_a_date_is_its_midnight():
-    for values in ([NOON.date()], ["2026-03-01"], ["20260301"]):
+    for values in ([NOON.date()], ["2026-03-01"], ["20260301"], [20260301]):
         assert in_utc(pa.chunked_array([values])).to_pylist() == [NOON.replace(hour=0)]
 
 
