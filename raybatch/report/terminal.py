@@ -191,14 +191,15 @@ def _print_examples(report: Report) -> None:
     for name in watched[:MOST_DATASETS_WITH_EXAMPLES]:
         examples = report["examples"][name][:MOST_EXAMPLES]
         say(f"The most unusual rows of {name}", "bold")
-        width = max(len(example["signal"]) for example in examples)
-        for example in examples:
+        reasons = [example.get("reason") or example["signal"] for example in examples]
+        width = max(map(len, reasons))
+        for example, reason in zip(examples, reasons, strict=True):
             flagged = "flagged" if example["flagged"] else ""
             # The text ends the line, so that one that runs right to left moves nothing else.
             texts = [text for text in (example["text"], example["text_pair"]) if text]
             room = EXAMPLE_CHARACTERS // len(texts)
             text = " | ".join(shortened(" ".join(text.split()), room) for text in texts)
-            say(f"  {flagged:7}  {example['signal']:{width}}  {text}")
+            say(f"  {flagged:7}  {reason:{width}}  {text}")
         say()
 
 
