@@ -17,6 +17,11 @@ gc.set_threshold(100_000)
 atexit.register(gc.freeze)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left with one while the other idles."""
+    items.sort(key=lambda item: item.path.name not in ("test_kills.py", "test_train.py"))
+
+
 @pytest.fixture(scope="session")
 def tiny_members(tmp_path_factory):
     """Three tiny T5 checkpoints with one vocabulary."""

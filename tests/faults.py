@@ -55,7 +55,8 @@ def nights(folder, model, executors, seed):
             _assert_no_row_twice(job)
             raybatch.run(_under(draw.choice([executor, "local"]), job), reclaim=reclaim)
             alive = psutil.wait_procs(left, timeout=60)[1]
-            assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+            living = [p.cmdline() for p in alive if p.status() != psutil.STATUS_ZOMBIE]
+            assert not living, living
             with tempfile.TemporaryDirectory() as fresh:
                 raybatch.run(_under("local", job), fresh)
                 for dataset in job["datasets"]:

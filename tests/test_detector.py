@@ -8,6 +8,8 @@ import pytest
 import raybatch
 from tests.jobs import assert_same, contents, finish, scores, sentences, write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def detector(job):
@@ -24,7 +26,6 @@ def test_scoring_in_process_gives_the_batch_jobs_numbers(job, tmp_path):
     assert len(detector.score([])) == 0
 
 
-@pytest.mark.slow
 def test_scoring_in_process_needs_no_ray(detector):
     program = (
         "import sys, raybatch; table = raybatch.Detector.load(sys.argv[1]).score(['my lid']);"

@@ -40,7 +40,10 @@ def private_ray() -> Iterator[None]:
                 ray_compat.reload_settings()
                 _start(folder, workers)
             with _agents_listed(folder):
-                yield
+                try:
+                    yield
+                finally:  # while they are listed, as we may be killed during this too
+                    ray.shutdown(wait_for_processes=True)
         finally:
             ray.shutdown(wait_for_processes=True)
             ray_compat.reload_settings()

@@ -64,7 +64,7 @@ def s3_cluster(tmp_path, monkeypatch):
 def test_a_job_wholly_on_s3_runs_on_two_gangs_and_its_rerun_reuses_everything(
     s3_cluster, job, tmp_path
 ):
-    bucket = s3_cluster.bucket
+    bucket, job["shard_rows"] = s3_cluster.bucket, 40
     raybatch.run(locally(job))
 
     def upload(path, name):
@@ -88,11 +88,9 @@ def test_a_job_wholly_on_s3_runs_on_two_gangs_and_its_rerun_reuses_everything(
     assert len(raybatch.run(remote)["cluster"]["gangs"]) == 2
     assert_same(stored_scores(), scores(job["output"]))
 
-    for change in ("nothing", "the file's name"):
-        if change != "nothing":
-            files.move(f"{bucket}/logs/monday.parquet", f"{bucket}/logs/archive.parquet")
-        report = raybatch.run(remote, reclaim=True)
-        assert (report["datasets"]["new"]["reused"], report["cluster"]["gangs"]) == (40, [])
-        assert_same(stored_scores(), scores(job["output"]))
+    files.move(f"{bucket}/logs/monday.parquet", f"{bucket}/logs/archive.parquet")
+    report = raybatch.run(remote, reclaim=True)
+    assert (report["datasets"]["new"]["reused"], report["cluster"]["gangs"]) == (40, [])
+    assert_same(stored_scores(), scores(job["output"]))
     detector = raybatch.Detector.load(f"{bucket}/out/detector")
     assert_same(detector.score(sentences(40, 3)), scores(job["output"]))

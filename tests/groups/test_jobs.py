@@ -20,6 +20,8 @@ from raybatch.report.terminal import print_report
 from raybatch.store.output import Output
 from tests.jobs import assert_same, contents, locally, scores, sentences, write
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1"
 FIRST_ID = {"refund": 1000, "zebra": 2000}
 TEXTS = {"refund": "refund 0000 1111 refund {}", "zebra": "<b>zebra \x1b[2J [red]zzz zzz {}"}
@@ -111,7 +113,6 @@ def test_the_rows_of_an_unchanged_file_join_and_leave_a_group_without_being_read
     assert list(before) == [1]
 
 
-@pytest.mark.slow
 def test_a_run_that_ends_at_any_write_resumes_or_goes_back_with_no_stale_group(job, tmp_path):
     write(logs(job) / "few.parquet", [TEXTS["zebra"].format(n) for n in "xy"], [2998, 2999])
     raybatch.run(job, tmp_path / "yesterday")
@@ -229,7 +230,6 @@ def test_empty_datasets_and_repeats_leave_the_groups_as_they_are(job, tmp_path):
     assert json.loads(Path(job["output"], "report.json").read_text())["groups"] == report["groups"]
 
 
-@pytest.mark.slow
 def test_ray_finds_the_local_executors_groups(job, tmp_path):
     local = raybatch.run(job, tmp_path / "local")
     on_ray = raybatch.run(

@@ -24,6 +24,8 @@ from tests.models.refusals import edit
 from tests.models.test_hub import COMMIT, NAME, failing, hub  # noqa: F401
 from tests.tiny_adapters import save_adapter, save_merged
 
+pytestmark = pytest.mark.slow
+
 
 def adapt(folder, base, seed=0):
     model = AutoModelForSeq2SeqLM.from_pretrained(base)
@@ -192,7 +194,6 @@ def test_a_worker_may_lack_peft_but_not_have_another_release():
         versions.check_versions("gpu-7", ours | {"peft": "0.1.0"})
 
 
-@pytest.mark.slow
 def test_loading_a_model_without_an_adapter_does_not_import_peft(base):
     code = (
         "import sys, torch; from raybatch.decoding.loading import Weights, load_model\n"

@@ -31,6 +31,8 @@ from tests.models.reference import (
 from tests.models.refusals import edit, refused
 from tests.tiny import PAD, save_tiny
 
+pytestmark = pytest.mark.slow
+
 ENCODING = {ENCODER, PROFILE}
 PLAIN = ("fnet", "convbert", "gemma2")  # the first two let padding into their states
 

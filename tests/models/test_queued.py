@@ -21,6 +21,8 @@ from tests.models.reference import (
     spec_of,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
 @pytest.mark.parametrize("changes", [{}, {"early_stopping": True}, {"num_beams": 1}])

@@ -35,6 +35,8 @@ from tests.tiny_pretrained import (
     save_sentence_encoder,
 )
 
+pytestmark = pytest.mark.slow
+
 SEEDS, EPOCHS = 2, 2
 
 

@@ -12,6 +12,8 @@ from raybatch.store.output import Output
 from tests.jobs import assert_same, contents, scores, sentences, small_job, write
 from tests.pipeline.test_output_folder import FORMAT_1
 
+pytestmark = pytest.mark.slow
+
 
 def zeros(path):
     content = bytearray(path.read_bytes())

@@ -17,6 +17,8 @@ from raybatch.pipeline.preview import preview
 from raybatch.store.output import Output
 from tests.jobs import assert_same, command, scores, sentences, write
 
+pytestmark = pytest.mark.slow
+
 SECRET = "my card number is 4111 1111"
 
 

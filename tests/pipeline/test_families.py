@@ -10,6 +10,8 @@ from tests.jobs import scores, sentences
 from tests.models import reference
 from tests.tiny import CHAT, save_tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("family", "chat", "present", "absent"),

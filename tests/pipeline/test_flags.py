@@ -11,6 +11,8 @@ import raybatch
 from raybatch.report.drift import flagged_p_value
 from tests.jobs import numbers, scores, sentences, write
 
+pytestmark = pytest.mark.slow
+
 
 def test_held_out_rows_flag_in_domain_rows_at_the_rate(job, tmp_path):
     write(tmp_path / "fit.parquet", sentences(2500, 1))

@@ -16,6 +16,8 @@ from raybatch.scores import SCORES
 from raybatch.store import lookup
 from tests.jobs import model_calls, scores, sentences, small_job, write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("score", ["ood", "md_enc"])
 @pytest.mark.parametrize("held_out", [True, False])

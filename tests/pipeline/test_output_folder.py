@@ -13,10 +13,11 @@ from raybatch import files
 from raybatch.store.output import Output
 from tests.jobs import assert_same, contents, scores, sentences, write
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1"
 
 
-@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_costs_only_the_shard_in_flight(
     job, tmp_path, model_calls, monkeypatch
 ):

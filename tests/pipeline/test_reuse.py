@@ -24,6 +24,8 @@ from tests.jobs import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def computed_texts(calls):
     return sorted(text for _, texts in calls for text in texts)
@@ -201,7 +203,6 @@ def test_weights_that_change_during_a_run_store_nothing(job, tiny_members, tmp_p
     assert not list(Path(job["output"], "store").glob("*/*"))
 
 
-@pytest.mark.slow
 def test_embeddings_follow_the_pooling_when_no_score_reads_them(job):
     job |= {"scores": ["pe_t_mi"], "ensemble": {"dropout": 2}, "embeddings": True}
     raybatch.run(job)
@@ -230,7 +231,6 @@ SETTING_EDITS = st.sampled_from(
 )
 
 
-@pytest.mark.slow
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(

@@ -15,6 +15,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import raybatch
 from tests.jobs import assert_same, numbers, scores, sentences, small_device, write
 
+pytestmark = pytest.mark.slow
+
 SINGLE = ["md_enc", "md_dec", "rde_enc", "rde_dec", "usp", "msp", "nsp", "entropy"]
 
 
@@ -95,7 +97,6 @@ def test_all_eight_scores_share_one_visit_to_each_row(job, model_calls):
     assert sum(len(texts) for _, texts in model_calls) == 120 + 39 + 40
 
 
-@pytest.mark.slow
 def test_with_an_ensemble_the_output_is_its_own_and_msp_the_models(job, tiny_members, tmp_path):
     ensemble = {
         "ensemble": {"members": tiny_members},

@@ -13,6 +13,8 @@ from tests.jobs import assert_same, numbers, scores, sentences, write
 from tests.tiny import tiny_tokenizer
 from tests.tiny_pretrained import save_sentence_encoder
 
+pytestmark = pytest.mark.slow
+
 ROOM = 30  # the tiny tokenizer has a token for each capital, and adds two
 
 

@@ -18,6 +18,8 @@ from raybatch.report.terminal import print_report
 from raybatch.scores import SCORES
 from tests.report.synthetic import Folder, Made
 
+pytestmark = pytest.mark.slow
+
 QUIET = [
     "--disable-gpu",
     "--disable-quic",

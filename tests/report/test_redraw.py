@@ -16,6 +16,8 @@ from raybatch.store.output import Output
 from tests.jobs import finish, numbers, sentences, write
 from tests.servers import s3_server
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1" / "out"
 
 
