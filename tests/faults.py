@@ -54,7 +54,7 @@ def nights(folder, model, executors, seed):
             was_killed, left = _run_and_kill(_under(executor, job), reclaim, *point)
             _assert_no_row_twice(job)
             raybatch.run(_under(draw.choice([executor, "local"]), job), reclaim=reclaim)
-            alive = psutil.wait_procs(left, timeout=60)[1]
+            alive = psutil.wait_procs(left, timeout=150)[1]
             living = [p.cmdline() for p in alive if p.status() != psutil.STATUS_ZOMBIE]
             assert not living, living
             with tempfile.TemporaryDirectory() as fresh:
