@@ -98,6 +98,10 @@ class ResolvedConfig:
         return review_score(self.settings.scores)
 
     @property
+    def reads_answers(self) -> bool:
+        return bool(self.review_score) or any(name.decodes for name in self.passes)
+
+    @property
     def flag_rate(self) -> float:
         return (self.settings.flag or Flag()).rate
 

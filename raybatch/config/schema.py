@@ -432,6 +432,10 @@ class Job(ScoringConfig):
         return self
 
     @property
+    def watches_new_rows(self) -> bool:
+        return bool(self.alert and self.alert.over == "new")
+
+    @property
     def topped_up_to(self) -> list[str]:
         """The datasets whose largest gives the size that `top_up` fills to."""
         return [

@@ -53,11 +53,7 @@ def find_arrivals(
         numbers, last = [shard.identities for shard in shards], earlier.get(name)
         if not last:
             found[name] = Arrivals(told_by, numbers, [ALL] * len(shards), None, today, settings)
-            if (
-                plan.earlier.get("state") == "done"
-                and plan.job.alert
-                and plan.job.alert.over == "new"
-            ):
+            if plan.earlier.get("state") == "done" and plan.job.watches_new_rows:
                 log.warning("No earlier run recorded the rows of %s, so all count as new.", name)
         elif last.shards == numbers:
             found[name] = replace(last, settings=settings)

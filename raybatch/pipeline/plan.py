@@ -58,7 +58,7 @@ class Plan:
     @property
     def answer_columns(self) -> dict[str, str]:
         """Where a table in Python is taken to have its answers, if a score reads them."""
-        if not (self.config.review_score or any(name.decodes for name in self.config.passes)):
+        if not self.config.reads_answers:
             return {}
         first = next(iter(answers.answered(self.job).values()))
         return first.model_dump(include={"output", "logprobs"}, exclude_none=True)
@@ -161,10 +161,8 @@ class Plan:
             log.warning("%s.", LOST_MANIFEST)
         if self.job.ensemble and self.config.ensemble_size == 1:
             log.warning("No score uses the ensemble. Add one, such as pe_t_mi, to `scores`.")
-        for name, given in (
-            self.job.datasets.items() if self.job.alert and self.job.alert.over == "new" else ()
-        ):
-            if given.sample and not given.known_domain:
+        for name, given in self.job.datasets.items():
+            if self.job.watches_new_rows and given.sample and not given.known_domain:
                 log.warning("%s has a `sample`: an old row that joins it counts as new.", name)
         if self.job.rated and not self.rated:
             log.warning("No score uses the rated rows. Add p_error to `scores`.")
@@ -223,7 +221,7 @@ def make_plan(job: Job) -> Plan:
     config = (
         detector.config if detector else bind(job, ScoringConfig.model_validate(settings), earlier)
     )
-    if detector and (config.review_score or any(name.decodes for name in config.passes)):
+    if detector and config.reads_answers:
         job = answers.with_columns(job, detector.answer_columns)
     config = for_corpora(answers.answered(job), config)
     detector = detector and replace(detector, config=config)

@@ -20,6 +20,7 @@ from raybatch.pipeline.shard_work import LoadedShard
 from raybatch.report import examples, quality
 from raybatch.report.findings import Scored
 from raybatch.runners.answer import ANSWER
+from raybatch.scores.answers import example_scores
 from raybatch.scores.rows import Rows
 from raybatch.store.examples import EXAMPLES, FIT_EXAMPLES, write_examples
 from raybatch.store.groups import POINTS
@@ -96,7 +97,7 @@ class _Writer:
         checksum = points_checksum = ""
         if count := self.examples:
             config = self.detector.config
-            by = [config.flag_score, *filter(None, [config.review_score])]
+            by = example_scores(config.flag_score, config.settings.scores)
             unusual = examples.of_shard(shard.rows, table, by, count, rows.results.get(ANSWER))
             if "ood" in self.detector.fits:
                 unusual = unusual.append_column("vector", self._vectors(shard, rows, unusual))

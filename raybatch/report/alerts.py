@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from raybatch.config.schema import Alert as Limits
-from raybatch.report import drift, errors, schema
+from raybatch.report import drift, schema
 from raybatch.report.context import ReportContext
 from raybatch.report.summary import Summary
 
@@ -28,8 +28,8 @@ def alerts(
     shares["failed_share"] = counts["failed"] / max(1, rows)
     shares["group_share"] = max(watched.groups.values(), default=0) / max(1, scored)
     shares["truncated_share"] = counts["truncated"] / max(1, scored)
-    if scored and context.rated and watched.p_error is not None:
-        shares["expected_wrong"] = errors.expected_wrong(watched.p_error, context.rated)["share"]
+    if wrong := watched.expected_wrong(context):
+        shares["expected_wrong"] = wrong["share"]
     histogram = watched.histograms.get(score := context.flag_score)
     if histogram and histogram.counts.sum() >= max(1, limits.min_flagged):
         shift = drift.shift(histogram, context.calibration_histograms[score])

@@ -10,7 +10,7 @@ from raybatch.passes import FloatArray, IntArray
 from raybatch.report.errors import RatedRows
 from raybatch.report.usage import Usage
 from raybatch.scores import conformal
-from raybatch.scores.answers import review_score
+from raybatch.scores.answers import example_scores, review_score
 
 BINS = 100
 
@@ -52,8 +52,7 @@ class ReportContext:
 
     @property
     def example_scores(self) -> list[str]:
-        """Those that examples are chosen by."""
-        return [self.flag_score, *filter(None, [self.review_score])]
+        return example_scores(self.flag_score, self.scores)
 
     @property
     def flag_parts(self) -> Sequence[str]:

@@ -228,10 +228,7 @@ def _figures(
         },
     }
     if context.rated:
-        sums = summary.p_error if scored else None
-        figures["expected_wrong"] = (
-            None if sums is None else errors.expected_wrong(sums, context.rated)
-        )
+        figures["expected_wrong"] = summary.expected_wrong(context)
         figures["outside_rated"] = counts["outside_rated"]
     return figures
 
@@ -298,15 +295,15 @@ def _alerts(
 ) -> Iterator[schema.Alert]:
     for name, summary in summaries.items():
         if job.alert and job.datasets[name].known_domain is None:
-            new = summary.new if job.alert.over == "new" else None
+            new = summary.new if job.watches_new_rows else None
             is_idle = bool(new) and scored[name].is_idle
             yield from alerts(job.alert, name, new or summary, context, is_idle=is_idle)
 
 
 def _arrivals(new: Summary, scored: Scored, context: ReportContext) -> schema.Arrivals:
     counts, score = new.counts, context.flag_score
-    rows, rated, found = counts["rows"] - counts["failed"], context.rated, scored.arrivals
-    histogram, sums = (new.histograms.get(score), new.p_error) if rows else (None, None)
+    rows, found = counts["rows"] - counts["failed"], scored.arrivals
+    histogram = new.histograms.get(score) if rows else None
     return {
         "since": found.since if found else None,
         "idle_since": found.seen if found and scored.is_idle else None,
@@ -316,9 +313,7 @@ def _arrivals(new: Summary, scored: Scored, context: ReportContext) -> schema.Ar
         "shift": drift.shift(histogram, context.calibration_histograms[score])
         if histogram
         else None,
-        "expected_wrong": errors.expected_wrong(sums, rated)
-        if rated and sums is not None
-        else None,
+        "expected_wrong": new.expected_wrong(context),
         "groups": {str(number): rows for number, rows in sorted(new.groups.items())},
         "slices": _slices(new),
     }

@@ -14,6 +14,7 @@ from raybatch.corpus.layout import KEPT_BY
 from raybatch.passes import FloatArray
 from raybatch.report import errors, examples, quality
 from raybatch.report.context import PercentileHistogram, ReportContext
+from raybatch.report.schema import ExpectedWrong
 from raybatch.report.slices import Counts, add_counts, count_by
 from raybatch.scores import column_names, ranking
 from raybatch.scores.answers import OUTSIDE
@@ -48,6 +49,16 @@ class Summary:
     quality: FloatArray | None = None  # the sums of the metric's terms
     # Evenly spaced rows, in pieces: each score's values, and under "terms" the metric's.
     sample: dict[str, list[FloatArray]] = field(default_factory=dict)
+
+    def expected_wrong(self, context: ReportContext) -> ExpectedWrong | None:
+        """None without `p_error`, or if no row has one."""
+        if (
+            not context.rated
+            or self.p_error is None
+            or self.counts["rows"] == self.counts["failed"]
+        ):
+            return None
+        return errors.expected_wrong(self.p_error, context.rated)
 
     def sampled(self, name: str) -> FloatArray:
         return np.concatenate(self.sample[name])

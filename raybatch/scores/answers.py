@@ -17,6 +17,11 @@ def review_score(scores: Collection[str]) -> str | None:
     return next((name for name in ("p_error", "output_nll") if name in scores), None)
 
 
+def example_scores(flag_score: str, scores: Collection[str]) -> list[str]:
+    """Those that examples are chosen by."""
+    return [flag_score, *filter(None, [review_score(scores)])]
+
+
 def output_nll(answer: Answer) -> FloatArray:
     """−log P(y) / L, the mean negative log-probability of the answer's tokens."""
     return 0 - means(*per_token(answer.log_probabilities))
