@@ -225,6 +225,11 @@ class Report(Section):
     examples: Annotated[int, Field(ge=0, le=100)] = 10
 
 
+class Retain(Section):
+    scores_days: PositiveInt | None = None
+    store_days: PositiveInt | None = None
+
+
 class Resources(Section):
     executor: Literal["auto", "local", "ray"] = "auto"
     actors: PositiveInt | Literal["auto"] = "auto"
@@ -370,7 +375,7 @@ class ScoringConfig(Section):
     bleuvar: Bleuvar = Bleuvar()
     scores: Annotated[Texts, Field(min_length=1)] = ["ood"]
     flag: Flag | None = None
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     @field_validator("scores")
@@ -393,6 +398,7 @@ class Job(ScoringConfig):
     alert: Alert | None = None
     groups: bool | None = None  # by default, whether the job has `ood`
     report: Report = Report()
+    retain: Retain | None = None
     metric: Literal["bleu", "rouge2", "exact_match"] = "bleu"
     repeats: Annotated[int, Field(ge=1, le=100)] = 1
     embeddings: bool = False

@@ -9,7 +9,7 @@ import numpy as np
 if TYPE_CHECKING:
     from raybatch.oov import Vocabulary
 
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "int8"]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from raybatch.scores.rows import Rows
 from raybatch.scores.score import Fit
 
 # Of a score's size, or absolute below 1.
-TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}
+TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2, "int8": 5e-2}
 
 _TEXTS = (
     "Where is my parcel?",

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from raybatch.errors import JobError
 from raybatch.passes import FloatArray
 
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "int8"]
 
 ROWS_A_DIMENSION = 4  # with fewer, a plain covariance is too noisy to invert
 SMALLEST_EIGENVALUE = 1e-8  # as a share of the largest
-_ROUNDOFF = {"float32": 2.0**-24, "bfloat16": 2.0**-8}  # ε: the largest relative error
+# ε: the largest relative error
+_ROUNDOFF = {"float32": 2.0**-24, "bfloat16": 2.0**-8, "int8": 2.0**-8}
 
 
 @dataclass(frozen=True)
