@@ -77,7 +77,9 @@ class LocalExecutor:
             yield task, self._process(work, task, upcoming, on_progress)
 
     def close(self) -> None:
-        self._worker = None
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
         self._threads.close()
 
     def summary(self) -> Cluster:
@@ -100,6 +102,8 @@ class LocalExecutor:
             raise
         except Exception as error:
             raise RunError(f"The model failed: {type(error).__name__}: {error}") from error
+        finally:
+            self._on_rows = lambda rows: None  # those of the next task, which has begun
 
     def _beat(self, rows: int) -> None:
         if self._worker is None:  # Ctrl-C reaches only the main thread, and this may be another

@@ -19,9 +19,13 @@ class Work(Protocol):
     """What a gang does with each task. Every worker does it all, and the leader's result counts."""
 
     def read(self, task: Any, worker: "Worker") -> Any:
-        """All that can be done while the task before is still running."""
+        """All that can be done while the models are at the task before."""
 
-    def run(self, loaded: Any, worker: "Worker") -> Any: ...
+    def run(self, loaded: Any, worker: "Worker") -> Any:
+        """The models' part."""
+
+    def complete(self, computed: Any, worker: "Worker") -> Any:
+        """All that can be done while they are at the task after."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,8 @@ class Worker:
         self._options = {"spread": spread, "cores": cores, "on_progress": on_progress}
         self._held: dict[str, tuple[Checkpoint, PassRunner, set[Pass]]] = {}  # with what it loaded
         self._reader = ThreadPoolExecutor(1)
-        self._prefetched: tuple[Any, Future[Any]] | None = None
+        self._models = ThreadPoolExecutor(1, initializer=_use_threads, initargs=(cores,))
+        self._begun: tuple[Any, Future[Any]] | None = None
 
     @property
     def is_leader(self) -> bool:
@@ -105,10 +110,29 @@ class Worker:
             held[1].prepare(rows, permute=permute)
 
     def process(self, work: Work, task: Any, upcoming: Any | None) -> Any:
-        """Do `task`, and meanwhile read and tokenise `upcoming`."""
-        prefetched, self._prefetched = self._prefetched, None
-        is_read = prefetched and prefetched[0] == task
-        loaded = prefetched[1].result() if prefetched and is_read else work.read(task, self)
+        """Do `task`, and begin `upcoming`, so that the models never wait for reading or writing."""
+        begun, self._begun = self._begun, None
+        running = begun[1] if begun and begun[0] == task else self._begin(work, task, None)
         if upcoming is not None:
-            self._prefetched = upcoming, self._reader.submit(work.read, upcoming, self)
-        return work.run(loaded, self)
+            self._begun = upcoming, self._begin(work, upcoming, running)
+        return work.complete(running.result(), self)
+
+    def close(self) -> None:
+        """Returns once the models have stopped, which an error from `on_progress` makes them do."""
+        self._models.shutdown(cancel_futures=True)
+
+    def _begin(self, work: Work, task: Any, before: Future[Any] | None) -> Future[Any]:
+        loaded = self._reader.submit(work.read, task, self)
+
+        def run() -> Any:
+            if before:  # a rank that failed there would now join its gang in the wrong exchange
+                before.result()
+            return work.run(loaded.result(), self)
+
+        return self._models.submit(run)
+
+
+def _use_threads(count: int) -> None:
+    from raybatch.models.device import use_threads
+
+    use_threads(count)

@@ -13,13 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from raybatch.decoding.active_rows import Kept
+from raybatch.models import kernels
 from raybatch.models.dropout import DropoutMasks
+from raybatch.models.int8 import is_quantised
 
 IMPLEMENTATION = "raybatch"
+SHORT_TEXT = 64  # tokens; for a longer one, torch's fused kernel is faster than ours
 
 
 def attend(
@@ -42,16 +46,40 @@ def attend(
     if position_bias is not None:
         mask = mask + position_bias.repeat_interleave(slots, dim=-1)
 
-    # The CPU's fused kernel is slow for a few queries, and no fused kernel takes our dropout masks.
-    if dropout_masks is None and (positions > 1 or not query.is_cpu):
-        output = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
-    else:
-        weights = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
-        if dropout_masks is not None and isinstance(rate := module.dropout, float) and rate > 0:
-            kept = dropout_masks.for_attention(rate, heads, positions, key_positions)
-            weights = weights * kept.repeat_interleave(slots, dim=-1).to(weights.dtype)
-        output = weights @ value
+    kept = None
+    if dropout_masks is not None and isinstance(rate := module.dropout, float) and rate > 0:
+        kept = dropout_masks.for_attention(rate, heads, positions, key_positions)
+        kept = kept.repeat_interleave(slots, dim=-1)
+    output = weighted_values(module, query, key, value, mask, scaling, kept, is_step=positions == 1)
     return output.transpose(1, 2).reshape(sequences, positions, heads, width), None
+
+
+def weighted_values(
+    module: nn.Module,
+    query: Tensor,  # [inputs, heads, queries, head width]
+    key: Tensor,  # [inputs, heads, keys, head width]
+    value: Tensor,
+    mask: Tensor,
+    scaling: float,
+    kept: Tensor | None,  # dropout's factors for the weights, which no fused kernel takes
+    *,
+    is_step: bool,
+) -> Tensor:
+    """Attention itself, by the fastest means.
+
+    An int8 layer can turn the last bit of a sum into a whole level. So there the sums must come out
+    the same whatever the padding, as they do in our kernel, and in float64.
+    """
+    keys, exact, dtype = key.shape[2], is_quantised(module), query.dtype
+    is_ours = (exact or is_step or keys <= SHORT_TEXT) and keys <= kernels.MOST_KEYS
+    if kept is None and is_ours and kernels.can_take(query):
+        return kernels.attend(query, key, value, mask, scaling)
+    if exact:
+        query, key, value, mask = (x.double() for x in (query, key, value, mask))
+    if kept is None and not (is_step and query.is_cpu):  # there it is slow for a few queries
+        return scaled_dot_product_attention(query, key, value, mask, scale=scaling).to(dtype)
+    weights = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
+    return ((weights if kept is None else weights * kept.to(weights.dtype)) @ value).to(dtype)
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

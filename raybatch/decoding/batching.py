@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from raybatch.decoding.lock_step import LockStep, PeerOutOfMemory
+from raybatch.models.spec import Precision
 
 Result = TypeVar("Result")
 
@@ -49,7 +50,12 @@ def encoder_budget(device: torch.device, cores: int) -> Budget:
 
 
 def decoder_budget(
-    device: torch.device, cores: int, beams: int, steps: int, bytes_a_token: Sequence[int]
+    device: torch.device,
+    cores: int,
+    beams: int,
+    steps: int,
+    bytes_a_token: Sequence[int],
+    precision: Precision,
 ) -> Budget:
     """`bytes_a_token` is the size of the cache of each model that decodes the batch."""
     # Divided among both members and cores, the usual memory would leave each part too few rows.
@@ -57,9 +63,10 @@ def decoder_budget(
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         memory = int(_GPU_CACHE_SHARE * (total - torch.cuda.memory_allocated(device)))
-    return Budget(
-        cores * _SEQUENCES[device.type] // beams, memory // sum(bytes_a_token), beams * steps
-    )
+    sequences = cores * _SEQUENCES[device.type]
+    if device.type == "cpu" and precision == "float32":
+        sequences //= 2  # these products are slow enough to hide what a step costs besides
+    return Budget(sequences // beams, memory // sum(bytes_a_token), beams * steps)
 
 
 def run_batches(

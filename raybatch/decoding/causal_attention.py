@@ -15,8 +15,9 @@ from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer
 
 from raybatch.decoding.active_rows import Kept
-from raybatch.decoding.attention import additive_mask, keep_inputs
+from raybatch.decoding.attention import additive_mask, keep_inputs, weighted_values
 from raybatch.models.dropout import DropoutMasks
+from raybatch.models.int8 import is_quantised
 
 IMPLEMENTATION = "raybatch_causal"
 
@@ -52,7 +53,7 @@ def attend(
     window = min(sliding_window or keys, keys)
     rate = module.attn_dropout.p if hasattr(module, "attn_dropout") else module.attention_dropout
     drops = dropout_masks if rate > 0 else None
-    if mask is None and window == keys and drops is None:
+    if mask is None and positions == window == keys and drops is None and not is_quantised(module):
         output = scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=scaling, enable_gqa=heads != key_heads
         )
@@ -66,15 +67,13 @@ def attend(
     query = query.transpose(1, 2).reshape(inputs, -1, heads, width).transpose(1, 2)
     query = query.reshape(inputs, key_heads, -1, width)
     mask = mask.repeat(1, 1, heads // key_heads, 1)
-    if drops is None and (positions > 1 or not query.is_cpu):
-        output = scaled_dot_product_attention(query, key, value, mask, scale=scaling)
-    else:
-        weights = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
-        if drops is not None:
-            kept = drops.for_attention(rate, heads, positions, keys)
-            kept = kept.take_along_dim(places.keys[:, None, None], dim=-1)
-            weights.view(inputs, heads, -1, keys).mul_(kept)
-        output = weights @ value
+    kept = None
+    if drops is not None:
+        kept = drops.for_attention(rate, heads, positions, keys)
+        kept = kept.take_along_dim(places.keys[:, None, None], dim=-1)
+        kept = kept.expand(-1, -1, sequences // inputs * positions, -1)
+        kept = kept.reshape(inputs, key_heads, -1, keys)
+    output = weighted_values(module, query, key, value, mask, scaling, kept, is_step=positions == 1)
     output = output.reshape(inputs, heads, -1, width).transpose(1, 2)
     return output.reshape(sequences, positions, heads, width), None
 
@@ -122,6 +121,14 @@ class PromptCache(Cache):
 
     def keep(self, kept: Kept) -> None:
         keep_inputs(self.layers, kept)
+
+
+def repeated(prefix: Any, rows: int) -> Cache:
+    """One row's keys and values, for so many rows to add to."""
+    cache = Cache(layer_class_to_replicate=DynamicLayer)
+    for index, layer in enumerate(prefix.layers):
+        cache.update(*(x.expand(rows, -1, -1, -1) for x in (layer.keys, layer.values)), index)
+    return cache
 
 
 def cache_of(prompts: Sequence[tuple[slice, Any]], rows: Sequence[int], length: int) -> Cache:

@@ -4,24 +4,58 @@ The first step feeds the prompt's last token again, as a sequence-to-sequence de
 start token. So every step is alike, and the search need not know the kind of model.
 """
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from raybatch.decoding.active_rows import Kept
 from raybatch.decoding.attention import additive_mask, ancestry_mask, causal_mask
-from raybatch.decoding.causal_attention import Places, PromptCache, cache_of
+from raybatch.decoding.causal_attention import Places, PromptCache, cache_of, repeated
 from raybatch.decoding.network import Encoding, Network, cache_argument, features_of, forward
 from raybatch.decoding.search import Paths
 from raybatch.decoding.settings import Settings
 from raybatch.models import families
 from raybatch.models.dropout import DropoutMasks
 
+SHORTEST_PREFIX = 8  # tokens; fewer would not repay a pass of their own
+
 
 class DecoderOnly(Network):
+    _prefix: tuple[object, Encoding] | None = None  # the latest, for the next batch
+
+    def encode(
+        self,
+        rows: Sequence[list[int]],
+        dropout_keys: Tensor | None = None,
+        *,
+        all_layers: bool = False,
+    ) -> Encoding:
+        """What all rows start with, such as a system message, is read once."""
+        ends = zip(min(rows), max(rows), range(len(rows[-1]) - 1), strict=False)
+        ids = [first for first, *_ in takewhile(lambda end: end[0] == end[1], ends)]
+        if len(rows) == 1 or len(ids) < SHORTEST_PREFIX or dropout_keys is not None:
+            return super().encode(rows, dropout_keys, all_layers=all_layers)
+        if (held := self._prefix) is None or held[0] != (ids, all_layers):
+            own = self._encode([ids], None, all_layers, partial(self._read, caches=True))
+            held = self._prefix = (ids, all_layers), own
+        prefix = held[1]
+        read = partial(self._read, after=prefix.caches[0][1])
+        rest = self._encode([row[len(ids) :] for row in rows], None, all_layers, read)
+
+        def joined(first: Tensor, second: Tensor) -> Tensor:
+            return torch.cat([first.expand(len(rows), *first.shape[1:]), second], dim=1)
+
+        states = joined(prefix.states, rest.states)
+        features = joined(prefix.features, rest.features) if all_layers else states
+        return Encoding(states, features, joined(prefix.is_token, rest.is_token), None, rest.caches)
+
     def start(
         self, encoding: Encoding, settings: Settings, *, all_layers: bool = False
     ) -> "Decoding":
@@ -65,21 +99,30 @@ class DecoderOnly(Network):
         )
 
     def _read(
-        self, ids: Tensor, is_token: Tensor, masks: DropoutMasks | None, all_layers: bool
+        self,
+        ids: Tensor,
+        is_token: Tensor,
+        masks: DropoutMasks | None,
+        all_layers: bool,
+        *,
+        after: Cache | None = None,  # the keys and values of a prefix
+        caches: bool = False,  # even if the model does not decode
     ) -> tuple[Any, Cache | None]:
+        caches, start = caches or self.decodes, 0 if after is None else after.get_seq_length()
         # Not the model's own cache, whose sliding layers would forget the start of a shorter row.
-        cache = Cache(layer_class_to_replicate=DynamicLayer) if self.decodes else None
-        positions = torch.arange(ids.shape[1], device=self.device)[None]
+        cache = Cache(layer_class_to_replicate=DynamicLayer) if caches else None
+        cache = cache if after is None else repeated(after, len(ids))
+        positions = torch.arange(start + ids.shape[1], device=self.device)[None]
         output = self.run(
             ids,
             masks,
             cache,
-            attention_mask=is_token,
-            position_ids=positions,
-            places=Places(positions, positions),
+            attention_mask=pad(is_token, (start, 0), value=True),
+            position_ids=positions[:, start:],
+            places=Places(positions[:, start:], positions),
             output_hidden_states=all_layers,
         )
-        return output, cache
+        return output, cache if caches else None
 
 
 class Decoding:

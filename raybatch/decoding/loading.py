@@ -19,5 +19,10 @@ _ATTENTION = {
 
 
 def load_model(weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
-    family = families.identify(checkpoint.read_config(weights), weights)
-    return checkpoint.read_model(weights, dtype, family.loader, **_ATTENTION.get(family.kind, {}))
+    config = checkpoint.read_config(weights)
+    family = families.identify(config, weights)
+    is_like_bert = config.model_type in families.LIKE_BERT and not (
+        family.plain or getattr(config, "is_decoder", False)
+    )
+    options = _ATTENTION.get(Kind.SEQ2SEQ if is_like_bert else family.kind, {})
+    return checkpoint.read_model(weights, dtype, family.loader, **options)

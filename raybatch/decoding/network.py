@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from raybatch.decoding import attention
 from raybatch.decoding.active_rows import Kept
 from raybatch.decoding.batching import tokens_a_pass
 from raybatch.decoding.search import Paths
 from raybatch.decoding.settings import Settings
 from raybatch.models import linear
 from raybatch.models.dropout import DropoutMasks
+
+Read = Callable[[Tensor, Tensor, DropoutMasks | None, bool], tuple[Any, Cache | None]]
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,24 @@ class Network(nn.Module):
     head: Any  # from states to logits, if it decodes
 
     def __init__(
-        self, model: PreTrainedModel, device: torch.device, *, decodes: bool, plain: bool
+        self,
+        model: PreTrainedModel,
+        device: torch.device,
+        *,
+        decodes: bool,
+        plain: bool,
+        int8: bool,
     ) -> None:
         super().__init__()
         self.config, self.device, self.dtype = model.config, device, model.dtype
-        self.decodes, self._plain = decodes, plain
+        self.decodes = decodes
+        self._attends = self.config._attn_implementation == attention.IMPLEMENTATION
+        # transformers' own attention lets padding reach the last bits, which int8 would enlarge.
+        self._may_pad = not plain and not (int8 and type(self) is Network and not self._attends)
         self._take_parts(model)
         self.to(device).eval().requires_grad_(False)
-        if linear.can_pack(device, self.dtype) and not plain:
-            linear.pack_linear_layers(self)
+        if not plain:
+            linear.speed_up(self, device, self.dtype, int8=int8)
 
     def encode(
         self,
@@ -63,6 +75,11 @@ class Network(nn.Module):
         dropout_keys: Tensor | None = None,
         *,
         all_layers: bool = False,
+    ) -> Encoding:
+        return self._encode(rows, dropout_keys, all_layers, self._read)
+
+    def _encode(
+        self, rows: Sequence[list[int]], dropout_keys: Tensor | None, all_layers: bool, read: Read
     ) -> Encoding:
         """Runs a few rows at a time, so that little of the work is padding."""
         longest, padding = len(rows[0]), max(0, getattr(self.config, "pad_token_id", 0) or 0)
@@ -74,7 +91,7 @@ class Network(nn.Module):
         for group in self._groups(lengths.tolist()):
             part = group, slice(len(rows[group.start]))
             masks = None if keys is None else DropoutMasks(keys[group], decoder=False)
-            output, cache = self._read(ids[part].contiguous(), is_token[part], masks, all_layers)
+            output, cache = read(ids[part].contiguous(), is_token[part], masks, all_layers)
             if group.start == 0:
                 width = output.last_hidden_state.shape[-1]
                 states = ids.new_zeros(*ids.shape, width, dtype=self.dtype)
@@ -112,6 +129,10 @@ class Network(nn.Module):
         self, ids: Tensor, is_token: Tensor, masks: DropoutMasks | None, all_layers: bool
     ) -> tuple[Any, Cache | None]:
         """The model's output for a group of rows, and what a decoder will need of its cache."""
+        if self._attends:
+            mask = attention.additive_mask(is_token[:, None, None], self.dtype)
+            given = {"input_ids": ids, "attention_mask": mask, "output_hidden_states": all_layers}
+            return forward(self.encoder, masks, **given), None
         output = self.encoder(
             input_ids=ids,
             attention_mask=is_token.long(),
@@ -125,7 +146,7 @@ class Network(nn.Module):
         while start < len(lengths):
             length = lengths[start]
             group = lengths[start : start + max(1, tokens_a_pass(self.device) // length)]
-            size = group.count(length) if self._plain else len(group)
+            size = len(group) if self._may_pad else group.count(length)
             yield slice(start, start + size)
             start += size
 

@@ -20,6 +20,9 @@ class Penalties:
         self._processors = list(_processors(settings, start, device))
         self._padded = start > 1 and bool(self._processors)
 
+    def __bool__(self) -> bool:
+        return bool(self._processors)
+
     def apply(self, prefixes: Tensor, scores: Tensor) -> Tensor:
         if self._padded:
             scores = torch.nn.functional.pad(scores, (0, 1), value=-torch.inf)

@@ -54,15 +54,6 @@ class Seq2Seq(Network):
         width = config.num_heads * config.d_kv if hasattr(config, "d_kv") else config.d_model
         self.cache_bytes_a_token = 2 * self.layers * width * self.dtype.itemsize
 
-    def _read(
-        self, ids: Tensor, is_token: Tensor, masks: DropoutMasks | None, all_layers: bool
-    ) -> tuple[Any, None]:
-        mask = additive_mask(is_token[:, None, None], self.dtype)
-        output = forward(
-            self.encoder, masks, input_ids=ids, attention_mask=mask, output_hidden_states=all_layers
-        )
-        return output, None
-
 
 class Decoding:
     def __init__(

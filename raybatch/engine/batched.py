@@ -72,7 +72,7 @@ class BatchedRunner(ABC):
         on_progress: Callable[[int], None] = lambda rows: None,
     ) -> None:
         self.spec, self.device, self.spread = spec, torch.device(device), spread
-        self.on_progress = on_progress
+        self.on_progress, self.is_int8 = on_progress, spec.precision == "int8"
         if self.device.type == "cuda":
             avoid_triton_without_compiler()
         with reading("settings", spec.model):
@@ -102,6 +102,10 @@ class BatchedRunner(ABC):
         """How many vectors each row brings to a matrix product."""
         return len(rows[-1].ids)
 
+    def _kind(self, row: Any) -> Hashable:
+        """Only rows of one kind share a batch. BART wants as many end tokens in each."""
+        return row.is_pair, row.answer is None
+
     def lock_step(self) -> LockStep | None:
         return None
 
@@ -130,13 +134,12 @@ class BatchedRunner(ABC):
             whole = _merge(parts)
             return replace(whole, seconds={n: s / len(parts) for n, s in whole.seconds.items()})
 
-        # Pairs go apart, as BART wants as many end tokens in each row. So do logged answers.
-        lengths: dict[tuple[bool, bool], dict[int, int]] = defaultdict(dict)
+        lengths: dict[Hashable, dict[int, int]] = defaultdict(dict)
         for position, row in enumerate(inputs):
             if (fault := self._fault(row)) and any(name.weights for name in passes):
                 yield [position], Outcome({}, {0: fault})
             else:
-                lengths[row.is_pair, row.answer is None][position] = len(row.ids)
+                lengths[self._kind(row)][position] = len(row.ids)
         gang = self.lock_step() if any(name.ensemble for name in passes) else None
         for group in lengths.values():
             budget = self._budget(inputs[min(group)], passes)

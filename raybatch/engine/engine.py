@@ -18,6 +18,7 @@ from raybatch.engine.prefetch import Text
 from raybatch.engine.prompted import Prompted, RowReader
 from raybatch.errors import JobError
 from raybatch.models import checkpoint
+from raybatch.models.device import dtype_of
 from raybatch.models.spec import EngineSpec, Spread, Weights
 from raybatch.passes import Pass
 
@@ -102,7 +103,9 @@ class Engine(BatchedRunner):
             return batching.encoder_budget(self.device, self._cores.count)
         beams = self.settings.num_beams if _searches(row, passes) else 1
         steps, largest = self.settings.max_new_tokens, max(sizes, key=sum)
-        return batching.decoder_budget(self.device, self._cores.count, beams, steps, largest)
+        return batching.decoder_budget(
+            self.device, self._cores.count, beams, steps, largest, self.spec.precision
+        )
 
     def _held_members(self) -> dict[int, Weights]:
         everyone = self.spec.members or (self.spec.model,) * self.spec.dropout_members
@@ -111,9 +114,11 @@ class Engine(BatchedRunner):
     def _load(self, weights: Weights, *, decodes: bool) -> None:
         held = self._networks.get(weights)
         if held is None or (decodes and not held.decodes):
-            model = load_model(weights, getattr(torch, self.spec.precision))
+            model = load_model(weights, dtype_of(self.spec.precision))
             family = self.info.family  # members are of the model's kind
-            network = NETWORKS[family.kind](model, self.device, decodes=decodes, plain=family.plain)
+            network = NETWORKS[family.kind](
+                model, self.device, decodes=decodes, plain=family.plain, int8=self.is_int8
+            )
             if family.plain:
                 self._try_out(network)
             self._networks[weights] = network

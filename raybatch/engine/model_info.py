@@ -22,6 +22,7 @@ class ModelInfo:
         self.config = checkpoint.read_config(spec.model)
         with checkpoint.reading("settings", spec.model):
             self.family = families.identify(self.config, spec.model)
+            families.check_precision(spec, self.config, is_known=not self.family.plain)
             self._continues = self.family.kind is Kind.DECODER_ONLY
             settings.check_names(spec.generation)
             tokenizer = checkpoint.read_tokenizer(spec.model)

@@ -1,16 +1,16 @@
 """A runner whose model is called as transformers loads it, head and all."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, ClassVar
 
-import torch
 from transformers import PreTrainedConfig
 
 from raybatch.decoding import batching
 from raybatch.engine.batched import BatchedRunner
 from raybatch.engine.prefetch import Text
 from raybatch.models import checkpoint, families, linear
+from raybatch.models.device import dtype_of
 from raybatch.models.inputs import Input, Reader
 from raybatch.models.spec import EngineSpec
 from raybatch.passes import Pass
@@ -32,16 +32,17 @@ class PretrainedRunner(BatchedRunner):
     def check(cls, specs: Sequence[EngineSpec], passes: Collection[Pass]) -> None:
         for spec in specs:
             with checkpoint.reading("settings", spec.model):
-                cls.inspect(spec)
+                config, _ = cls.inspect(spec)
+            families.check_precision(spec, config, is_known=config.model_type in _KNOWN)
 
     def load(self, passes: Collection[Pass]) -> None:
         if self.model is None:
-            dtype = getattr(torch, self.spec.precision)
+            dtype = dtype_of(self.spec.precision)
             model: Any = checkpoint.read_model(self.spec.model, dtype, self.auto_class)
             self.model = model.to(self.device).eval().requires_grad_(False)
             self.model.config.use_cache = False
-            if self.is_known and linear.can_pack(self.device, dtype):
-                linear.pack_linear_layers(self.model)
+            if self.is_known:
+                linear.speed_up(self.model, self.device, dtype, int8=self.is_int8)
 
     def _read_model_info(self) -> None:
         config, self._reader = self.inspect(self.spec)
@@ -52,6 +53,10 @@ class PretrainedRunner(BatchedRunner):
     def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Input]:
         pairs = [row.text_pair for row in texts]
         return self._reader.read([row.text for row in texts], pairs, permute_seed)
+
+    def _kind(self, row: Input) -> Hashable:
+        """transformers' attention lets padding reach the last bits, which int8 would enlarge."""
+        return super()._kind(row), self.is_int8 and len(row.ids)
 
     def _budget(self, row: Input, passes: Collection[Pass]) -> batching.Budget:
         rows = _MOST_ROWS if self.is_known else 1

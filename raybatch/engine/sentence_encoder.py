@@ -57,7 +57,8 @@ class SentenceBatch(Batch["SentenceEncoder"]):
         answers = {n: a for n, row in enumerate(self.rows) if (a := row.answer) and a.has_text}
         lengths = {place: len(answer.ids) for place, answer in answers.items()}
         # Alone in a model that may let padding reach a result.
-        tokens = tokens_a_pass(self.runner.device) if self.runner.is_known else 1
+        may_pad = self.runner.is_known and not self.runner.is_int8
+        tokens = tokens_a_pass(self.runner.device) if may_pad else 1
         for places in by_length(lengths, tokens):
             yield places, self.runner.embed([answers[place] for place in places])
 

@@ -16,9 +16,12 @@ _REQUEST_BYTES = 32 << 20  # each read of object storage is a request
 _LOCKING_S = 60  # a new draft is locked well within this
 
 
+def cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raybatch"
+
+
 def folder(fingerprint: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "raybatch" / "checkpoints" / fingerprint
+    return cache() / "checkpoints" / fingerprint
 
 
 def download(path: str, copy: Path) -> None:

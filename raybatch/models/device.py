@@ -80,6 +80,11 @@ def native_precision(device: str) -> Precision:
     return "bfloat16" if native else "float32"
 
 
+def dtype_of(precision: Precision) -> torch.dtype:
+    """That of a model's states. With `int8`, only the linear layers are quantised."""
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+
+
 def thread_count() -> int:
     return torch.get_num_threads()
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto as auto
 
 from raybatch.errors import JobError
-from raybatch.models.spec import Weights
+from raybatch.models.spec import EngineSpec, Weights
 
 _NO_LIMIT = 1_000_000  # a tokenizer that knows no limit reports a huge one
 _DEFAULT_WINDOW = 512  # T5 has no limit of its own, and was trained on inputs of this length
@@ -33,10 +33,9 @@ DECODER_ONLY = {
         ("attention_dropout",),
     ),
 }
-ENCODERS = (
-    *("bert", "roberta", "distilbert", "xlm-roberta", "camembert"),
-    *("electra", "albert", "mpnet", "deberta-v2", "modernbert"),
-)
+# These attend as the encoder of a sequence-to-sequence model does, so our function can do it.
+LIKE_BERT = ("bert", "roberta", "distilbert", "xlm-roberta", "camembert", "electra", "albert")
+ENCODERS = (*LIKE_BERT, "mpnet", "deberta-v2", "modernbert")
 
 _POSITION_KEYS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
 # These number their positions from after the padding token's id.
@@ -84,6 +83,14 @@ def identify(config: PreTrainedConfig, weights: Weights) -> Family:
     if name in SEQ2SEQ:
         return Family(Kind.SEQ2SEQ, transformers.AutoModelForSeq2SeqLM, dropout=dropout)
     return Family(Kind.DECODER_ONLY, transformers.AutoModelForCausalLM, dropout=dropout)
+
+
+def check_precision(spec: EngineSpec, config: PreTrainedConfig, *, is_known: bool) -> None:
+    if spec.precision == "int8" and not is_known:
+        raise JobError(
+            f"{spec.model.location} has the architecture {config.model_type!r}, whose layers "
+            "raybatch cannot replace, so it cannot run at `precision: int8`. Use another precision."
+        )
 
 
 def positions(config: PreTrainedConfig) -> int:

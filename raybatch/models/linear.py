@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from raybatch.models import sharing
 from raybatch.models.device import native_precision
+from raybatch.models.int8 import Int8Linear
 
 _TYPICAL_ROWS = 128  # a hint for the layout; any number of rows works
 
@@ -58,11 +61,21 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def pack_linear_layers(network: nn.Module) -> None:
+def speed_up(
+    network: nn.Module, device: torch.device, dtype: torch.dtype, *, int8: bool = False
+) -> None:
+    """Put the fastest linear layers of this precision in the place of the network's own."""
+    if int8:
+        _replace_layers(network, Int8Linear)
+    elif can_pack(device, dtype):
+        _replace_layers(network, PackedLinear)
+
+
+def _replace_layers(network: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
     for module in list(network.modules()):
         for name, child in module.named_children():
             if isinstance(child, nn.Linear | Conv1D):
-                setattr(module, name, PackedLinear(child))
+                setattr(module, name, replacement(child))
     # While any tensor points into the checkpoint's mapped file, all that was read stays in memory.
     for tensor in (*network.parameters(), *network.buffers()):
         tensor.data = tensor.data.clone()

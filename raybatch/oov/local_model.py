@@ -21,7 +21,7 @@ from raybatch.decoding.batching import ENCODER_TOKENS, Budget, run_batches
 from raybatch.errors import JobError
 from raybatch.models import checkpoint, families
 from raybatch.models.device import attention_kernels, default_device
-from raybatch.models.linear import can_pack, pack_linear_layers
+from raybatch.models.linear import speed_up
 from raybatch.models.prompt import PLACEHOLDER, Prompt
 from raybatch.models.spec import Weights
 
@@ -137,6 +137,6 @@ def _load(weights: Weights, config: PreTrainedConfig) -> Any:
     )
     # An unknown architecture may read a layer's weights itself, and could not read packed ones.
     known = config.model_type in families.SEQ2SEQ | families.DECODER_ONLY
-    if known and can_pack(model.device, model.dtype):
-        pack_linear_layers(model)
+    if known:
+        speed_up(model, model.device, model.dtype)
     return model

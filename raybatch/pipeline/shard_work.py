@@ -172,9 +172,13 @@ class ShardWork:
                     pass
         return shard
 
-    def run(self, shard: LoadedShard, worker: Worker) -> tuple[Any, Computed]:
+    def run(self, shard: LoadedShard, worker: Worker) -> LoadedShard:
         with texts_hidden(shard.rows):
             compute(shard, worker, self.folders)
+        return shard
+
+    def complete(self, shard: LoadedShard, worker: Worker) -> tuple[Any, Computed]:
+        with texts_hidden(shard.rows):
             return self.finish(shard) if self.finish and worker.is_leader else None, shard.computed
 
     def from_store(self, task: ShardTask) -> tuple[Any, Computed]:

@@ -44,6 +44,9 @@ class _Comparison:
         )
         return float((np.abs(ours - theirs) / np.maximum(1, np.abs(theirs))).max())
 
+    def complete(self, difference: float | None, worker: Worker) -> float | None:
+        return difference
+
 
 def verify_gang(executor: Executor, config: ResolvedConfig) -> Agreement:
     """Decode a few texts with the members spread over a gang, and again packed in its leader."""
