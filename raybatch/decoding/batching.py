@@ -12,7 +12,7 @@ from raybatch.models.spec import Precision
 Result = TypeVar("Result")
 
 ENCODER_TOKENS = {"cpu": 1024, "cuda": 32768}  # in one forward pass
-_TOKENS_A_THREAD = 256  # so that a layer's activations stay in the core's cache
+_TOKENS_A_THREAD = 512  # so that a layer's activations stay in the cache
 _SEQUENCES = {"cpu": 256, "cuda": 4096}  # more would not make the matrix products faster
 _CPU_CACHE_BYTES = 1536 << 20
 _GPU_CACHE_SHARE = 0.4  # of what the weights leave; logits and activations need the rest

@@ -2,6 +2,14 @@
 
 Each row of the weights has one scale, and each token's state gets its own scale and zero when it
 arrives. So no token's result depends on the other tokens in its batch.
+
+A few large numbers in a state would leave the others few levels. Three changes that leave the exact
+product as it is make them smaller. They read only the weights, so no corpus shapes the model.
+
+- What all rows of the weights have in common is multiplied apart, in float32.
+- A large input tends to have small weights, so it is scaled down and they are scaled up
+  (SmoothQuant; Xiao et al., 2023).
+- A Hadamard matrix spreads each number over 16 (QuaRot; Ashkboos et al., 2024).
 """
 
 import functools
@@ -16,7 +24,7 @@ from raybatch.models import kernels, sharing
 
 _TYPICAL_ROWS = 128  # a hint for oneDNN's layout; any number of rows works
 _TINY = torch.finfo(torch.float32).tiny
-POWER = 0.5
+_MIXED = 16  # the size of the Hadamard matrix, as in kernels.c
 
 
 class Int8Linear(nn.Module):
@@ -24,13 +32,14 @@ class Int8Linear(nn.Module):
         super().__init__()
         weight = linear.weight.detach().float()
         weight = weight.T if isinstance(linear, Conv1D) else weight
-        # An input that is large has small weights. Both sides are evened out, as in SmoothQuant
-        # (Xiao et al., 2023), but from the weights alone, so that no corpus shapes the model.
-        sizes = weight.square().mean(0).sqrt()
-        self.balance = sizes.clamp(min=_TINY + 1e-3 * float(sizes.max())) ** POWER
-        weight = weight / self.balance
+        self.mean = weight.mean(0)
+        weight = weight - self.mean
+        sizes = torch.linalg.vector_norm(weight, dim=0)
+        self.balance = (sizes / sizes.max().clamp(min=_TINY)).clamp(min=1e-3) ** 0.75
+        weight = _mixed(weight.div_(self.balance))
         self.scale = (weight.abs().amax(1) / 127).clamp(min=_TINY)
-        levels = weight.div_(self.scale[:, None]).round_().contiguous()
+        levels = weight.div_(self.scale[:, None]).round_()
+        self.scale /= 1 if levels.shape[1] % _MIXED else _MIXED
         self.sums = levels.sum(1) * self.scale
         self.weight = sharing.once(linear.weight, "int8", lambda _: _laid_out(levels))
         self.bias = torch.zeros_like(self.scale)
@@ -39,34 +48,55 @@ class Int8Linear(nn.Module):
         self._zeros = torch.zeros(len(levels), dtype=torch.long)  # of the weights' levels
 
     def forward(self, states: Tensor) -> Tensor:
-        levels, scale, zero = quantise(states.reshape(-1, states.shape[-1]).float(), self.balance)
+        rows = states.reshape(-1, states.shape[-1]).float()
+        levels, terms = quantise(rows, self.balance, self.mean)
         if self.weight.is_mkldnn:
-            product = _onednn_product(levels, self.weight, self.scale, self._zeros)
+            # oneDNN spends milliseconds on each number of rows that is new to it.
+            count = len(rows) + -len(rows) % (16 if len(rows) > 32 else 1)
+            levels = pad(levels, (0, 0, 0, count - len(rows))) if count > len(rows) else levels
+            product = _onednn_product(levels, self.weight, self.scale, self._zeros)[: len(rows)]
         elif self.weight.dtype == torch.int8:
             product = signed_product(levels, self.weight)[:, : len(self.scale)] * self.scale
-            zero = zero - 128
+            terms[:, 1] -= 128
         else:
             product = levels.float() @ self.weight.T * self.scale
-        if kernels.can_take(product):
-            product = kernels.rescale(product, scale, zero, self.sums, self.bias)
-        else:
-            product = product.addr_(zero[:, 0], self.sums, alpha=-1).mul_(scale).add_(self.bias)
-        return product.view(*states.shape[:-1], len(self.scale))
+        return rescale(product, terms, self.sums, self.bias).view(*states.shape[:-1], -1)
 
 
 def is_quantised(module: nn.Module) -> bool:
     return any(isinstance(child, Int8Linear) for child in module.children())
 
 
-def quantise(states: Tensor, balance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Levels in uint8, and each row's scale and zero: states * balance ≈ scale (levels - zero)."""
+def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Levels in uint8, and each row's scale, zero and product with `mean`, [rows, 3].
+
+    A row, balanced and mixed, is about scale * (levels - zero).
+    """
     if kernels.can_take(states):
-        return kernels.quantise(states, balance)
-    states = states * balance
-    low, high = states.amin(1, keepdim=True).clamp(max=0), states.amax(1, keepdim=True).clamp(min=0)
+        return kernels.quantise(states, balance, mean)
+    own = _mixed(states * balance)
+    low, high = own.amin(1, keepdim=True).clamp(max=0), own.amax(1, keepdim=True).clamp(min=0)
     scale = ((high - low) / 254).clamp(min=_TINY)
-    zero = (-low / scale).ceil()
-    return states.div_(scale).add_(zero + 0.5).to(torch.uint8), scale, zero
+    zero, common = (-low / scale).ceil(), (states * mean).sum(1, keepdim=True)
+    return own.div_(scale).add_(zero + 0.5).to(torch.uint8), torch.cat([scale, zero, common], 1)
+
+
+def rescale(product: Tensor, terms: Tensor, sums: Tensor, bias: Tensor) -> Tensor:
+    """The layer's output, in the place of the levels' product with weights that have these sums."""
+    if kernels.can_take(product):
+        return kernels.rescale(product, terms, sums, bias)
+    scale, zero, common = terms.split(1, dim=1)
+    return product.addcmul_(zero, sums, value=-1).mul_(scale).add_(common).add_(bias)
+
+
+def _mixed(rows: Tensor) -> Tensor:
+    """By the fast Walsh-Hadamard transform, which multiplies products by `_MIXED`."""
+    rows, blocks = rows.contiguous(), 1
+    while blocks < _MIXED and rows.shape[1] % _MIXED == 0:
+        first, second = rows.view(len(rows), blocks, 2, -1).unbind(2)
+        first[:], second[:] = first + second, first - second
+        blocks *= 2
+    return rows
 
 
 def signed_product(levels: Tensor, weight: Tensor) -> Tensor:

@@ -82,10 +82,9 @@ static inline void fetch(const number *row) {
     EACH(line, (WIDTH * sizeof(number) + 63) / 64) __builtin_prefetch((char *)row + 64 * line);
 }
 
-// Up to four queries of one head. `step` leads from one row of each tensor to the next. While they
-// are at work, the same keys and values of the `next` head are fetched from memory.
-static void attend_head(number *const at[], const count step[], const count next[], count queries,
-                        count keys, float scaling) {
+// Up to four queries of one head. `step` leads from one row of each tensor to the next.
+static void attend_head(number *const at[], const count step[], count queries, count keys,
+                        float scaling) {
     eight query[4][WIDTH / 16][2];
     const number *mask[4];
     EACH(q, 4) {
@@ -104,7 +103,7 @@ static void attend_head(number *const at[], const count step[], const count next
     }
     EACH(k, n) {
         const number *key = at[KEY] + seen[k] * step[KEY];
-        if (next) fetch(key + next[KEY]);
+        fetch(at[VALUE] + seen[k] * step[VALUE]);
         eight dot[4] = {0};
         EACH(d, WIDTH / 16) EACH(h, 2) EACH(q, 4)
             dot[q] += query[q][d][h] * half_of(key + 16 * d, h);
@@ -118,7 +117,6 @@ static void attend_head(number *const at[], const count step[], const count next
         eight mixed[4][2] = {0};
         EACH(k, n) {
             const number *value = at[VALUE] + seen[k] * step[VALUE] + start;
-            if (next) __builtin_prefetch(value + next[VALUE]);
             EACH(h, 2) EACH(q, 4) mixed[q][h] += weight[k][q] * half_of(value, h);
         }
         EACH(q, 4) if (q < queries) {
@@ -134,13 +132,13 @@ void attend(int threads, number *tensor[], const count stride[][3], count inputs
             count queries, count keys, float scaling) {
     IN_PARALLEL(task, inputs * heads) for (count q = 0; q < queries; q += 4) {
         number *at[5];
-        count step[5], next[5];
+        count step[5];
         EACH(t, 5) {
-            step[t] = stride[t][2], next[t] = stride[t][1];
+            step[t] = stride[t][2];
             at[t] = tensor[t] + task / heads * stride[t][0] + task % heads * stride[t][1];
             at[t] += t == KEY || t == VALUE ? 0 : q * step[t];
         }
-        attend_head(at, step, q ? NULL : next, queries - q, keys, scaling);
+        attend_head(at, step, queries - q, keys, scaling);
     }
 }
 
@@ -243,26 +241,37 @@ void mix(int threads, const number *logits[], const count stride[], count rows, 
 
 // The two sides of an int8 product
 
-// A row of `states` times `balance` becomes scale * (levels - zero).
-void quantise(int threads, const float *states, const float *balance, count rows, count width,
-              uint8_t *levels, float *scale, float *zero) {
+enum { MIXED = 16 };  // the size of the Hadamard matrix
+
+// A row of `states`, times `balance` and then mixed, becomes scale * (levels - zero). `terms` gets
+// its scale, its zero and its product with `mean`.
+void quantise(int threads, const float *states, const float *balance, const float *mean, count rows,
+              count width, uint8_t *levels, float terms[][3]) {
     IN_PARALLEL(row, rows) {
-        float own[width], low = 0, high = 0, check = 0;
-        VECTORS(reduction(min : low) reduction(max : high) reduction(+ : check)) EACH(d, width) {
-            float x = own[d] = states[row * width + d] * balance[d];
-            low = LEAST(x, low), high = MOST(x, high), check += x * 0;  // NaN unless x is finite
+        float own[width], low = 0, high = 0, common = 0;
+        VECTORS(reduction(+ : common)) EACH(d, width) {
+            float x = states[row * width + d];
+            own[d] = x * balance[d], common += x * mean[d];
         }
-        float step = MOST((high - low) / 254, 0x1p-126f), offset = ceilf(-low / step);
-        scale[row] = step + check, zero[row] = offset;
+        if (width % MIXED == 0) for (count half = width / 2; half >= width / MIXED; half /= 2)
+            for (float *first = own; first < own + width; first += 2 * half) VECTORS() EACH(d, half) {
+                float a = first[d], b = first[half + d];
+                first[d] = a + b, first[half + d] = a - b;
+            }
+        VECTORS(reduction(min : low) reduction(max : high)) EACH(d, width)
+            low = LEAST(own[d], low), high = MOST(own[d], high);
+        float scale = MOST((high - low) / 254, 0x1p-126f), zero = ceilf(-low / scale);
+        terms[row][0] = scale, terms[row][1] = zero, terms[row][2] = common;
         uint8_t *restrict level = levels + row * width;
-        VECTORS() EACH(d, width) level[d] = (int32_t)(own[d] * (1 / step) + (offset + 0.5f));
+        VECTORS() EACH(d, width) level[d] = (int32_t)(own[d] * (1 / scale) + (zero + 0.5f));
     }
 }
 
-void rescale(int threads, float *product, const float *scale, const float *zero, const float *sums,
+void rescale(int threads, float *product, const float terms[][3], const float *sums,
              const float *bias, count rows, count width) {
     IN_PARALLEL(row, rows) {
-        float *own = product + row * width, step = scale[row], offset = zero[row];
-        VECTORS() EACH(d, width) own[d] = (own[d] - offset * sums[d]) * step + bias[d];
+        float *own = product + row * width;
+        float scale = terms[row][0], zero = terms[row][1], common = terms[row][2];
+        VECTORS() EACH(d, width) own[d] = (own[d] - zero * sums[d]) * scale + common + bias[d];
     }
 }

@@ -88,17 +88,17 @@ def mix(logits: Sequence[Tensor], weights: Tensor) -> tuple[Tensor, Tensor, Tens
     return found
 
 
-def quantise(states: Tensor, balance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """What `int8.quantise` gives."""
     rows, width = states.shape
-    found = torch.empty(rows, width, dtype=torch.uint8), torch.empty(rows, 1), torch.empty(rows, 1)
-    _call(_library(torch.float32).quantise, states.contiguous(), balance, rows, width, *found)
+    found = torch.empty(rows, width, dtype=torch.uint8), torch.empty(rows, 3)
+    _call(_library(torch.float32).quantise, states.contiguous(), balance, mean, rows, width, *found)
     return found
 
 
-def rescale(product: Tensor, scale: Tensor, zero: Tensor, sums: Tensor, bias: Tensor) -> Tensor:
-    """(product - zero * sums) * scale + bias, in the place of `product`."""
-    _call(_library(torch.float32).rescale, product, scale, zero, sums, bias, *product.shape)
+def rescale(product: Tensor, terms: Tensor, sums: Tensor, bias: Tensor) -> Tensor:
+    """What `int8.rescale` gives."""
+    _call(_library(torch.float32).rescale, product, terms, sums, bias, *product.shape)
     return product
 
 
