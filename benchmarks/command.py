@@ -19,15 +19,16 @@ from benchmarks.workloads import Bench, Workload
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.ensemble import ENSEMBLE
+from raybatch.runners.profile import PROFILE
 from raybatch.scores import SCORES
 
 EIGHT = ["md_enc", "md_dec", "rde_enc", "rde_dec", "usp", "msp", "nsp", "entropy"]
 SCORES_OF = {
     (ENCODER,): ["md_enc"],
+    (PROFILE,): ["ood"],
     (ENCODER, DECODER): EIGHT,
     (ENSEMBLE,): [name for name in SCORES if name.startswith(("pe_", "ep_"))],
 }
-FIT_ROWS = 16  # fitting is no part of `score_s`
 _BARE = """
 import sys, time, torch, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
@@ -81,7 +82,7 @@ def score(work: Workload, bench: Bench) -> Run:
     else:
         job["fit"] = {
             "path": str(bench.data.absolute() / "wmt_en_de/train.parquet"),
-            "rows": FIT_ROWS,
+            "rows": work.fit_rows,
         }
     return run(job, folder / "output")
 

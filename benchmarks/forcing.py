@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="google-t5/t5-small")
     parser.add_argument("--prompt", default="translate English to German: {text}")
-    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--precision", choices=("float32", "bfloat16", "int8"), default="float32")
     parser.add_argument("--rows", type=int, default=128)
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()

@@ -25,6 +25,14 @@ class Entry:
     def seconds(self) -> float:
         return median(trial.seconds for trial in self.trials)
 
+    @property
+    def title(self) -> str:
+        return self.name.format(*self.settings)
+
+    @property
+    def peak_gb(self) -> float:
+        return max(trial.peak_gb for trial in self.trials)
+
     def take_turn(self) -> None:
         best = None
         for setting in self.settings:
@@ -35,6 +43,15 @@ class Entry:
             elif trial.seconds > NOISE * best.seconds:
                 break
         self.trials.append(best)
+
+
+def compared(ours: Entry, theirs: Entry) -> str:
+    ratios = [b.seconds / a.seconds for a, b in zip(ours.trials, theirs.trials, strict=True)]
+    return (
+        f"{ours.title} is {theirs.seconds / ours.seconds:.2f} times as fast as {theirs.title} "
+        f"({min(ratios):.2f}-{max(ratios):.2f}), "
+        f"in {ours.peak_gb / theirs.peak_gb:.2f} times the memory"
+    )
 
 
 def hold_heat(entries: Sequence[Entry], rows: int, turns: int) -> None:
@@ -50,9 +67,8 @@ def hold_heat(entries: Sequence[Entry], rows: int, turns: int) -> None:
         ratios = [theirs.seconds / ours.seconds for theirs, ours in pairs]
         equal = [a == b for x, y in pairs for a, b in zip(x.outputs, y.outputs, strict=True)]
         print(
-            f"  {entry.name.format(*entry.settings):42}{rows / entry.seconds:8.3f}"
+            f"  {entry.title:42}{rows / entry.seconds:8.3f}"
             f"{baseline.seconds / entry.seconds:7.2f}{f'{min(ratios):.2f}-{max(ratios):.2f}':>13}"
-            f"{max(trial.peak_gb for trial in entry.trials):9.2f}"
-            + (f"{sum(equal) / len(equal):7.1%}" if equal else ""),
+            f"{entry.peak_gb:9.2f}" + (f"{sum(equal) / len(equal):7.1%}" if equal else ""),
             flush=True,
         )

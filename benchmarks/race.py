@@ -1,6 +1,6 @@
 """raybatch against `generate`, CTranslate2 and the machine's limit. This is `make bench`.
 
-    python -m benchmarks.race --data DIR [--parts short long encoder ensemble start]
+    python -m benchmarks.race --data DIR [--parts short long encoder default ensemble start]
     python -m benchmarks.race --random
 
 DIR holds wmt_en_de and cnn_dailymail, and raybatch is timed by the `score_s` of its command.
@@ -18,11 +18,13 @@ from pathlib import Path
 import torch
 
 from benchmarks import limit, rivals, trials
-from benchmarks.heat import Entry, hold_heat
+from benchmarks.heat import Entry, compared, hold_heat
 from benchmarks.trials import apart
-from benchmarks.workloads import LONG, SHORT, Bench, Workload
+from benchmarks.workloads import LONG, SENTENCES, SHORT, Bench, Workload
 from raybatch.models.device import default_device, native_precision
+from raybatch.models.spec import Precision
 from raybatch.runners.encoder import ENCODER
+from raybatch.runners.profile import PROFILE
 
 MEMBERS = 5
 SCALE = {"cpu": 1, "cuda": 8}  # of the rows, and of the smallest batch that `generate` tries
@@ -30,7 +32,7 @@ SCALE = {"cpu": 1, "cuda": 8}  # of the rows, and of the smallest batch that `ge
 
 def short(bench: Bench, turns: int) -> None:
     """Eight scores of sentences, with t5-small"""
-    _race(bench, bench.workload(SHORT, 256 * SCALE[bench.device]), turns, smallest_batch=8)
+    _race(bench, bench.workload(SHORT, 256 * SCALE[bench.device]), turns, smallest_batch=16)
 
 
 def long(bench: Bench, turns: int) -> None:
@@ -41,7 +43,19 @@ def long(bench: Bench, turns: int) -> None:
 def encoder(bench: Bench, turns: int) -> None:
     """`md_enc` alone, with t5-small"""
     work = bench.workload(SHORT, 1024 * SCALE[bench.device])
-    _race(bench, replace(work, passes=(ENCODER,)), turns, smallest_batch=8)
+    _race(bench, replace(work, passes=(ENCODER,)), turns, smallest_batch=16)
+
+
+def default(bench: Bench, turns: int) -> None:
+    """`ood` with all-MiniLM-L6-v2 and 3,000 fit rows, against sentence-transformers' `encode`"""
+    if not (bench.data and importlib.util.find_spec("sentence_transformers")):
+        print("  Skipped: it needs --data, and the `bench` extra.")
+        return
+    work = replace(bench.workload(SENTENCES, 3000), passes=(PROFILE,), fit_rows=3000)
+    encode = partial(apart, rivals.sentence_transformers, work)
+    theirs = Entry("encode, float32, batches of {}", encode, [32, 64, 128])
+    ours = [_ours(f"raybatch, {p}", bench, replace(work, precision=p)) for p in _precisions(bench)]
+    hold_heat([theirs, *ours], len(work.texts), turns)
 
 
 def ensemble(bench: Bench, turns: int) -> None:
@@ -71,38 +85,41 @@ def start(bench: Bench, turns: int) -> None:
         )
 
 
-PARTS = {part.__name__: part for part in (short, long, encoder, ensemble, start)}
+PARTS = {part.__name__: part for part in (short, long, encoder, default, ensemble, start)}
 
 
 def _race(bench: Bench, work: Workload, turns: int, smallest_batch: int) -> None:
     rows, first = len(work.texts), smallest_batch * SCALE[bench.device]
     sizes = [first << n for n in range(10) if first << n <= rows]
-    works = [work]
-    if native_precision(bench.device) == "bfloat16":
-        works.append(replace(work, precision="bfloat16"))
-    else:
-        print("  bfloat16 is skipped: this device would emulate it.")
+    works = {precision: replace(work, precision=precision) for precision in _precisions(bench)}
+    floats = [precision for precision in works if precision != "int8"]
     name = "generate" if work.decodes else "encoder"
-    entries = [
-        Entry(f"{name}, {w.precision}, batches of {{}}", partial(apart, rivals.plain, w), sizes)
-        for w in works
-    ]
-    ours = [_ours(f"raybatch, {w.precision}", bench, w) for w in works]
+    plain = {
+        p: Entry(f"{name}, {p}, batches of {{}}", partial(apart, rivals.plain, works[p]), sizes)
+        for p in (floats if bench.device == "cuda" else floats[:1])
+    }
+    ours = {precision: _ours(f"raybatch, {precision}", bench, w) for precision, w in works.items()}
     others = _ctranslate2(bench, work, sizes[1:])  # it gains from larger batches
-    hold_heat([*entries, *others, *ours], rows, turns)
+    # Each of ours runs next to its rival, as a shared machine's speed drifts.
+    entries = [own[p] for p in works for own in (plain, ours, others) if p in own]
+    hold_heat(entries, rows, turns)
 
     operations = limit.operations(work, entries[0].trials[0].outputs)
-    for one, entry in zip(works, ours, strict=True):
-        rate = apart(limit.best_rate, one)
+    for precision in floats:
+        rate = apart(limit.best_rate, works[precision])
         least = operations / rate
         print(
-            f"  {f'matrix products alone, {one.precision}':42}{rows / least:8.3f}"
+            f"  {f'matrix products alone, {precision}':42}{rows / least:8.3f}"
             f"{entries[0].seconds / least:7.2f}   at {rate / 1e9:,.0f} GFLOP/s;"
-            f" raybatch reaches {least / entry.seconds:.0%} of it"
+            f" raybatch reaches {least / ours[precision].seconds:.0%} of it"
         )
-    for rival in (*entries[1:], *others[-1:]):
-        ratio = rival.seconds / ours[-1].seconds
-        print(f"  {ours[-1].name} is {ratio:.2f} times {rival.name.format(*rival.settings)}")
+    for precision, rival in (*plain.items(), *others.items()):
+        print(f"  {compared(ours[precision], rival)}")
+
+
+def _precisions(bench: Bench) -> list[Precision]:
+    """Without bfloat16 on a device that would emulate it."""
+    return [*dict.fromkeys(["float32", native_precision(bench.device), "int8"])]
 
 
 def _ours(name: str, bench: Bench, work: Workload) -> Entry:
@@ -113,22 +130,22 @@ def _ours(name: str, bench: Bench, work: Workload) -> Entry:
     return Entry(name, lambda _: command.trial(work, bench))
 
 
-def _ctranslate2(bench: Bench, work: Workload, sizes: list[int]) -> list[Entry]:
+def _ctranslate2(bench: Bench, work: Workload, sizes: list[int]) -> dict[str, Entry]:
     if not work.decodes:
-        return []
+        return {}
     if not importlib.util.find_spec("ctranslate2"):
         print("  CTranslate2 is skipped: install the `bench` extra.")
-        return []
+        return {}
     folder = bench.scratch / "ctranslate2"
     apart(rivals.convert, work, folder)
-    return [
-        Entry(
+    return {
+        kind: Entry(
             f"CTranslate2, {kind}, batches of {{}}",
             partial(apart, rivals.ctranslate2, work, folder, kind),
             sizes,
         )
         for kind in ("float32", "int8")
-    ]
+    }
 
 
 def main() -> None:

@@ -40,6 +40,19 @@ def plain(work: Workload, batch_rows: int) -> Trial:
         return measure(work, run)
 
 
+def sentence_transformers(work: Workload, batch_rows: int) -> Trial:
+    """It sorts by length itself."""
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(work.model, device=work.device)
+
+    def run(rows: int) -> list[str]:
+        model.encode(work.texts[:rows], batch_size=batch_rows)
+        return []
+
+    return measure(work, run)
+
+
 def convert(work: Workload, folder: Path) -> None:
     from ctranslate2.converters import TransformersConverter
 

@@ -37,6 +37,9 @@ SHORT = Task(
     typical_tokens=28,
     shape=transformers.T5Config(decoder_start_token_id=0),
 )
+SENTENCES = replace(
+    SHORT, model="sentence-transformers/all-MiniLM-L6-v2", prompt="{text}", window=256
+)
 LONG = Task(
     "facebook/bart-large-cnn",
     "{text}",
@@ -60,10 +63,11 @@ class Workload:
     )
     precision: Precision = "float32"
     members: tuple[str, ...] = ()
+    fit_rows: int = 16  # fitting is no part of `score_s`
 
     @property
     def decodes(self) -> bool:
-        return self.passes != (ENCODER,)
+        return any(name.decodes for name in self.passes)
 
     @property
     def prompted(self) -> list[str]:

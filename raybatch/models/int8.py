@@ -109,8 +109,12 @@ def signed_product(levels: Tensor, weight: Tensor) -> Tensor:
 def _laid_out(levels: Tensor) -> Tensor:
     """The weights as the device's kernel reads them. A CPU without one multiplies floats."""
     if not levels.is_cpu:
-        return pad(levels.to(torch.int8), (0, -levels.shape[1] % 8, 0, -len(levels) % 8))
+        return _signed(levels)
     return _packed(levels) if has_onednn() else levels
+
+
+def _signed(levels: Tensor) -> Tensor:
+    return pad(levels.to(torch.int8), (0, -levels.shape[1] % 8, 0, -len(levels) % 8))
 
 
 def _packed(levels: Tensor) -> Tensor:

@@ -31,6 +31,14 @@ def test_bfloat16_on_a_gpu_is_close_to_float32(checkpoint, family):
     np.testing.assert_allclose(outcome.results[ENCODER].embedding, expected, atol=0.1)
 
 
+@pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
+def test_int8_on_a_gpu_is_close_to_the_cpus(checkpoint, family):
+    spec = spec_of(checkpoint(family), precision="int8")
+    assert len(run(spec, DECODER, device="cuda").output) == len(TEXTS)
+    expected = run(spec, ENCODER).embedding
+    np.testing.assert_allclose(run(spec, ENCODER, device="cuda").embedding, expected, atol=0.1)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_shared_heads_and_sliding_windows_on_a_gpu_give_the_cpus_results(checkpoint, family):
     spec = spec_of(checkpoint(family), PENALISED)

@@ -141,7 +141,7 @@ def test_with_dropout_a_row_does_not_depend_on_its_batch(checkpoint, family, one
 
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.integers(8, 3000), st.integers(1, 8), st.integers(0, 100))
-def test_top_k_by_blocks_is_top_k(vocabulary, count, seed):
+def test_top_k_is_torchs(vocabulary, count, seed):
     scores = torch.randn(3, vocabulary, generator=torch.Generator().manual_seed(seed))
     scores[1] = scores[1].sort().values  # the best lie together, past the last whole block
     scores[2, count:] = -torch.inf

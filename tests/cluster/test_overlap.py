@@ -1,0 +1,51 @@
+"""A worker's models go on to the next task while the last one is scored and written."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from raybatch.cluster.worker import Worker
+
+
+@pytest.fixture
+def worker():
+    worker = Worker(None, "cpu", lambda rows: None)
+    yield worker
+    worker.close()
+
+
+def test_a_task_is_completed_while_the_next_one_runs(worker):
+    meeting, ran = threading.Barrier(2, timeout=60), []
+
+    def run(task, _):
+        ran.append(task)
+        return (task, meeting.wait())[0] if task == "second" else task
+
+    def complete(task, _):
+        return (task, meeting.wait())[0] if task == "first" else task
+
+    work = SimpleNamespace(read=lambda task, _: task, run=run, complete=complete)
+    assert worker.process(work, "first", "second") == "first"
+    assert worker.process(work, "second", None) == "second"
+    assert ran == ["first", "second"]
+
+
+def test_after_a_task_fails_the_next_one_does_not_run(worker):
+    ran = []
+    work = SimpleNamespace(
+        read=lambda task, _: task, run=lambda task, _: ran.append(task) or 1 / task, complete=None
+    )
+    for task, upcoming in ((0, 1), (1, None)):
+        with pytest.raises(ZeroDivisionError):
+            worker.process(work, task, upcoming)
+    assert ran == [0]
+
+
+def test_a_task_that_cannot_be_read_does_not_fail_the_one_before(worker):
+    work = SimpleNamespace(
+        read=lambda task, _: 6 // task, run=lambda x, _: x, complete=lambda x, _: x
+    )
+    assert worker.process(work, 2, 0) == 3
+    with pytest.raises(ZeroDivisionError):
+        worker.process(work, 0, None)

@@ -1,0 +1,92 @@
+"""The compiled loops against float64 arithmetic, and the engine without them."""
+
+import logging
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from raybatch.engine.engine import Engine
+from raybatch.models import kernels
+from tests.models.reference import BEAMS, PASSES, TEXTS, assert_same, rows_of, spec_of
+
+pytestmark = pytest.mark.skipif(not kernels.available(), reason="needs a C compiler")
+quick = settings(derandomize=True, deadline=None, max_examples=25)
+dtypes, seeds = st.sampled_from([torch.float32, torch.bfloat16]), st.integers(0, 999)
+
+
+def normal(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_close(ours, exact, tolerance=1e-5):
+    torch.testing.assert_close(ours.double(), exact, rtol=tolerance, atol=tolerance)
+
+
+@quick
+@given(dtypes, st.integers(1, 9), st.integers(1, 70), st.sampled_from([6, 16, 64]), seeds)
+def test_attention_weighs_the_values_that_the_mask_shows(dtype, queries, keys, width, seed):
+    query = normal(seed, 2, queries, 3, width).to(dtype).transpose(1, 2)
+    key, value = normal(seed + 1, 2, 2, 3, keys + 5, width).to(dtype)[..., :keys, :]
+    mask = normal(seed + 2, 2, 1, queries, keys).to(dtype)
+    mask[..., 1:][mask[..., 1:] < 0] = -torch.inf
+    weights = (0.4 * query.double() @ key.double().mT + mask).softmax(-1)
+    output = kernels.attend(query, key, value, mask, 0.4)
+    assert_close(output, weights @ value.double(), 1e-5 if dtype == torch.float32 else 2**-8)
+
+
+@quick
+@given(dtypes, st.integers(8, 3000), st.sampled_from([0.1, 3, 60]), seeds)
+def test_the_likeliest_tokens_and_the_entropy_are_the_softmaxs(dtype, size, spread, seed):
+    logits = (normal(seed, 3, size + 1) * spread - 100).to(dtype)[:, 1:]
+    exact = logits.double().log_softmax(-1)
+    log_p, token, entropy = kernels.likeliest(logits, 8)
+    assert_close(log_p, exact.topk(8).values)
+    assert_close(log_p, exact.gather(1, token))
+    assert_close(entropy, torch.special.entr(exact.exp()).sum(-1))
+
+
+@quick
+@given(dtypes, st.integers(2, 1500), st.integers(2, 5), seeds)
+def test_a_mixture_has_the_entropies_of_its_definition(dtype, size, members, seed):
+    logits = (normal(seed, 3, members, size) * 4).to(dtype)
+    weights = normal(seed + 1, 3, 2, members).softmax(-1)
+    normalisers, log_mean, entropies = kernels.mix(logits.unbind(1), weights)
+    log_p, weights = logits.double().log_softmax(-1), weights.double()
+    mean = weights @ log_p.exp()
+    assert_close(normalisers, logits.double().logsumexp(-1))
+    assert_close(log_mean, mean[:, 0].log())
+    assert_close(entropies[:, 0], torch.special.entr(mean).sum(-1))
+    assert_close(entropies[:, 1], (weights @ torch.special.entr(log_p.exp())).sum(-1))
+    assert_close(entropies[:, 2], -(mean * (weights @ log_p)).sum(-1))
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_logit_that_is_not_finite_spoils_its_own_rows_entropy(fault):
+    logits = normal(0, 2, 700)
+    logits[1, 600] = fault
+    assert kernels.likeliest(logits, 4)[2].isfinite().tolist() == [True, False]
+    entropies = kernels.mix([logits, normal(1, 2, 700)], torch.full((2, 2, 2), 0.5))[2]
+    assert entropies.isfinite().flatten(1).all(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_missing_or_failing_compiler_is_reported(monkeypatch, caplog, compiler):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(kernels, "_library", kernels._library.__wrapped__)
+    monkeypatch.setattr(logging.getLogger("raybatch"), "propagate", True)
+    with caplog.at_level(logging.INFO, "raybatch"):
+        assert not kernels.available.__wrapped__()
+    assert "C compiler" in caplog.text and compiler in caplog.text
+
+
+@pytest.mark.parametrize(("family", "bans"), [("t5", {}), ("llama", {"no_repeat_ngram_size": 2})])
+def test_without_a_compiler_results_are_the_same(checkpoint, monkeypatch, family, bans):
+    folder = checkpoint(family, attention_dropout=0.1) if bans else checkpoint(family)
+    engine = Engine(spec_of(folder, BEAMS | bans, dropout_members=2, samples=2))
+    compiled = engine.run(rows_of(TEXTS), PASSES).results
+    monkeypatch.setattr(kernels, "available", lambda: False)
+    monkeypatch.delattr(kernels, "_library")
+    for name, result in engine.run(rows_of(TEXTS), PASSES).results.items():
+        assert_same(result, compiled[name])
