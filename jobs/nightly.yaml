@@ -1,4 +1,5 @@
-# Run this every night into the same output: only new rows are computed. See docs/nightly.md.
+# Run this every night into the same # retain: {scores_days: 90, store_days: 30}  # keep deleted logs' scores, and bound the disk
+output: only new rows are computed. See docs/nightly.md.
 # As shipped it reads the demo's model-written corpora; point the three paths at your own.
 model:
   name: google-t5/t5-small
@@ -9,6 +10,7 @@ calibration: {path: calibration.jsonl}  # more of the same, for the threshold
 datasets:
   traffic:
     path: "tonight*.jsonl"              # a file, a glob or a folder that grows
+    # path: "logs/{date}.jsonl"         # or a file for each date; see docs/retention.md
     # time: created_at                  # for a timeline by day
     # by: [country, app_version]        # for slices
 scores: [ood]

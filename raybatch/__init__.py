@@ -3,6 +3,7 @@
 The public interface is what this module names. Everything below it may change.
 """
 
+import datetime
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -23,19 +24,21 @@ def run(
     overrides: Sequence[str] = (),
     address: str | None = None,
     reclaim: bool = False,
+    date: str | datetime.date | None = None,
 ) -> dict[str, Any]:
     """Run a job file, or a mapping with the same keys, and return what `report.json` holds.
 
     In a mapping, a corpus may have a `table` of rows in place of its `path`.
-    The other arguments are `raybatch run`'s `-o`, `--set`, `--address` and `--reclaim`. Raises
-    `JobError` if the job or its input is wrong, and `RunError` if the run fails. An alert raises
-    nothing: it is in the report's `alerts`.
+    The other arguments are `raybatch run`'s `-o`, `--set`, `--address`, `--reclaim` and `--date`.
+    Raises `JobError` if the job or its input is wrong, and `RunError` if the run fails. An alert
+    raises nothing: it is in the report's `alerts`.
     """
     from raybatch.pipeline.failures import load_for_run
     from raybatch.pipeline.run import run_job
 
     folder = None if output is None else os.fspath(output)
-    return dict(run_job(load_for_run(job, overrides, folder), address=address, reclaim=reclaim))
+    loaded = load_for_run(job, overrides, folder)
+    return dict(run_job(loaded, address=address, reclaim=reclaim, date=date))
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,8 @@
 import errno
 import re
 
+ALERT_FIRED, INTERRUPTED = 3, 130  # the exit statuses besides those of the errors below
+
 # Arrow names each error of S3. Those that are left out here are answers that would come again.
 _S3_OUTAGE = re.compile(
     r"AWS Error (?!ACCESS_DENIED|INVALID_|MISSING_|NO_SUCH_|RESOURCE_NOT_FOUND|SIGNATURE_"

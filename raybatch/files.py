@@ -11,6 +11,7 @@ import json
 import os
 import re
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,16 @@ def entries(folder: str) -> list[fs.FileInfo]:
     filesystem, inner = locate(folder)
     found = filesystem.get_file_info(fs.FileSelector(inner, allow_not_found=True))
     return sorted(found, key=lambda entry: entry.base_name)
+
+
+def sizes_below(folder: str) -> Iterator[tuple[str, int]]:
+    """Each file's path within `folder`, and its bytes. A run may be deleting some meanwhile."""
+    for entry in entries(folder):
+        if entry.is_file:
+            yield entry.base_name, entry.size
+        elif entry.type == fs.FileType.Directory:
+            below = sizes_below(join(folder, entry.base_name))
+            yield from ((f"{entry.base_name}/{path}", size) for path, size in below)
 
 
 def stamp(path: str) -> str:

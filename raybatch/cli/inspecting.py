@@ -1,29 +1,41 @@
 """The commands that look at a job before it runs, or at its output during and after."""
 
-from dataclasses import astuple
+from dataclasses import asdict, astuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from raybatch.cli.options import output_option, set_option
+from raybatch.cli.options import JsonCommand, date_option, json_option, output_option, set_option
+
+if TYPE_CHECKING:
+    from raybatch.store.output import Output, Status
 
 # What a pass is for if no score needs it.
 _COLUMNS = {"encoder": "(embeddings)", "classes": "(prediction)", "characters": "(patching)"}
 
 
-@click.command()
+@click.command(cls=JsonCommand)
 @click.argument("job")
 @output_option
 @set_option
-def plan(job: str, output: str | None, overrides: tuple[str, ...]) -> None:
-    """Check JOB and say what a run would compute, and why.
+@date_option
+@json_option
+def plan(
+    job: str, output: str | None, overrides: tuple[str, ...], date: str | None, as_json: bool
+) -> tuple[Any, int]:
+    """Check JOB and say what a run would compute, why, and about how much disk it would add.
 
     Loads no weights, starts no Ray and writes nothing to the output folder.
     """
     from raybatch.config import load_job
     from raybatch.pipeline.preview import preview
     from raybatch.report.terminal import say, show_table
+    from raybatch.report.wording import size
 
-    found = preview(load_job(job, overrides, output))
+    found = preview(load_job(job, overrides, output), date)
+    added = sum(found.added_bytes.values())
+    if as_json:
+        return asdict(found) | {"added_bytes": {"total": added, **found.added_bytes}}, 0
     passes = [[p.name, p.why, ", ".join(p.scores) or _COLUMNS.get(p.name)] for p in found.passes]
     if passes:
         show_table(["pass", "computes", "for the scores"], passes, text_columns=3)
@@ -33,29 +45,60 @@ def plan(job: str, output: str | None, overrides: tuple[str, ...]) -> None:
     say(f"Model: {found.model}, at precision {found.precision}")
     say(f"Detector: {found.detector}")
     say(f"Actors: {found.actors}")
+    parts = ", ".join(f"{part} {size(count)}" for part, count in found.added_bytes.items())
+    say(f"Disk: the run writes about {size(added)} ({parts})")
     if found.warning:
         click.echo(f"Warning: {found.warning}", err=True)
+    return None, 0
 
 
-@click.command()
+@click.command(cls=JsonCommand)
 @click.argument("output", metavar="OUT")
-def status(output: str) -> None:
-    """Show how far the run in the output folder OUT has come."""
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Exit with the status of the last run that ended, or with 1 if it was killed.",
+)
+@json_option
+def status(output: str, check: bool, as_json: bool) -> tuple[Any, int]:
+    """Show how far the run in the output folder OUT has come, and the disk that OUT takes."""
     from raybatch import files
-    from raybatch.report.terminal import print_datasets, say
+    from raybatch.report.terminal import show_table
+    from raybatch.report.wording import size
     from raybatch.store.output import Output
+    from raybatch.store.usage import disk_usage
 
     folder = Output(files.absolute(output, "."))
-    found = folder.status()
+    found, disk = folder.status(), disk_usage(folder)
+    if not as_json:
+        _print_state(found, folder)
+        parts = [*disk["parts"].items(), ("in all", disk)]
+        show_table(["disk", "files", "size"], ([n, p["files"], size(p["bytes"])] for n, p in parts))
+    document = {
+        "state": found.state,
+        "exit_status": found.exit_status,
+        **{key: found.manifest.get(key) for key in ("run", "date", "started", "ended")},
+        "error": (found.refusal or found.manifest).get("error"),
+        "activity": found.holder and found.holder.activity,
+        **{key: (found.report or {}).get(key) for key in ("verdict", "alerts", "datasets")},
+        "disk": disk,
+    }
+    return document, found.exit_status if check else 0
+
+
+def _print_state(found: "Status", folder: "Output") -> None:
+    from raybatch.report.terminal import print_datasets, say
+
     manifest, holder = found.manifest, found.holder
     if refusal := found.refusal:
         say(f"The last run was refused at {refusal['at']}: {refusal['error']}\nThe one before it:")
     if holder:
         since = manifest.get("started", "a moment ago")
         say(f"State: running since {since}, as process {holder.pid} on {holder.host}")
-        say(f"Now: {holder.activity}")
+        say(f"Now: {holder.activity}\n")
     elif found.report:
-        say(f"State: done at {manifest['ended']}\n")
+        date, ended = manifest.get("date", ""), manifest["ended"] or ""
+        say(f"State: done at {ended}{'' if ended.startswith(date) else f', for {date}'}\n")
         print_datasets(found.report)
     else:
         if manifest["error"]:
@@ -65,6 +108,7 @@ def status(output: str) -> None:
         say("What it computed is kept for the next run.")
         if run := manifest.get("run"):
             say(f"Its log is {folder.log(run)}")
+        say()
 
 
 @click.command()

@@ -22,14 +22,22 @@ dataset_option = click.option("--dataset", metavar="NAME", help="Only this datas
 @click.option("--new", is_flag=True, help="Only the rows that the run before did not hold.")
 @click.option("--group", metavar="ID", type=int, help="Only the rows of this group.")
 @click.option("--top", metavar="N", type=click.IntRange(min=1), help="Only the N most unusual.")
+@click.option(
+    "--retained",
+    is_flag=True,
+    help="Give the scores that `retain` has kept of earlier rows instead, with dates and no text.",
+)
 @click.option("-o", "--output", "file", metavar="FILE", help=".csv, .jsonl or .parquet")
-def rows(output: str, file: str | None, **selection: Any) -> None:
+def rows(output: str, file: str | None, retained: bool, **selection: Any) -> None:
     """Give the last run's rows in OUT with their text, scores and reason, most unusual first.
 
     Reads the corpus for the texts. Needs no models, and starts no Ray.
     """
+    if retained and (selection["new"] or selection["group"] is not None):
+        raise click.UsageError("--new and --group are of the last run, so not with --retained.")
+
     from raybatch import files
-    from raybatch.pipeline.rows import as_tables, check_target, found_rows
+    from raybatch.pipeline.rows import check_target, row_tables
     from raybatch.pipeline.selection import Selection
     from raybatch.report import export
     from raybatch.report.wording import counted
@@ -41,17 +49,22 @@ def rows(output: str, file: str | None, **selection: Any) -> None:
         folder.refuse_if_busy()
     if target:
         export.suffix_of(target)
-    with found_rows(folder, Selection(**selection)) as found:
-        schema, tables = as_tables(found)
+    sizes = []
+
+    def counting(table: Any) -> Any:
+        sizes.append(len(table))
+        return table
+
+    with row_tables(folder, Selection(**selection), retained=retained) as (run, schema, tables):
         if target:
-            check_target(target, folder, found.run.job)
-            export.write(target, schema, tables)
+            check_target(target, folder, run.job)
+            export.write(target, schema, map(counting, tables))
         else:
-            score = column_names(found.run.context.flag_score)[0]
+            score = column_names(run.context.flag_score)[0]
             figures = [score, "p_value", "p_error", "prediction", "group", "raybatch_group"]
-            for paragraph in export.readable(tables, figures):
+            for paragraph in export.readable(map(counting, tables), ["date"] * retained + figures):
                 click.echo(paragraph)
-    count = counted(found.counts.total(), "row")
+    count = counted(sum(sizes), "row")
     click.echo(printable(f"{file}: {count}" if file else f"{count}."), err=True)
 
 

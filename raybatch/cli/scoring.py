@@ -1,16 +1,21 @@
 """The commands that run a job."""
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from raybatch.cli.options import address_option, output_option, set_option
+from raybatch.cli.options import (
+    JsonCommand,
+    address_option,
+    date_option,
+    json_option,
+    output_option,
+    set_option,
+)
+from raybatch.errors import ALERT_FIRED
 
 if TYPE_CHECKING:
     from raybatch.config import Job
-
-ALERT_FIRED = 3
 
 reclaim_option = click.option(
     "--reclaim",
@@ -19,25 +24,27 @@ reclaim_option = click.option(
 )
 
 
-@click.command()
+@click.command(cls=JsonCommand)
 @click.argument("job")
 @output_option
 @set_option
 @address_option
 @reclaim_option
+@date_option
+@json_option
 def run(
-    job: str, output: str | None, overrides: tuple[str, ...], address: str | None, reclaim: bool
-) -> None:
+    job: str, output: str | None, overrides: tuple[str, ...], **options: Any
+) -> tuple[Any, int]:
     """Run the job file JOB.
 
     Rows that an earlier run stored in the output folder are not computed again.
     """
     from raybatch.pipeline.failures import load_for_run
 
-    _run(load_for_run(job, overrides, output), address, reclaim)
+    return _run(load_for_run(job, overrides, output), **options)
 
 
-@click.command()
+@click.command(cls=JsonCommand)
 @click.argument("corpus")
 @click.option("--model", metavar="M", help="A hub id or a folder.")
 @click.option("--classifier", metavar="C", help="A sequence-classification checkpoint.")
@@ -47,14 +54,18 @@ def run(
 @set_option
 @address_option
 @reclaim_option
+@date_option
+@json_option
 def score(
     corpus: str,
     output: str | None,
     overrides: tuple[str, ...],
     address: str | None,
     reclaim: bool,
+    date: str | None,
+    as_json: bool,
     **given: str | None,
-) -> None:
+) -> tuple[Any, int]:
     """Score CORPUS with no job file."""
     from raybatch.pipeline.failures import load_for_run
 
@@ -65,14 +76,16 @@ def score(
         is_rated = any(override.startswith("rated") for override in overrides)
         settings["scores"] = ["ood", "class_msp", *["p_error"] * is_rated]
     settings["datasets"] = {"corpus": corpus}
-    _run(load_for_run(settings, overrides, output), address, reclaim)
+    return _run(load_for_run(settings, overrides, output), address, reclaim, date, as_json)
 
 
-def _run(job: "Job", address: str | None, reclaim: bool) -> None:
+def _run(
+    job: "Job", address: str | None, reclaim: bool, date: str | None, as_json: bool
+) -> tuple[Any, int]:
     from raybatch.pipeline.run import run_job
     from raybatch.report.terminal import print_report
 
-    report = run_job(job, address=address, reclaim=reclaim)
-    print_report(report, str(job.output))
-    if report["alerts"]:
-        sys.exit(ALERT_FIRED)
+    report = run_job(job, address=address, reclaim=reclaim, date=date)
+    if not as_json:
+        print_report(report, str(job.output))
+    return report, ALERT_FIRED if report["alerts"] else 0

@@ -4,10 +4,9 @@ import sys
 
 import click
 
-from raybatch.cli.options import output_option, set_option
+from raybatch.cli.options import date_option, output_option, set_option
+from raybatch.errors import INTERRUPTED
 from raybatch.text import printable
-
-INTERRUPTED = 130
 
 
 @click.command()
@@ -20,9 +19,15 @@ INTERRUPTED = 130
 )
 @output_option
 @set_option
+@date_option
 @click.option("--no-wait", is_flag=True, help="Return once the cluster has taken the job.")
 def submit(
-    job: str, address: str, output: str | None, overrides: tuple[str, ...], no_wait: bool
+    job: str,
+    address: str,
+    output: str | None,
+    overrides: tuple[str, ...],
+    date: str | None,
+    no_wait: bool,
 ) -> None:
     """Run JOB on a cluster, show its log, and exit with its status.
 
@@ -31,7 +36,8 @@ def submit(
     """
     from raybatch.cluster.bundle import bundle
 
-    packed = bundle(job, overrides, output)  # first, so that a wrong job need not wait for Ray
+    # First, so that a wrong job need not wait for Ray.
+    packed = bundle(job, overrides, output, date)
 
     from raybatch.cluster import submit as job_server
 

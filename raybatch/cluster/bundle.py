@@ -9,6 +9,7 @@ from pathlib import Path
 import raybatch
 from raybatch import files
 from raybatch.config import Job, load_job, read_job
+from raybatch.config.loading import DATE, parse_date
 from raybatch.config.schema import MODEL_KEYS, Key, names_a_corpus
 from raybatch.corpus import delta, find_files
 from raybatch.errors import JobError
@@ -22,6 +23,7 @@ MAX_BYTES = 90_000_000  # Ray's job server takes 100 MiB at most
 class Bundle:
     job: Job  # with its paths as the cluster will see them
     contents: dict[str, Path]  # the local file behind each name in the archive
+    date: str | None = None  # unless the cluster's own will do
 
     def write(self, archive: Path) -> None:
         settings = self.job.model_dump(mode="json", exclude_unset=True)
@@ -36,7 +38,9 @@ class Bundle:
                 target.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
 
 
-def bundle(job_file: str, overrides: Sequence[str] = (), output: str | None = None) -> Bundle:
+def bundle(
+    job_file: str, overrides: Sequence[str] = (), output: str | None = None, date: str | None = None
+) -> Bundle:
     written, located = read_job(job_file, overrides, output), load_job(job_file, overrides, output)
     if not written.output or not _is_the_clusters(written.output):
         given = f"'{written.output}' is relative" if written.output else "there is none"
@@ -44,7 +48,8 @@ def bundle(job_file: str, overrides: Sequence[str] = (), output: str | None = No
             f"output: {given}, and a submitted job's working folder is deleted when it ends. "
             "Give -o a URI, or an absolute path that all the cluster's nodes share."
         )
-    places = iter(_paths(located))
+    places, day = iter(_paths(located)), parse_date(date)
+    is_dated = date is not None or any(DATE in path for path in _paths(located))
     contents: dict[str, Path] = {}
 
     def relocate(key: Key, path: str) -> str:
@@ -56,7 +61,7 @@ def bundle(job_file: str, overrides: Sequence[str] = (), output: str | None = No
         is_under_data = names_a_corpus(key) and here == files.absolute(path, located.data or "/")
         if is_under_data and written.data and _is_the_clusters(written.data):
             return files.join(written.data, path)
-        found = _find(key, here, located)
+        found = _find(key, here.replace(DATE, day) if names_a_corpus(key) else here, located)
         has_a_base = key[0] in ("model", "ensemble") and written.model and written.model.adapter
         if key in MODEL_KEYS and not has_a_base:
             contents.update(_relative_base(Path(here)))
@@ -70,7 +75,7 @@ def bundle(job_file: str, overrides: Sequence[str] = (), output: str | None = No
     _check_size(list(contents.values()))
     package = Path(raybatch.__file__).parent
     code = {str(file.relative_to(package.parent)): file for file in _files_in(package)}
-    return Bundle(job, contents | code)
+    return Bundle(job, contents | code, day if is_dated else None)
 
 
 def _is_the_clusters(path: str) -> bool:

@@ -66,7 +66,8 @@ def submit(bundle: Bundle, url: str) -> Submission:
         archive = Path(scratch, "bundle.zip")
         bundle.write(archive)
         client = JobClient(url)
-        sent = client.submit_job(entrypoint=ENTRY_POINT, runtime_env={"working_dir": str(archive)})
+        command = ENTRY_POINT + (f" --date {bundle.date}" if bundle.date else "")
+        sent = client.submit_job(entrypoint=command, runtime_env={"working_dir": str(archive)})
     return Submission(client, sent)
 
 

@@ -1,5 +1,6 @@
 """From a job file and the command line's `--set` to a checked `Job` with absolute paths."""
 
+import datetime
 import json
 import os
 from collections import Counter
@@ -17,6 +18,7 @@ from raybatch.errors import JobError
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
+DATE = "{date}"  # in a corpus's path, the run's logical date
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
@@ -42,6 +44,16 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
         return locate_model(path, base) if key in MODEL_KEYS else files.absolute(path, base)
 
     return job.map_paths(resolve)
+
+
+def parse_date(date: str | datetime.date | None) -> str:
+    """As YYYY-MM-DD. None is today in UTC."""
+    if not isinstance(date, str):
+        return (date or datetime.datetime.now(datetime.UTC)).isoformat()[:10]
+    try:
+        return datetime.date.fromisoformat(date).isoformat()
+    except ValueError:
+        raise JobError(f"{date!r} is not a date. Write YYYY-MM-DD, such as 2026-03-01.") from None
 
 
 def named_output(source: JobSource, overrides: Sequence[str], output: str | None) -> str | None:
@@ -141,7 +153,9 @@ def read_settings(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from None
     except (ValueError, KeyError, RecursionError, yaml.YAMLError) as error:
-        raise JobError(f"Cannot read the job file {path}: {error}") from None
+        is_of_date = isinstance(error, yaml.YAMLError) and DATE in text
+        hint = f"\nPut a path that holds {DATE} in quotes." * is_of_date
+        raise JobError(f"Cannot read the job file {path}: {error}{hint}") from None
     if not isinstance(settings, dict):
         raise JobError(f"{path} is not a job file: it should hold keys such as `model`.")
     return settings
@@ -169,7 +183,8 @@ def apply_override(settings: dict[str, Any], override: str) -> None:
             inner = {"name" if (parent, "name") in MODEL_KEYS else "path": inner}
         settings[parent] = dict(inner)  # a copy, as YAML's aliases may share it
         settings = settings[parent]
-    if last == "prompt" and not text.startswith(("'", '"')):
+    is_plain = last == "prompt" or (DATE in text and text.replace(DATE, "_")[0] not in "[{")
+    if is_plain and not text.startswith(("'", '"')):
         settings[last] = text  # YAML would take "Translate: {text}" for a mapping
         return
     try:

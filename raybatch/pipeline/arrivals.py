@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch import files
+from raybatch.pipeline.night import Night
 from raybatch.pipeline.plan import Plan
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.sources import Shard
@@ -44,43 +45,66 @@ def find_arrivals(
     """Each dataset's, and the names of those for which no file has arrived.
 
     An unchanged dataset keeps its new rows until the next night. Until then it is no outage if the
-    run is a second try: after a failure, or with another job or detector.
+    run is a second try: for a named date, after a failure, or with another job or detector.
     """
     earlier, found, idle = read_arrivals(output), {}, set()
-    settings, today = files.digest(plan.job.as_json(), work.identity), now()
+    settings, today, night = files.digest(plan.job.as_json(), work.identity), now(), plan.night
     for name, sources in plan.datasets.items():
         shards, told_by = work.shards(*sources), sources[0].told_by if sources else []
         numbers, last = [shard.identities for shard in shards], earlier.get(name)
+        first = Arrivals(told_by, numbers, [ALL] * len(shards), None, today, settings)
         if not last:
-            found[name] = Arrivals(told_by, numbers, [ALL] * len(shards), None, today, settings)
+            found[name] = first
             if plan.earlier.get("state") == "done" and plan.job.watches_new_rows:
                 log.warning("No earlier run recorded the rows of %s, so all count as new.", name)
+            continue
+        last = last.latest or last
+        is_same_night = _is_same_night(night, last, today)
+        if night.is_named and night.date < last.night:  # a backfill: its night before is not known
+            found[name] = replace(first, latest=last)
+        elif last.shards == numbers and not is_same_night:
+            masks = list[str | None]([None] * len(shards))
+            found[name] = replace(
+                last, settings=settings, masks=masks, since=last.seen, before=last.compared
+            )
+            idle.add(name)
         elif last.shards == numbers:
             found[name] = replace(last, settings=settings)
-            if datetime.fromisoformat(today) - datetime.fromisoformat(last.seen) > SAME_NIGHT:
-                found[name] = replace(found[name], masks=[None] * len(shards), since=last.seen)
-                idle.add(name)
-            elif last.settings == settings and plan.earlier.get("state") == "done":
+            is_rerun = last.settings == settings and plan.earlier.get("state") == "done"
+            if last.before == last.shards or (is_rerun and not night.is_named):
                 idle.add(name)
         else:
-            before = last.shards if last.last_readable is None else last.last_readable
+            is_retry = night.is_named and is_same_night and last.date
+            before, since = (last.before, last.since) if is_retry else (last.compared, last.seen)
             folders = output.path(FOLDER), files.join(scratch, FOLDER, name)
-            masks = _masks(shards, before, *folders, run, by_content=last.told_by != told_by)
+            by_content = last.told_by != told_by
+            masks = absent_rows(shards, before or (), *folders, run, by_content=by_content)
             kept = None if work.readable_rows(*sources) else before
-            found[name] = Arrivals(told_by, numbers, masks, last.seen, today, settings, kept)
-    return found, idle
+            found[name] = replace(
+                first, masks=masks, since=since, last_readable=kept, before=before
+            )
+    return {name: replace(own, date=night.date) for name, own in found.items()}, idle
 
 
-def _masks(
+def _is_same_night(night: Night, last: Arrivals, today: str) -> bool:
+    """By date. A run that names none may also be the retry of one shortly before midnight."""
+    if night.is_named:
+        return night.date == last.night
+    waited = datetime.fromisoformat(today) - datetime.fromisoformat(last.seen)
+    return last.night == today[:10] or (last.seen[:10] <= last.night and waited <= SAME_NIGHT)
+
+
+def absent_rows(
     shards: Sequence[Shard],
-    earlier: Sequence[int],
+    others: Sequence[int],
     folder: str,
     scratch: str,
     run: Mapper,
     *,
     by_content: bool = False,
 ) -> list[str | None]:
-    left, masks = Counter(earlier), list[str | None]()
+    """For each shard, the mask of its rows that the shards with those numbers do not hold."""
+    left, masks = Counter(others), list[str | None]()
     for shard in shards:
         masks.append(None if left[shard.identities] else ALL)
         left[shard.identities] -= bool(left[shard.identities])

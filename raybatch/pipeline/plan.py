@@ -1,5 +1,6 @@
 """Everything that can be settled and checked before any weights load."""
 
+import datetime
 import logging
 import re
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from raybatch.pipeline.corpora import (
     fit_sources,
     rated_sources,
 )
+from raybatch.pipeline.night import Night, dated_job
 from raybatch.pipeline.sources import Source
 from raybatch.report import quality
 from raybatch.runners import runner_class
@@ -40,7 +42,8 @@ DECODING_COST = 16  # against encoding
 
 @dataclass(frozen=True)
 class Plan:
-    job: Job
+    job: Job  # with `{date}` filled in
+    night: Night
     earlier: Manifest  # the manifest that the output folder holds
     config: ResolvedConfig
     detector: FittedDetector | None  # the one that the job names
@@ -175,7 +178,7 @@ class Plan:
     def at_seed(self, seed: int) -> "Plan":
         """For a repeat, of which only the metrics are kept."""
         plan = make_plan(self.job.model_copy(update={"seed": seed, "groups": False, "alert": None}))
-        return plan.at_precision(self.config.settings.precision)
+        return replace(plan, night=self.night).at_precision(self.config.settings.precision)
 
     @property
     def seeds(self) -> list[int]:
@@ -213,7 +216,8 @@ class Plan:
         )
 
 
-def make_plan(job: Job) -> Plan:
+def make_plan(job: Job, date: str | datetime.date | None = None) -> Plan:
+    job, night = dated_job(job, date)
     earlier = Output(job.output).manifest() if job.output else Manifest()
     settings = job.model_dump(exclude_unset=True, include=set(ScoringConfig.model_fields))
     saved = SavedDetector.open(job.detector) if job.detector else None
@@ -230,7 +234,7 @@ def make_plan(job: Job) -> Plan:
     datasets = dataset_sources(job, config)
     accepted = accepted_sources(job, config)
     fitting = *fit_sources(job, config, accepted), rated_sources(job, config), accepted
-    plan = Plan(job, earlier, config, detector, *fitting, datasets)
+    plan = Plan(job, night, earlier, config, detector, *fitting, datasets)
     if detector or not plan.calibration:
         plan.require_calibration(detector.calibration_rows if detector else 0)
     _check_kept_columns(plan)

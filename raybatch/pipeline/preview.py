@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 from raybatch import files
 from raybatch.config import Job
+from raybatch.pipeline.estimate import added_bytes
 from raybatch.pipeline.plan import Plan, make_plan
 from raybatch.pipeline.shard import WorkPlan
 from raybatch.pipeline.sources import why_unreadable
@@ -41,16 +42,18 @@ class Preview:
     detector: str
     actors: str
     warning: str | None
+    date: str
+    added_bytes: dict[str, int]  # an estimate, by folder
 
 
-def preview(job: Job) -> Preview:
-    plan = make_plan(job)
+def preview(job: Job, date: str | None = None) -> Preview:
+    plan = make_plan(job, date)
     plan.warn()
     plan.check_models()
     with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
         output = Output(job.output or files.join(scratch, "output"))
         work = WorkPlan(plan, output, scratch, map, "preview")
-        passes = _passes(plan, output)
+        passes, added = _passes(plan, output), added_bytes(plan, work, output)
         corpora = [*_corpora(plan, work), *_repeats(plan, work, output, scratch)]
     for name, sources in plan.datasets.items():
         if not work.readable_rows(*sources):
@@ -72,6 +75,8 @@ def preview(job: Job) -> Preview:
         detector=detector,
         actors=_actors(plan) if any(corpus.compute for corpus in corpora) else "none",
         warning=plan.require_calibration(work.calibration_rows()),
+        date=plan.night.date,
+        added_bytes=added,
     )
 
 

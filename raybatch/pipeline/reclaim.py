@@ -50,6 +50,5 @@ def _emptied(plan: Plan, work: WorkPlan, output: Output) -> str | None:
 
 
 def _sizes(output: Output) -> dict[str, int]:
-    entries = files.entries(output.path("store"))
-    folders = [output.path("store", entry.base_name) for entry in entries if not entry.is_file]
+    folders = [output.path("store", name) for name in output.result_names()]
     return {folder: sum(segment.size for segment in list_segments(folder)) for folder in folders}

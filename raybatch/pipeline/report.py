@@ -11,6 +11,7 @@ from raybatch.config import Job, answers
 from raybatch.detector.fitted import ACCEPTED, CLASS_MIX, PREDICTION, USAGE, FittedDetector
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import DamagedError, JobError, RunError
+from raybatch.pipeline.expiry import REPORTS
 from raybatch.pipeline.plan import Plan
 from raybatch.report import Findings, Report, page
 from raybatch.report.context import ReportContext
@@ -26,7 +27,7 @@ from raybatch.store.groups import POINTS, read_found
 from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Mapper
 from raybatch.store.output import Output, check_format
-from raybatch.store.parts import read_part
+from raybatch.store.parts import Parts, read_part
 
 FORMAT = 1
 # A report less these fields is what only its run can know. That holds no user's text.
@@ -49,11 +50,17 @@ _FROM_SCORES = {
     "arrivals",
     "timeline",
     "slices",
+    "model_changes",
 }
 
 
 def findings(
-    plan: Plan, detector: FittedDetector, scored: dict[str, Scored], output: Output, run: Mapper
+    plan: Plan,
+    detector: FittedDetector,
+    scored: dict[str, Scored],
+    output: Output,
+    run: Mapper,
+    tries: Sequence[str],  # the runs in the history that this one replaces
 ) -> Findings:
     config, scores = detector.config, detector.config.settings.scores
     parts = {score: config.parts(score) for score in scores if config.parts(score)}
@@ -67,7 +74,7 @@ def findings(
         *_references(scores, detector.fits),
         detector.identity,
     )
-    found = gather_findings(plan.job, context, scored, output, run)
+    found = gather_findings(plan.job, context, scored, output, run, plan.night.date, tries)
     return found | {"notes": _notes(plan, detector) + found["notes"]}
 
 
@@ -80,11 +87,17 @@ def draw_page(report: Report, output: Output) -> str:
 
 
 def publish_report(report: Report, drawn: str, output: Output) -> None:
+    if output.manifest()["job"]["report"]["examples"]:
+        output.record(reports_have_text=True)
     own = {key: value for key, value in report.items() if key not in _FROM_SCORES}
     own["idle"] = [name for name, found in report["arrivals"].items() if found["idle_since"]]
     files.publish_json(output.path(*_RUN), own)
+    html = page.with_timing(drawn, report).encode()
     files.publish_json(output.path("report.json"), report)
-    files.publish(output.path("report.html"), page.with_timing(drawn, report).encode())
+    files.publish(output.path("report.html"), html)
+    # The page comes first, as it marks a date whose report may show rows.
+    files.publish(output.path(REPORTS, f"{report['date']}.html"), html)
+    files.publish_json(output.path(REPORTS, f"{report['date']}.json"), report)
 
 
 @dataclass(frozen=True)
@@ -129,7 +142,7 @@ def redraw(output: Output) -> Report:
             run = finished_run(output)
             job, last, context, scored = run.job, run.report, run.context, run.scored
             _check_groups(output)
-            found = gather_findings(job, context, scored, output, map, last["run"])
+            found = gather_findings(job, context, scored, output, map, last["date"], [last["run"]])
             found["notes"] = list(dict.fromkeys(last["notes"] + found["notes"]))
             pairs = zip(last["detection"], found["detection"], strict=True)
             found["detection"] = [before | now for before, now in pairs]  # keeps their `repeats`
@@ -231,12 +244,12 @@ def _last_run(output: Output) -> tuple[Report, list[str]]:
         raise JobError(f"Cannot read {path} ({error}). Run the job again.") from error
     check_format(last, FORMAT, path)
     idle = last.pop("idle", [])
-    return cast(Report, last), idle
+    lacked = {"date": last["ended"][:10], "model": None}  # by an earlier release
+    return cast(Report, lacked | last), idle
 
 
 def _scored(output: Output, name: str, figures: DatasetFigures) -> Scored:
-    names = [entry.base_name for entry in files.entries(output.path("scores", name))]
-    parts = [output.path("scores", name, part) for part in names if part.endswith(".parquet")]
+    parts = [output.path("scores", name, part) for part in Parts(output.path("scores", name)).names]
     for part in damaged_parts(output, parts):
         raise JobError(
             f"{part} or its examples or points are damaged. Run the job again to restore them."

@@ -19,6 +19,7 @@ from raybatch.config import Job
 from raybatch.errors import JobError
 from raybatch.pipeline.report import FinishedRun, finished_run
 from raybatch.pipeline.rereading import Reread
+from raybatch.pipeline.retained_rows import retained_rows
 from raybatch.pipeline.selection import (
     DATASET,
     IDENTITY,
@@ -124,6 +125,22 @@ def as_tables(found: Found) -> tuple[pa.Schema, Iterator[pa.Table]]:
             _warn(found, name, lost[name])
 
     return schema, tables()
+
+
+@contextmanager
+def row_tables(
+    output: Output, selection: Selection, *, retained: bool
+) -> Iterator[tuple[FinishedRun, pa.Schema, Iterator[pa.Table]]]:
+    """The last run's rows, or in their place the retained ones."""
+    if not retained:
+        with found_rows(output, selection) as found:
+            yield found.run, *as_tables(found)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        with _of_one_run(output):
+            run = finished_run(output)
+            schema, tables = retained_rows(output, selection, run.context.flag_score, scratch)
+        yield run, schema, tables
 
 
 def check_target(path: str, output: Output, job: Job) -> None:

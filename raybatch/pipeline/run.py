@@ -1,5 +1,6 @@
 """The whole run: plan, shard, infer, fit, score, group, report."""
 
+import datetime
 import logging
 import statistics
 from collections.abc import Iterator
@@ -11,8 +12,9 @@ from raybatch.cluster.executor import Executor, open_executor
 from raybatch.cluster.versions import installed_versions
 from raybatch.config import Job
 from raybatch.detector import storage
-from raybatch.errors import JobError, RunError
+from raybatch.errors import ALERT_FIRED, JobError, RunError
 from raybatch.pipeline.arrivals import find_arrivals
+from raybatch.pipeline.expiry import expire
 from raybatch.pipeline.failures import logged, posted
 from raybatch.pipeline.fit import fit_detector
 from raybatch.pipeline.groups import group_datasets
@@ -21,23 +23,34 @@ from raybatch.pipeline.metrics import metered
 from raybatch.pipeline.plan import Plan, make_plan
 from raybatch.pipeline.reclaim import reclaim_results
 from raybatch.pipeline.report import draw_page, findings, publish_report
+from raybatch.pipeline.retention import retain_scores
 from raybatch.pipeline.score import score_datasets
 from raybatch.pipeline.shard import WorkPlan
+from raybatch.pipeline.store_expiry import expire_results
 from raybatch.pipeline.timing import Clock, cost_totals, pass_costs
+from raybatch.pipeline.upgrades import keep_earlier_detector, model_name
 from raybatch.pipeline.verify import verify_gang
 from raybatch.pipeline.webhook import post_alert
-from raybatch.report import Report, drift
+from raybatch.report import Report, history
 from raybatch.report.schema import RowCounts
 from raybatch.store.arrivals import Arrivals, write_arrivals
 from raybatch.store.lease import Lease
+from raybatch.store.merging import merge_small_segments
 from raybatch.store.output import Output, now
+from raybatch.store.retained import every_retained
 
 log = logging.getLogger("raybatch")
 
 REPORT_FORMAT = 1
 
 
-def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> Report:
+def run_job(
+    job: Job,
+    *,
+    address: str | None = None,
+    reclaim: bool = False,
+    date: str | datetime.date | None = None,
+) -> Report:
     clock = Clock()
     if not job.output:
         raise JobError("The job has no output folder: set `output`, or give -o.")
@@ -45,7 +58,7 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
     with (
         logged(output) as log_as,
         posted(variable, job.output),
-        _started(job, output, address) as (plan, executor, lease),
+        _started(job, date, output, address) as (plan, executor, lease),
         metered(output, lease, clock) as publish_metrics,
     ):
         log_as(lease.run)
@@ -61,6 +74,12 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
             lease.activity = "reclaiming stored results"
             report["notes"] += reclaim_results(plan, output, lease, executor.map)
         lease.check()
+        if not failure:
+            lease.activity = "tidying the store"
+            with clock.charge(score_s=1):
+                expire_results(plan, output, output.scratch(lease.run), executor.map)
+                merge_small_segments(plan.result_folders(output).values(), executor.map)
+        lease.check()
         report["cluster"] = {**executor.summary(), "agreement": agreement}
         if actors := [a for gang in report["cluster"]["gangs"] for a in gang["actors"]]:
             output.record(worker_versions={actor["host"]: actor["versions"] for actor in actors})
@@ -68,12 +87,15 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
             draft = draw_page(report, output)
         report["timing"] = clock.read()
         publish_report(report, draft, output)
-        drift.record_run(output.path("history"), report)
+        tries = _tries(plan, output, arrivals)
+        history.record_run(output.path("history"), report, _corpus(arrivals), tries)
         if failure:
             raise RunError(failure)
         lease.check()
         publish_metrics(report)
-        write_arrivals(output, arrivals)
+        expire(plan, output)
+        output.record(exit_status=ALERT_FIRED if report["alerts"] else 0)
+        write_arrivals(output, arrivals, (own.identities for own in every_retained(output)))
     if report["alerts"]:
         post_alert(variable, job.output, report)
     return report
@@ -81,11 +103,11 @@ def run_job(job: Job, *, address: str | None = None, reclaim: bool = False) -> R
 
 @contextmanager
 def _started(
-    job: Job, output: Output, address: str | None
+    job: Job, date: str | datetime.date | None, output: Output, address: str | None
 ) -> Iterator[tuple[Plan, Executor, Lease]]:
     """A job that its models cannot run is refused before the output folder is touched."""
     output.refuse_if_busy()
-    plan = make_plan(job)
+    plan = make_plan(job, date)
     plan.warn()
     config = plan.config
     versions = {"raybatch": __version__} | installed_versions()
@@ -101,7 +123,13 @@ def _started(
             executor.start()
         plan.check_models()
         models, hashed = config.models.identities(), plan.hashed()
-        held = output.open(job=job.as_json(), models=models, hashed=hashed, versions=versions)
+        held = output.open(
+            job=plan.job.as_json(),
+            date=plan.night.date,
+            models=models,
+            hashed=hashed,
+            versions=versions,
+        )
         with held as lease, stack.pop_all():  # the workers end before the claim does
             yield plan, executor, lease
 
@@ -146,9 +174,11 @@ def _score(
             log.warning("%s", warning)
         lease.check()
         if plan.job.detector != output.path("detector"):
+            work.notes += keep_earlier_detector(plan, output, executor.map)
             storage.save(detector, output.path("detector"))
 
     with clock.charge(score_s=1):
+        work.notes += retain_scores(plan, work, output, output.scratch(lease.run), executor.map)
         scored = score_datasets(plan, detector, work, scheduler, output, lease)
         lease.activity = "looking for new groups"
         group_datasets(plan, detector, scored, output, executor.map, lease.check)
@@ -157,7 +187,8 @@ def _score(
     with clock.charge(report_s=1):
         arrivals, idle = find_arrivals(plan, work, output, output.scratch(lease.run), executor.map)
         scored = {n: replace(s, arrivals=arrivals[n], is_idle=n in idle) for n, s in scored.items()}
-        found = findings(plan, detector, scored, output, executor.map)
+        tries = _tries(plan, output, arrivals)
+        found = findings(plan, detector, scored, output, executor.map, tries)
     found["notes"] += work.notes
     costs = cost_totals(config, scheduler.computed, plan.earlier.get("costs", {}))
     lease.check()
@@ -166,7 +197,9 @@ def _score(
     report: Report = {
         "format": REPORT_FORMAT,
         "run": lease.run,
+        "date": plan.night.date,
         "ended": now(),
+        "model": model_name(config.models.identities()),
         "precision": config.settings.precision,
         **found,
         "fit": RowCounts(rows=fit["rows"], failed=fit["failed"], computed=work.to_compute["fit"]),
@@ -180,6 +213,16 @@ def _score(
         "timing": clock.read(),
     }
     return report, arrivals
+
+
+def _corpus(arrivals: dict[str, Arrivals]) -> str:
+    return files.digest({name: own.shards for name, own in arrivals.items()})
+
+
+def _tries(plan: Plan, output: Output, arrivals: dict[str, Arrivals]) -> list[str]:
+    """The runs that this one repeats. An hourly job names no date, and has new rows each time."""
+    corpus = None if plan.night.is_named else _corpus(arrivals)
+    return history.earlier_tries(output.path("history"), plan.night.date, corpus)
 
 
 def _repeat(

@@ -27,6 +27,7 @@ from raybatch.store.groups import POINTS
 from raybatch.store.lease import Lease
 from raybatch.store.output import Output
 from raybatch.store.parts import Parts, provisional, unclaimed, write_part
+from raybatch.store.retained import dataset_folders
 
 
 def score_datasets(
@@ -40,9 +41,9 @@ def score_datasets(
     names = {dataset: work.part_names(dataset) for dataset in work.parts}
     lease.check()
     # Outdated files go first, so that no reader ever meets a row twice.
-    for entry in files.entries(output.path("scores")):
-        if entry.base_name not in names:
-            files.remove(output.path("scores", entry.base_name))
+    for folder in dataset_folders(output.path("scores")):
+        if files.inner_path(folder).rpartition("/")[2] not in names:
+            Parts(folder).keep_only(())
     for dataset, parts in work.parts.items():
         parts.keep_only(names[dataset])
 
@@ -106,7 +107,8 @@ class _Writer:
             table = table.append_column(column, pa.nulls(len(table), pa.int64()))  # filled in later
             if self.finds_groups:
                 points_checksum = POINTS.write(self.output, path, self._points(shard, rows))
-        write_part(path, self._with_row_columns(table, shard.rows), checksum, points_checksum)
+        table = self._with_row_columns(table, shard.rows)
+        write_part(path, table, checksum, points_checksum, shard.task.origin)
         flagged = pc.sum(new["flagged"]).as_py() or 0
         return path, {"rows": len(new), "failed": failed, "flagged": flagged}
 

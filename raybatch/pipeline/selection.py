@@ -1,8 +1,9 @@
 """Which rows of a finished run a user asks for, and their scores."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -59,12 +60,16 @@ def datasets_of(output: Output, run: FinishedRun, selection: Selection) -> dict[
 
 def score_schema(run: FinishedRun, names: Sequence[str]) -> pa.Schema:
     """All these datasets' columns but the embeddings. One whose type varies becomes text."""
+    schema = common_schema(read_part(run.scored[name].parts[0], None).schema for name in names)
+    embeddings = ("embedding_enc", "embedding_dec") if run.job.embeddings else ()
+    return pa.schema(field for field in schema if field.name not in embeddings)
+
+
+def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     types: dict[str, pa.DataType] = {}
-    for name in names:
-        for field in read_part(run.scored[name].parts[0], None).schema:
-            is_embedding = run.job.embeddings and field.name in ("embedding_enc", "embedding_dec")
-            if not is_embedding and types.setdefault(field.name, field.type) != field.type:
-                types[field.name] = pa.string()
+    for field in chain.from_iterable(schemas):
+        if types.setdefault(field.name, field.type) != field.type:
+            types[field.name] = pa.string()
     return pa.schema(types)
 
 
@@ -85,23 +90,27 @@ def selected(
             if selection.new and arrivals and not arrivals.masks[part]:
                 continue
             scores = read_part(path, None)
-            mask = _mask(scores, selection, column)
+            mask = wanted_rows(scores, selection, column)
             if selection.new and arrivals:
                 mask &= arrivals.new(part, len(scores))
             if not (count := int(mask.sum())):
                 continue
             identities = corpora[dataset].scored(part, len(scores))[mask]
             scores = scores.filter(mask)
-            # A row with an error has no score, and comes after even the least unusual one.
-            rank = -np.clip(ranking(run.context.flag_score, scores), -_LARGEST, _LARGEST)
-            order = np.where(np.isnan(rank), np.inf, rank), done + np.arange(count, dtype=float)
+            order = rank_of(run.context.flag_score, scores), done + np.arange(count, dtype=float)
             place = *order, np.full(count, dataset), np.full(count, part), identities
-            columns = [*place, *(_as(field, scores) for field in schema)]
+            columns = [*place, *(as_field(field, scores) for field in schema)]
             yield pa.table(columns, [*PLACE, *schema.names])
             done += count
 
 
-def _mask(scores: pa.Table, selection: Selection, group_column: str | None) -> np.ndarray:
+def rank_of(score: str, scores: pa.Table) -> np.ndarray:
+    """A row with an error has no score, and comes after even the least unusual one."""
+    rank = -np.clip(ranking(score, scores), -_LARGEST, _LARGEST)
+    return np.where(np.isnan(rank), np.inf, rank)
+
+
+def wanted_rows(scores: pa.Table, selection: Selection, group_column: str | None) -> np.ndarray:
     mask = np.ones(len(scores), bool)
     if selection.flagged:
         mask &= scores["flagged"].fill_null(False).to_numpy()
@@ -112,7 +121,7 @@ def _mask(scores: pa.Table, selection: Selection, group_column: str | None) -> n
     return mask
 
 
-def _as(field: pa.Field, scores: pa.Table) -> pa.Array | pa.ChunkedArray:
+def as_field(field: pa.Field, scores: pa.Table) -> pa.Array | pa.ChunkedArray:
     if field.name not in scores.column_names:
         return pa.nulls(len(scores), field.type)
     if (column := scores[field.name]).type == field.type:

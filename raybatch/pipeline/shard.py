@@ -23,7 +23,7 @@ from raybatch.store import arrivals, examples
 from raybatch.store.integrity import damaged_parts
 from raybatch.store.lookup import Lookup, Mapper, Request
 from raybatch.store.output import KnownSources, Output
-from raybatch.store.parts import Parts, part_name
+from raybatch.store.parts import Origin, Parts, part_name
 from raybatch.store.segments import Segment
 
 log = logging.getLogger("raybatch")
@@ -305,4 +305,11 @@ class WorkPlan:
     def _task(self, source: Source, shard: Shard, part: str | None) -> ShardTask:
         path = source.shard_path(self._scratch, shard.number)
         passes = self._plan.passes_of(source)
-        return ShardTask(source.role, path, shard.rows, source.permute, passes, part=part)
+        task = ShardTask(source.role, path, shard.rows, source.permute, passes, part=part)
+        return replace(task, origin=self._origin(source, shard)) if part else task
+
+    def _origin(self, source: Source, shard: Shard) -> Origin:
+        night, first = self._plan.night, source.files[0].path
+        is_dated = source.role.partition(".")[2] in night.dated and night.date in first
+        file = files.digest(first) if len(source.files) == 1 else ""
+        return Origin(shard.rows, shard.identities, night.date if is_dated else "", file)

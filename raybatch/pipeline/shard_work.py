@@ -17,6 +17,7 @@ from raybatch.pipeline.logged import logged_answers
 from raybatch.runners.answer import ANSWER
 from raybatch.scores.rows import Rows
 from raybatch.store.keys import KEY, as_numbers
+from raybatch.store.parts import Origin
 from raybatch.store.segments import write_segment
 from raybatch.store.tables import Partition, gather, read_table
 
@@ -31,6 +32,7 @@ class ShardTask:
     to_compute: int = 0  # rows that the task itself takes through a model
     stored: Mapping[Pass, Partition] = field(default_factory=dict)
     part: str | None = None  # where a dataset's scores go
+    origin: Origin = field(default_factory=Origin)  # of a dataset's rows
 
 
 @dataclass

@@ -47,6 +47,7 @@ STROKES = (
     Stroke(INK, (2.5, 3.5)),
 )
 _LIMIT, _BASELINE = Stroke(VERMILION, (4, 2), 1.3), Stroke(GREY, width=0.8)
+_CHANGE = Stroke(GREEN, width=2)
 
 
 class TrendPoint(NamedTuple):
@@ -122,11 +123,14 @@ def distribution(found: Distribution, threshold: float | None) -> str:
     return chart.svg("Histogram of the dataset's scores")
 
 
-def trend(runs: Sequence[TrendPoint], expected: float, limit: float | None) -> str:
-    """`runs` ends with the present one."""
+def trend(
+    runs: Sequence[TrendPoint], expected: float, limit: float | None, changes: Sequence[str] = ()
+) -> str:
+    """`runs` ends with the present one. `changes` are the dates on which the model changed."""
     times = [datetime.fromisoformat(run.ended).timestamp() for run in runs]
     shares = [run.flagged_share for run in runs]
     chart = _over_time(sorted(times), [*shares, limit or 0], expected)
+    _mark(chart, changes)
     if limit is not None:
         chart.level(limit, _LIMIT)
     for comparable, group in groupby(range(len(runs)), lambda place: runs[place].comparable):
@@ -138,10 +142,13 @@ def trend(runs: Sequence[TrendPoint], expected: float, limit: float | None) -> s
     return chart.svg(f"The flagged share in the last {len(runs)} runs")
 
 
-def timeline(days: Sequence[Day], expected: float, since: str | None) -> str:
+def timeline(
+    days: Sequence[Day], expected: float, since: str | None, changes: Sequence[str] = ()
+) -> str:
     times = [_midnight(day["day"]) for day in days]
     shares = [day["flagged"] / day["rows"] for day in days]
     chart = _over_time(times, shares, expected)
+    _mark(chart, changes)
     if since and _midnight(since) >= times[0]:
         chart.path(_midnight(since), [0, chart.y.high], _LIMIT)
     chart.path(times, shares, Stroke(BLUE))
@@ -215,6 +222,13 @@ def _over_time(times: Sequence[float], shares: Sequence[float], expected: float)
     chart = Chart(Axis(first - margin, last + margin, ticks), _share_axis(top))
     chart.level(expected, Stroke(INK, (1, 2), 1))
     return chart
+
+
+def _mark(chart: Chart, dates: Sequence[str]) -> None:
+    """The model's changes. One that lies outside the chart is marked at its edge."""
+    for day in dates:
+        time = min(max(_midnight(day), chart.x.low), chart.x.high)
+        chart.path(time, [0, chart.y.high], _CHANGE)
 
 
 def _midnight(day: str) -> float:

@@ -1,31 +1,11 @@
-"""Has a dataset moved? Its scores against the calibration rows', and against earlier runs."""
+"""Has a dataset moved? Its scores against the calibration rows'."""
 
-import logging
 import math
-from collections.abc import Sequence
-from typing import TypedDict, cast
 
 import numpy as np
 
-from raybatch import files
 from raybatch.report.context import PercentileHistogram
-from raybatch.report.schema import DatasetHistory, EarlierRun, Flag, Report, Shift
-from raybatch.store.checksums import verified, with_checksum
-
-log = logging.getLogger("raybatch")
-
-FORMAT = 1
-RUNS_SHOWN = 30
-
-
-class RunHistory(TypedDict):
-    """A file of `history/`."""
-
-    format: int
-    run: str
-    ended: str
-    flag: Flag
-    datasets: dict[str, DatasetHistory]
+from raybatch.report.schema import Shift
 
 
 def shift(found: PercentileHistogram, calibration: PercentileHistogram) -> Shift:
@@ -73,51 +53,3 @@ def hypergeometric_cdf(most: int, good: int, bad: int, draws: int) -> float:
     logs = np.append(0, np.log(ratios).cumsum())
     weights = np.exp(logs - logs.max())
     return min(1.0, float(weights[counts <= most].sum() / weights.sum()))
-
-
-def record_run(folder: str, report: Report) -> None:
-    """Leave the few figures that later runs compare themselves with."""
-    history = RunHistory(
-        format=FORMAT, run=report["run"], ended=report["ended"], flag=report["flag"], datasets={}
-    )
-    for name, figures in report["datasets"].items():
-        shifts = report["drift"][name]["scores"]
-        history["datasets"][name] = DatasetHistory(
-            rows=figures["rows"],
-            failed=figures["failed"],
-            computed=figures["computed"],
-            flagged_share=figures["flagged_share"],
-            mean_percentile={score: shifts[score]["mean_percentile"] for score in shifts},
-            new=figures["new"],
-        )
-    files.publish_json(files.join(folder, f"{report['run']}.json"), with_checksum(history))
-
-
-def earlier_runs(folder: str, apart_from: str | None) -> list[RunHistory]:
-    """The latest, oldest first, without the run `apart_from`."""
-    names = [entry.base_name for entry in files.entries(folder)]
-    names = [name for name in names if name.endswith(".json") and name != f"{apart_from}.json"]
-    runs = []
-    for path in (files.join(folder, name) for name in names[-RUNS_SHOWN:]):
-        try:
-            run = verified(files.read_json(path))
-            runs.append(cast(RunHistory, {key: run[key] for key in RunHistory.__annotations__}))
-        except (ValueError, KeyError, TypeError):
-            log.warning("%s is damaged, so that run is left out of the drift. Delete it.", path)
-    return runs
-
-
-def trend(dataset: str, flag: Flag, runs: Sequence[RunHistory]) -> list[EarlierRun]:
-    """A dataset's figures in earlier runs, and whether each flagged by tonight's threshold."""
-
-    def same_threshold(other: Flag) -> bool:
-        ours, theirs = flag["threshold"], other["threshold"]
-        if ours is None or theirs is None or flag["score"] != other["score"]:
-            return False
-        return math.isclose(ours, theirs, rel_tol=1e-3)
-
-    return [
-        {"run": run["run"], "ended": run["ended"], "comparable": same_threshold(run["flag"]), **own}
-        for run in runs
-        if (own := run["datasets"].get(dataset))
-    ]

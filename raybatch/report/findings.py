@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from itertools import product
@@ -10,7 +10,7 @@ from typing import cast
 
 from raybatch.config import Job
 from raybatch.config.schema import Alert
-from raybatch.report import drift, errors, examples, quality, schema, slices, timeline
+from raybatch.report import drift, errors, examples, history, quality, schema, slices, timeline
 from raybatch.report.alerts import alerts
 from raybatch.report.classes import class_mix
 from raybatch.report.comparison import leading, mean_aurocs
@@ -23,6 +23,7 @@ from raybatch.report.summary import Summariser, Summary
 from raybatch.report.verdict import verdict
 from raybatch.report.wording import counted
 from raybatch.store.arrivals import ALL, Arrivals
+from raybatch.store.detectors import read_changes
 from raybatch.store.examples import read_fit_examples
 from raybatch.store.groups import Search, read_found
 from raybatch.store.lookup import Mapper
@@ -56,9 +57,10 @@ def gather_findings(
     scored: dict[str, Scored],
     output: Output,
     run: Mapper,
-    recorded_as: str | None = None,
+    date: str | None = None,
+    own_runs: Collection[str] = (),
 ) -> schema.Findings:
-    """`recorded_as` is the id of the run that wrote the scores, if it is in the history already."""
+    """`own_runs` are those in the history that are this run, or earlier tries of it."""
     searches, rated = read_found(output).searches, context.rated
     summaries, notes = _summarise(job, context, scored, searches, output, run)
     datasets = {
@@ -71,7 +73,7 @@ def gather_findings(
         "threshold": context.threshold,
         "calibration_rows": context.calibration_rows,
     }
-    runs = drift.earlier_runs(output.path("history"), recorded_as)
+    runs = history.earlier_runs(output.path("history"), date, own_runs)
     pairs = _detection(job, context, summaries)
     groups = {
         name: described(searches[name], summaries[name].groups, figures["rows"] - figures["failed"])
@@ -95,7 +97,7 @@ def gather_findings(
         "datasets": datasets,
         "detection": pairs,
         "drift": {
-            name: _drift(summary, datasets[name], context, flag, drift.trend(name, flag, runs))
+            name: _drift(summary, datasets[name], context, flag, history.trend(name, flag, runs))
             for name, summary in summaries.items()
         },
         "alerts": list(_alerts(job, summaries, scored, context)),
@@ -121,6 +123,7 @@ def gather_findings(
             n: timeline.timeline(_dated(s)) for n, s in summaries.items() if job.datasets[n].time
         },
         "slices": {name: _slices(s) for name, s in summaries.items() if job.datasets[name].by},
+        "model_changes": read_changes(output),
         "error_prediction": errors.error_prediction(rated, context.seed) if rated else None,
         "outside_rated": errors.far_outside(datasets, rated) if rated else {},
         "review": highest(context.review_score) if context.review_score else {},

@@ -126,6 +126,7 @@ def _environment() -> jinja2.Environment:
         "marked_answer": _marked_answer,
         "runs_so_far": _runs_so_far,
         "tonight": _tonight,
+        "changes_since": _changes_since,
         "strokes_for": _strokes_for,
         "watches_new": _watches_new,
         "leading_rows": _leading_rows,
@@ -169,16 +170,23 @@ def _runs_so_far(report: Report, name: str) -> list[charts.TrendPoint]:
     Their shares are of the rows that the alerts watch.
     """
 
-    def point(ended: str, figures: Any, comparable: bool) -> charts.TrendPoint | None:
+    def point(run: Any, figures: Any, comparable: bool) -> charts.TrendPoint | None:
         rows = figures.get("new", {}) if _watches_new(report, name) else figures
         if (share := rows.get("flagged_share")) is None:
             return None
+        ended = run["date"] + run["ended"][10:]  # a backfill stands at its own date
         return charts.TrendPoint(ended, share, comparable, rows["rows"])
 
-    earlier = (point(r["ended"], r, r["comparable"]) for r in report["drift"][name]["earlier"])
+    earlier = (point(r, r, r["comparable"]) for r in report["drift"][name]["earlier"])
     if report["datasets"][name]["flagged_share"] is None:
         return []
-    return list(filter(None, [*earlier, point(report["ended"], report["datasets"][name], True)]))
+    return list(filter(None, [*earlier, point(report, report["datasets"][name], True)]))
+
+
+def _changes_since(report: Report, day: str) -> list[str]:
+    """The dates on which the model changed, from that day to the report's."""
+    dates = (change["date"] for change in report["model_changes"])
+    return sorted({date for date in dates if day <= date <= report["date"]})
 
 
 def _watches_new(report: Report, name: str) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
+from raybatch.store.detectors import ModelChange
+
 Level = Literal["alert", "warning", "ok", "info"]
 AlertKind = Literal[
     "min_rows",
@@ -150,7 +152,9 @@ class DatasetHistory(RowCounts):
 
 class EarlierRun(DatasetHistory):
     run: str
+    date: str
     ended: str
+    model: str | None
     comparable: bool
 
 
@@ -297,6 +301,7 @@ class Measurements(TypedDict):
     arrivals: dict[str, Arrivals]
     timeline: dict[str, list[Day]]
     slices: dict[str, list[Slice]]
+    model_changes: list[ModelChange]
 
 
 class Findings(Measurements):
@@ -351,7 +356,9 @@ class Report(Findings):
 
     format: int
     run: str
+    date: str  # the logical one
     ended: str
+    model: str | None  # each model's name and fingerprint
     precision: str
     fit: RowCounts
     calibration: RowCounts

@@ -6,8 +6,9 @@ therefore never read, wherever it has moved.
 
 import base64
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +45,24 @@ class Arrivals:
     settings: str  # names the job and the detector of the last run that held them
     # While no row can be read, as after a failed export: the last shards that had some.
     last_readable: list[int] | None = None
+    date: str | None = None  # the last run's logical date
+    before: list[int] | None = None  # the shards that the night before held, if there was one
+    # After a backfill: the record of the latest night, with which the next one is compared.
+    latest: "Arrivals | None" = None
+
+    @property
+    def night(self) -> str:
+        return self.date or self.seen[:10]  # an earlier release kept no date
+
+    @property
+    def compared(self) -> list[int]:
+        """The shards that the next night is compared with."""
+        return self.shards if self.last_readable is None else self.last_readable
+
+    def held(self) -> list[int]:
+        """The numbers of the files that it needs."""
+        later = self.latest.held() if self.latest else []
+        return [*self.shards, *(self.last_readable or ()), *(self.before or ()), *later]
 
     def new(self, shard: int, rows: int) -> Mask:
         return unpacked(self.masks[shard], rows)
@@ -104,7 +123,7 @@ def read_arrivals(output: Output) -> dict[str, Arrivals]:
     path = output.path(FOLDER, _STATE)
     try:
         stored = verified(files.read_json(path))
-        found = {name: Arrivals(**own) for name, own in stored["datasets"].items()}
+        found = {name: _parsed(**own) for name, own in stored["datasets"].items()}
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError, KeyError):
@@ -114,15 +133,21 @@ def read_arrivals(output: Output) -> dict[str, Arrivals]:
     return found
 
 
-def write_arrivals(output: Output, arrivals: Mapping[str, Arrivals]) -> None:
-    """And delete the files of the shards that no dataset holds any more."""
-    content = {"format": FORMAT, "datasets": {name: vars(own) for name, own in arrivals.items()}}
+def write_arrivals(
+    output: Output, arrivals: Mapping[str, Arrivals], retained: Iterable[int]
+) -> None:
+    """And delete the files of the shards that no dataset or retained score file holds any more."""
+    content = {"format": FORMAT, "datasets": {name: asdict(own) for name, own in arrivals.items()}}
     files.publish_json(output.path(FOLDER, _STATE), with_checksum(content))
-    held = (n for own in arrivals.values() for n in (*own.shards, *(own.last_readable or ())))
+    held = (*retained, *(number for own in arrivals.values() for number in own.held()))
     kept = {_STATE, *map(file_name, held)}
     for entry in files.entries(output.path(FOLDER)):
         if entry.base_name not in kept:
             files.remove(output.path(FOLDER, entry.base_name))
+
+
+def _parsed(latest: dict[str, Any] | None = None, **fields: Any) -> Arrivals:
+    return Arrivals(**fields, latest=_parsed(**latest) if latest else None)
 
 
 def _spelled(values: pa.Array | pa.ChunkedArray) -> list[str]:

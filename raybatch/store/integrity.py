@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from raybatch import files
 from raybatch.errors import DamagedError
 from raybatch.store.examples import EXAMPLES
 from raybatch.store.groups import POINTS
 from raybatch.store.output import Output
-from raybatch.store.parts import EXAMPLES_CHECKSUM, POINTS_CHECKSUM
+from raybatch.store.parts import EXAMPLES_CHECKSUM, POINTS_CHECKSUM, read_intact
 from raybatch.store.tables import read_checked
 
 
@@ -20,12 +17,7 @@ def damaged_parts(output: Output, paths: Sequence[str]) -> list[str]:
 
 
 def _is_intact(output: Output, path: str) -> bool:
-    content = pa.BufferReader(files.read_bytes(path))  # apart, as Parquet's faults are OSErrors too
-    try:
-        file = pq.ParquetFile(content, page_checksum_verification=True)
-        table = file.read(use_threads=False)
-        table.validate(full=True)
-    except (OSError, ValueError, pa.ArrowException):
+    if (table := read_intact(path)) is None:
         return False
     metadata = (table.schema.metadata or {}).items()
     checksums = {key: value.decode(errors="replace") for key, value in metadata}
@@ -36,4 +28,4 @@ def _is_intact(output: Output, path: str) -> bool:
             read_checked(POINTS.path(output, path), checksum)
     except (DamagedError, FileNotFoundError):
         return False
-    return "error" in table.column_names and len(table) == file.metadata.num_rows
+    return True

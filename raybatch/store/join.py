@@ -99,6 +99,23 @@ def compact(folder: str, group: Group) -> Damaged:
     return damaged
 
 
+def trim(folder: str, group: Group) -> Damaged:
+    """Take the rows that were not hit out of each segment of a group."""
+    first, segments, partitions = group
+    hits = gather(partitions).group_by(["segment", "key"]).aggregate([]) if partitions else None
+    damaged = []
+    for number, segment in enumerate(segments, first):
+        keys = hits.filter(pc.field("segment") == number)["key"] if hits else ()
+        if len(keys) == segment.rows:
+            continue
+        if len(keys) and (stored := read_segment(segment)):
+            write_segment(folder, stored.take(pc.index_in(keys, stored["key"])))
+        elif len(keys):
+            damaged.append(segment)
+        files.remove(segment.path)
+    return damaged
+
+
 def _hit_rows(group: Group, distinct_by: list[str]) -> tuple[list[pa.Table], Damaged]:
     first, segments, partitions = group
     hits = gather(partitions).group_by(["segment", *distinct_by]).aggregate([]).sort_by("segment")

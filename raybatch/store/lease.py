@@ -83,8 +83,11 @@ def in_use(output: str, holder: Claim) -> JobError:
 class Lease:
     """This run's claim: taken on entry, renewed in the background, released on exit."""
 
-    def __init__(self, folder: str, output: str) -> None:
-        self.run = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:6]}"
+    def __init__(self, folder: str, output: str, date: str | None = None) -> None:
+        started = datetime.now(UTC)
+        # It begins with the logical date, so that logs and history sort and expire by that.
+        day = (date or started.date().isoformat()).replace("-", "")
+        self.run = f"{day}T{started:%H%M%S%f}-{uuid.uuid4().hex[:6]}"
         self.path = files.join(folder, f"{self.run}.json")
         self.activity = "starting"  # shown by `raybatch status`
         self._folder, self._output = folder, output

@@ -67,13 +67,13 @@ class Lookup:
         }
         self.damaged: join.Damaged = []  # the segments whose results had to be left out
         self._group_starts = {
-            name: _cuts([segment.size for segment in segments], BYTES_A_TASK)
+            name: cuts([segment.size for segment in segments], BYTES_A_TASK)
             for name, segments in self._segments.items()
         }
         self._hits: dict[Pass, list[Scattered]] = {name: [] for name in passes}
         # For each request, the rows that have every result stored.
         self.complete: IntArray = np.zeros(len(requests), np.int64)
-        self.request_starts = _cuts([request.rows for request in requests], KEYS_A_TASK)
+        self.request_starts = cuts([request.rows for request in requests], KEYS_A_TASK)
         self._misses: list[Scattered] = []
         if passes:
             self._match()
@@ -89,7 +89,7 @@ class Lookup:
             if not segments:
                 continue
             row_bytes = sum(s.size for s in segments) / sum(s.rows for s in segments)
-            starts = _cuts([request.rows * row_bytes for request in self._requests], BYTES_A_TASK)
+            starts = cuts([request.rows * row_bytes for request in self._requests], BYTES_A_TASK)
             fetch = partial(join.fetch, self._folder(f"found-{name}"), starts)
             groups = (self._group(name, *hit) for hit in by_bucket(self._hits[name]))
             found = self._intact(self._run(fetch, groups))
@@ -100,10 +100,17 @@ class Lookup:
 
     def prune(self) -> None:
         """Keep one copy of each stored row that a request matched, in few and large segments."""
+        self._rewrite(join.compact)
+
+    def drop_unmatched(self) -> None:
+        """As `prune`, but a segment whose rows were all matched is neither read nor written."""
+        self._rewrite(join.trim)
+
+    def _rewrite(self, task: Callable[[str, join.Group], join.Damaged]) -> None:
         for name, starts in self._group_starts.items():
             hits = dict(by_bucket(self._hits[name]))
             groups = (self._group(name, g, hits.get(g, [])) for g in range(len(starts) - 1))
-            for damaged in self._run(partial(join.compact, self._folders[name]), groups):
+            for damaged in self._run(partial(task, self._folders[name]), groups):
                 self.damaged += damaged
 
     def _match(self) -> None:
@@ -128,7 +135,7 @@ class Lookup:
     def _list_keys(
         self, label: str, side: Sequence[Segment], buckets: int
     ) -> dict[int, list[Partition]]:
-        runs = pairwise(_cuts([file.rows for file in side], KEYS_A_TASK).tolist())
+        runs = pairwise(cuts([file.rows for file in side], KEYS_A_TASK).tolist())
         jobs = ((start, side[start:stop]) for start, stop in runs)
         listed = self._run(partial(join.list_keys, self._folder(label), buckets), jobs)
         return dict(by_bucket(self._intact(listed)))
@@ -146,12 +153,12 @@ class Lookup:
         return files.join(self._scratch, label)
 
 
-def _cuts(sizes: Sequence[float], limit: int) -> IntArray:
+def cuts(sizes: Sequence[float], limit: int) -> IntArray:
     """The bounds of runs of consecutive positions whose sizes add up to about `limit`."""
-    cuts, total = [0], 0.0
+    bounds, total = [0], 0.0
     for stop, size in enumerate(sizes, 1):
         total += size
         if total >= limit or stop == len(sizes):
-            cuts.append(stop)
+            bounds.append(stop)
             total = 0
-    return np.array(cuts)
+    return np.array(bounds)

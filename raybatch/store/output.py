@@ -9,7 +9,15 @@ from datetime import UTC, datetime
 from typing import Any, Literal, TypedDict, Unpack, cast
 
 from raybatch import files
-from raybatch.errors import JobError, RaybatchError, StoreError, access_error
+from raybatch.errors import (
+    ALERT_FIRED,
+    INTERRUPTED,
+    JobError,
+    RaybatchError,
+    StoreError,
+    access_error,
+    explained,
+)
 from raybatch.passes import Pass
 from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.lease import Claim, Lease, in_use, read_claims
@@ -29,9 +37,12 @@ class Manifest(TypedDict, total=False):
     format: int
     state: Literal["running", "failed", "done"]
     run: str
+    date: str  # the run's logical date
     started: str
     ended: str | None
     error: str | None
+    exit_status: int  # of the last run that ended
+    reports_have_text: bool  # whether any dated report may show rows
     job: dict[str, Any]  # resolved, with its defaults written out
     models: dict[str, dict[str, str | None]]  # each one's revision and fingerprint
     hashed: dict[str, str]  # the fingerprints of the model folders, by their files' stamps
@@ -49,6 +60,23 @@ class Status:
     holder: Claim | None  # the run that is at work in the folder
     report: Any  # what the last run's report.json holds; None if it did not finish
     refusal: Any  # `at` and `error` of a later run that ended before it held the folder
+
+    @property
+    def state(self) -> str:
+        if self.holder or self.refusal:
+            return "running" if self.holder else "refused"
+        return "interrupted" if self.manifest["state"] == "running" else self.manifest["state"]
+
+    @property
+    def exit_status(self) -> int:
+        """That of the last run to end. One that was killed counts as failed."""
+        if self.refusal:
+            return int(self.refusal.get("exit_status", JobError.exit_status))
+        if self.report:
+            return ALERT_FIRED if self.report["alerts"] else 0
+        if self.state == "interrupted":
+            return 1
+        return self.manifest.get("exit_status", 0 if self.holder else 1)
 
 
 @dataclass(frozen=True)
@@ -82,7 +110,7 @@ class Output:
             names = {entry.base_name for entry in files.entries(self.root)}
             if all(name == _CLAIMS or files.is_draft(name) for name in names):
                 return {}
-            manifest = self._read("manifest.json", warns=False)
+            manifest = self.read_json("manifest.json", warns=False)
             if manifest.get("tool") != "raybatch" and "store" in names:
                 manifest = self._rebuilt_manifest()
         except OSError as error:
@@ -99,8 +127,8 @@ class Output:
         manifest = {"tool": "raybatch", "format": FORMAT, **self.manifest(), **changes}
         files.publish_json(self.path("manifest.json"), manifest)
 
-    def lease(self) -> Lease:
-        return Lease(self.path(_CLAIMS), self.root)
+    def lease(self, date: str | None = None) -> Lease:
+        return Lease(self.path(_CLAIMS), self.root, date)
 
     def refuse_if_busy(self) -> None:
         """Before anything slow starts. It is `lease` that keeps two runs apart."""
@@ -110,7 +138,7 @@ class Output:
     @contextmanager
     def open(self, **manifest: Unpack[Manifest]) -> Iterator[Lease]:
         """Hold the folder for one run, and record how the run ends."""
-        with self.lease() as lease:
+        with self.lease(manifest.get("date")) as lease:
             manifest |= {"state": "running", "run": lease.run, "ended": None, "error": None}
             self.record(**manifest | {"started": now()})
             files.remove(self.path(_REFUSAL))
@@ -129,6 +157,7 @@ class Output:
         with suppress(JobError, StoreError):  # a run of a sound job will report the folder's fault
             if self.manifest() and not self._holder():
                 refusal = {"format": FORMAT, "at": now(), "error": error.recorded}
+                refusal["exit_status"] = error.exit_status
                 try:
                     files.publish_json(self.path(_REFUSAL), refusal)
                 except OSError as second:
@@ -139,19 +168,26 @@ class Output:
         if not manifest:
             raise JobError(f"No run has been started in {self.root}.")
         holder, report = self._holder(), None
-        if manifest["state"] == "done" and not (report := self._read("report.json")):
+        if manifest["state"] == "done" and not (report := self.read_json("report.json")):
             raise JobError(f"{self.root} has lost its report.json. Run `raybatch report` on it.")
-        return Status(manifest, holder, report, self._read(_REFUSAL))
+        return Status(manifest, holder, report, self.read_json(_REFUSAL))
 
     def known_sources(self, *, warns: bool = True) -> KnownSources:
-        found = self._read("store", "sources.json", warns=warns)
+        found = self.read_json("store", "sources.json", warns=warns)
         return KnownSources(found.get("shards", {}), found.get("first_stamps", {}))
 
     def remember_sources(self, known: KnownSources) -> None:
-        content = with_checksum({"format": FORMAT, **vars(known)})
-        files.publish_json(self.path("store", "sources.json"), content)
+        self.write_json({"format": FORMAT, **vars(known)}, "store", "sources.json")
 
-    def _read(self, *names: str, warns: bool = True) -> dict[str, Any]:
+    def result_names(self) -> list[str]:
+        """Of the store's folders of results."""
+        names = (entry.base_name for entry in files.entries(self.path("store")))
+        return list(filter(_RESULTS.fullmatch, names))
+
+    def write_json(self, content: dict[str, Any], *names: str) -> None:
+        files.publish_json(self.path(*names), with_checksum(content))
+
+    def read_json(self, *names: str, warns: bool = True) -> dict[str, Any]:
         """Empty if the file is missing or damaged. A run can make any of these again."""
         try:
             return verified(files.read_json(self.path(*names)))
@@ -164,9 +200,9 @@ class Output:
 
     def _rebuilt_manifest(self) -> dict[str, Any]:
         """Results are found by their fingerprints, so only what `auto` meant must be recovered."""
-        if not any(_RESULTS.fullmatch(e.base_name) for e in files.entries(self.path("store"))):
+        if not self.result_names():
             return {}
-        last = self._read("store", "run.json")
+        last = self.read_json("store", "run.json")
         rebuilt = {"tool": "raybatch", "format": FORMAT, "state": "failed", "error": LOST_MANIFEST}
         return rebuilt | {key: last[key] for key in ("format", "precision") if key in last}
 
@@ -176,11 +212,12 @@ class Output:
     def _record_failure(self, error: BaseException, lease: Lease) -> None:
         cause = error.recorded if isinstance(error, RaybatchError) else str(error)
         cause = cause if isinstance(error, Exception) else "The run was interrupted."
+        status = explained(error).exit_status if isinstance(error, Exception) else INTERRUPTED
         try:
             files.remove(self.scratch(lease.run))  # first, as it frees space on a full disk
             if not lease.is_lost():
                 self._tidy()
-                self.record(state="failed", ended=now(), error=cause)
+                self.record(state="failed", ended=now(), error=cause, exit_status=status)
         except OSError as second:
             log.warning("Cannot record the failure in %s: %s", self.root, second)
 
@@ -195,6 +232,12 @@ def check_format(stored: dict[str, Any], newest: int, where: str) -> None:
             f"{where} is in format {stored.get('format')}, and this raybatch reads formats up to "
             f"{newest}. Upgrade raybatch; nothing was changed."
         )
+
+
+def date_of(run: str) -> str | None:
+    """The date with which a run's id begins; None for a name that is no id."""
+    found = re.match(r"(\d{4})(\d\d)(\d\d)T", run)
+    return found and "-".join(found.groups())
 
 
 def now() -> str:

@@ -5,6 +5,7 @@ so a file that is there under its identity is current, and no separate mark can 
 """
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +13,18 @@ import pyarrow.parquet as pq
 from raybatch import files
 
 FORMAT = 1
+_ORIGIN = ("identities", "date", "file")
 EXAMPLES_CHECKSUM, POINTS_CHECKSUM = b"raybatch.examples", b"raybatch.points"  # in the metadata
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a score file says of its rows, for when it is outdated."""
+
+    rows: int = 0
+    identities: int = 0  # the number of their file in `arrivals/`
+    date: str = ""  # if `{date}` named their corpus file
+    file: str = ""  # the digest of that file's path, unless they come from several
 
 
 def part_name(source: int, shard: int, digest: str) -> str:
@@ -34,13 +46,21 @@ def is_provisional(name: str) -> bool:
     return name.endswith("-retry.parquet")
 
 
+def is_retained(name: str) -> bool:
+    return name.startswith(("dated-", "until-"))
+
+
 class Parts:
-    """The files that one dataset's folder held when this was created."""
+    """The files that one dataset's folder held when this was created, but for retained ones."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self._names = [entry.base_name for entry in files.entries(folder)]
+        self._names = [e.base_name for e in files.entries(folder) if not is_retained(e.base_name)]
         self._by_identity = {identity(name): name for name in self._names}
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self._names if name.endswith(".parquet")]
 
     def has(self, name: str) -> bool:
         return identity(name) in self._by_identity
@@ -65,10 +85,14 @@ class Parts:
                 files.move(path, files.join(self.folder, targets[name]))
 
 
-def write_part(path: str, table: pa.Table, examples: str = "", points: str = "") -> None:
+def write_part(
+    path: str, table: pa.Table, examples: str = "", points: str = "", origin: Origin | None = None
+) -> None:
     """With the checksums of its sidecars."""
     checksums = {EXAMPLES_CHECKSUM: examples, POINTS_CHECKSUM: points}
-    _write(path, table.replace_schema_metadata({b"raybatch.format": str(FORMAT), **checksums}))
+    own = {f"raybatch.{key}".encode(): str(getattr(origin, key)) for key in _ORIGIN if origin}
+    metadata = {b"raybatch.format": str(FORMAT), **checksums, **own}
+    _write(path, table.replace_schema_metadata(metadata))
 
 
 def replace_column(path: str, name: str, values: pa.Array) -> None:
@@ -80,6 +104,32 @@ def read_part(path: str, columns: list[str] | None) -> pa.Table:
     """Those of `columns` that the file has, or all."""
     with files.open_file(path) as file:
         return pq.ParquetFile(file).read(columns, use_threads=False)
+
+
+def read_intact(path: str) -> pa.Table | None:
+    """None if it is damaged."""
+    content = pa.BufferReader(files.read_bytes(path))  # apart, as Parquet's faults are OSErrors too
+    try:
+        file = pq.ParquetFile(content, page_checksum_verification=True)
+        table = file.read(use_threads=False)
+        table.validate(full=True)
+    except (OSError, ValueError, pa.ArrowException):
+        return None
+    is_whole = "error" in table.column_names and len(table) == file.metadata.num_rows
+    return table if is_whole else None
+
+
+def read_origin(path: str) -> Origin | None:
+    """None if it is damaged. A file of an earlier release has only its rows."""
+    content = pa.BufferReader(files.read_bytes(path))
+    try:
+        footer = pq.read_metadata(content)
+        number, date, file = (
+            footer.metadata.get(f"raybatch.{key}".encode(), b"").decode() for key in _ORIGIN
+        )
+        return Origin(footer.num_rows, int(number or 0), date, file)
+    except (OSError, ValueError, pa.ArrowException):
+        return None
 
 
 def identity(name: str) -> str:

@@ -217,7 +217,7 @@ def test_the_new_rows_are_the_difference_of_the_two_multisets(tmp_path_factory, 
         Shard(0, len(shard), 0, 0, number) for shard, number in zip(after, numbers, strict=True)
     ]
     with patch.object(arrivals, "KEYS_A_TASK", 8):
-        masks = arrivals._masks(shards, earlier, folder, f"{folder}/scratch", map)
+        masks = arrivals.absent_rows(shards, earlier, folder, f"{folder}/scratch", map)
     new = (
         np.array(s, int)[unpacked(m, len(s))].tolist() for s, m in zip(after, masks, strict=True)
     )

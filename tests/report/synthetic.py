@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raybatch.config import Job
 from raybatch.pipeline.report import draw_page, publish_report
-from raybatch.report import drift, examples, quality
+from raybatch.report import examples, history, quality
 from raybatch.report.context import ReportContext
 from raybatch.report.findings import Scored, gather_findings
 from raybatch.scores import SCORES, column_names, conformal
@@ -58,13 +58,14 @@ class Folder:
 
     def report(self, day=1):
         head = {"format": 1, "run": f"day{day:02}", "ended": f"2026-01-{day:02}T02:00:00+00:00"}
+        head |= {"date": f"2026-01-{day:02}", "model": None}
         tail = {"precision": "float32", "cluster": {"agreement": None}, "timing": TIMING}
         return head | self.findings() | tail
 
     def publish(self, day=1, **more):
         report = self.report(day) | more
         publish_report(report, draw_page(report, self.output), self.output)
-        drift.record_run(self.output.path("history"), report)
+        history.record_run(self.output.path("history"), report, "", ())
         return report
 
     def _write(self, name, made):

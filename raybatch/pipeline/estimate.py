@@ -1,0 +1,87 @@
+"""About how much disk a run adds, from what is stored already or else from the model's width."""
+
+import functools
+import json
+from dataclasses import fields
+from itertools import chain
+
+import pyarrow.compute as pc
+
+from raybatch import corpus
+from raybatch.checkpoints import Checkpoint
+from raybatch.groups import points
+from raybatch.models import hub
+from raybatch.passes import Pass
+from raybatch.pipeline.plan import Plan
+from raybatch.pipeline.shard import WorkPlan
+from raybatch.pipeline.sources import Source
+from raybatch.scores import ood
+from raybatch.store.output import Output
+from raybatch.store.segments import list_segments
+
+BYTES_A_NUMBER = 2  # of a stored vector
+CHARACTERS_A_TOKEN = 4
+MOST_TOKENS = 512  # unless the job says otherwise
+REPORT_BYTES = 100_000  # of a page and its JSON
+_VECTORS = {"embedding": 1, "mean": 1, "end": 1, "states": 3}  # by field of a pass's result
+_OF_TOKENS = ("ids", "output", "outputs", "tokens", "log_probabilities", "entropies")
+
+
+def added_bytes(plan: Plan, work: WorkPlan, output: Output) -> dict[str, int]:
+    """By folder. Nothing is taken off for the files that the run replaces or deletes."""
+    config, added = plan.config, dict.fromkeys(("store", "scores", "groups", "detector"), 0.0)
+    stored = {name: list_segments(folder) for name, folder in plan.result_folders(output).items()}
+    widths = [_width(checkpoint) for checkpoint in config.models.named.values()]
+    width = max(widths, default=0)
+    sources = {s.role: s for s in reversed([*chain(plan.fitting, *plan.datasets.values())])}
+    for role, source in sources.items():
+        if not (tasks := [task for task in work.tasks if task.role == role]):
+            continue
+        rows, characters = sum(task.rows for task in tasks), _characters(source)
+        is_new = {name: not stored[name] for name in tasks[0].passes}
+        for name in tasks[0].passes:
+            if is_new[name]:
+                added["store"] += rows * _stored_bytes(plan, name, characters)
+            elif not any(is_new.values()):  # else the rows to compute are those of the new pass
+                size = sum(s.size for s in stored[name]) / sum(s.rows for s in stored[name])
+                added["store"] += work.to_compute[role] * size
+        if role.startswith("datasets."):
+            texts = characters * bool(source.layout.output or config.reads_answers) / 3  # packed
+            vectors = 4 * width * plan.job.embeddings
+            added["scores"] += rows * (8 * len(config.columns) + 16 + texts + vectors)
+            if plan.finds_groups:
+                added["groups"] += rows * (width + 2 * min(characters, points.CHARACTERS) + 40)
+        elif role == "fit" and "ood" in config.settings.scores:
+            sampled = 2 * min(rows, points.MOST_ROWS) * (width + characters)  # for groups, examples
+            added["detector"] += min(rows, ood.MOST_ROWS) * 2 * 2 * width + sampled
+    if not work.detector:  # a covariance for each fitted score
+        added["detector"] += len(config.fitted) * 8 * width**2
+    added["reports"] = REPORT_BYTES
+    return {part: round(size) for part, size in added.items() if size}
+
+
+def _stored_bytes(plan: Plan, name: Pass, characters: float) -> float:
+    """Of a row: its key, and each field of the result."""
+    most = getattr(plan.config.settings, name.model).max_input_tokens or MOST_TOKENS
+    tokens = min(most, 2 + characters / CHARACTERS_A_TOKEN)
+    vector = BYTES_A_NUMBER * _width(plan.config.models.checkpoint(name))
+    names = [field.name for field in fields(name.result)]
+    return 16 + sum(4 + _VECTORS.get(n, 0) * vector + (n in _OF_TOKENS) * 4 * tokens for n in names)
+
+
+def _characters(source: Source) -> float:
+    """The mean length of the first texts."""
+    batches = corpus.read(source.files, source.layout, source.schema, rows=1000)
+    first = next((batch for batch in batches if len(batch)), None)
+    return float((first and pc.mean(pc.binary_length(first["text"])).as_py()) or 0)
+
+
+@functools.cache
+def _width(checkpoint: Checkpoint) -> int:
+    """Of its hidden states. 0 if its configuration has none of the usual names for that."""
+    path = hub.find(checkpoint.base.fetch(weights=False), "config.json")
+    settings = json.loads(path.read_bytes()) if path else {}
+    settings |= settings.get("text_config") or {}
+    return next(
+        (settings[k] for k in ("hidden_size", "d_model", "n_embd", "dim") if k in settings), 0
+    )

@@ -1,0 +1,274 @@
+"""Dates, backfills, and what is kept for how long. These jobs need no model."""
+
+import json
+import random
+from collections import Counter
+from contextlib import suppress
+from datetime import date, timedelta
+from pathlib import Path
+from unittest.mock import patch
+
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+
+import raybatch
+from raybatch import files
+from raybatch.cli import main
+from raybatch.cluster.bundle import bundle
+from raybatch.report import history
+from tests.jobs import contents, scores
+from tests.logs import write_rows
+
+
+def day(number):
+    return str(date(2025, 3, 1) + timedelta(number - 1))
+
+
+def rows(night, count=5, nll=0.5):
+    return [
+        {"id": f"{night}-{n}", "text": f"asked {night}-{n}", "said": "an answer", "lp": [-nll]}
+        for n in range(count)
+    ]
+
+
+class Nightly:
+    def __init__(self, root):
+        self.logs, self.output, self.file = root / "logs", root / "out", root / "job.json"
+        self.logs.mkdir()
+        usual = [{"text": f"usual {n}", "said": "so", "lp": [-n / 100]} for n in range(100)]
+        columns = {"logprobs": "lp", "output": "said"}
+        self.dataset = {"path": "logs", "id": "id", **columns}
+        self.job = {
+            "calibration": {"path": write_rows(root / "usual.jsonl", usual), **columns},
+            "datasets": {"logs": self.dataset},
+            "alert": {"over": "new", "flagged_share": 0.5, "min_rows": 1},
+            "retain": {"scores_days": 3},
+            "output": str(self.output),
+        }
+
+    def arrive(self, night, new=None):
+        write_rows(self.logs / f"{day(night)}.jsonl", rows(night) if new is None else new)
+
+    def delete(self, night):
+        (self.logs / f"{day(night)}.jsonl").unlink()
+
+    def saved(self):
+        self.file.write_text(json.dumps(self.job))
+        return str(self.file)
+
+    def run(self, night):
+        return raybatch.run(self.saved(), date=night and day(night))
+
+    def nights(self):
+        """The rows in `scores/`, counted by their night."""
+        return Counter(int(id_.split("-")[0]) for id_ in self.ids())
+
+    def ids(self):
+        return sorted(scores(self.output, "logs")["id"].to_pylist())
+
+    def names(self, folder):
+        return sorted(path.name for path in (self.output / folder).iterdir())
+
+
+@pytest.fixture
+def nightly(tmp_path):
+    return Nightly(tmp_path)
+
+
+@pytest.fixture
+def dated(nightly):
+    nightly.dataset["path"] = "logs/{date}.jsonl"
+    return nightly
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def test_scores_outlive_their_file_without_its_text_and_leave_tonights_figures_alone(nightly):
+    nightly.arrive(1, rows(1, 20, nll=9))
+    assert nightly.run(1)["alerts"]
+    nightly.delete(1)
+    nightly.job["alert"]["over"] = "all"
+    for night in (2, 3, 4):
+        nightly.arrive(night)
+        report = nightly.run(night)
+        assert (report["datasets"]["logs"]["rows"], report["alerts"]) == (5 * (night - 1), [])
+    old = [row for row in scores(nightly.output, "logs").to_pylist() if row["flagged"]]
+    assert [(row["output_nll"], row["output"]) for row in old] == [(9, None)] * 20
+    assert command("report", nightly.output).exit_code == 0
+
+    target = nightly.output.with_name("rows.parquet")
+    assert command("rows", nightly.output, "--retained", "-o", target).exit_code == 0
+    exported = pq.read_table(target).select(["id", "date"]).to_pylist()
+    assert exported == [{"id": f"1-{n}", "date": date(2025, 3, 1)} for n in range(20)]
+    assert "15 rows" in command("rows", nightly.output).stderr
+
+    nightly.run(5)
+    assert nightly.nights() == {2: 5, 3: 5, 4: 5}
+    assert nightly.names("reports")[0] == f"{day(2)}.html" and len(nightly.names("logs")) == 4
+    assert not any(b"asked 1-" in content for content in contents(nightly.output).values())
+
+
+@pytest.mark.parametrize("retains", [True, False])
+def test_a_dataset_that_is_left_out_is_kept_or_its_deletion_is_said(nightly, caplog, retains):
+    nightly.job["retain"] = nightly.job["retain"] if retains else None
+    nightly.arrive(1)
+    nightly.run(1)
+    nightly.job["datasets"] = {"renamed": nightly.dataset}
+    nightly.run(2)
+    assert nightly.names("scores") == ["logs"] * retains + ["renamed"]
+    assert ("Deleted the scores of 5 rows of logs" in caplog.text) != retains
+    nightly.job["datasets"] = {"logs": nightly.dataset}
+    nightly.run(3)
+    assert nightly.nights() == {1: 5}
+    nightly.run(9)
+    assert nightly.names("scores") == ["logs"]
+
+
+def test_without_retain_only_rows_that_have_left_are_warned_of(nightly, caplog):
+    del nightly.job["retain"]
+    nightly.arrive(1)
+    nightly.run(1)
+    nightly.arrive(1, rows(1, 9)[::-1])
+    assert nightly.run(2)["notes"] == []
+    nightly.arrive(1, rows(1, 2))
+    nightly.run(3)
+    assert "Deleted the scores of 7 rows of logs" in caplog.text and nightly.nights() == {1: 2}
+
+
+def test_with_no_id_a_deleted_file_keeps_its_common_texts_and_a_renamed_one_nothing(nightly):
+    del nightly.dataset["id"]
+    common = rows(0, 2)
+    nightly.arrive(1, common + rows(1))
+    nightly.run(1)
+    nightly.delete(1)
+    for night in (2, 3):
+        nightly.arrive(night, common + rows(night))
+        nightly.run(night)
+    (nightly.logs / f"{day(2)}.jsonl").rename(nightly.logs / "renamed.jsonl")
+    nightly.run(3)
+    assert len(nightly.ids()) == 3 * 7
+
+
+def test_whatever_rows_do_and_wherever_a_run_dies_each_is_there_once(nightly):
+    nightly.job |= {"retain": {"scores_days": 100}, "shard_rows": 4}
+    draw, seen, remove = random.Random(0), set(), files.remove
+
+    def dying(path):
+        if "/scores/" in path and draw.random() < 0.3:
+            raise KeyboardInterrupt
+        remove(path)
+
+    for night in range(1, 9):
+        chosen = draw.sample(rows(0, 20), draw.randint(2, 9))
+        nightly.arrive(1, chosen[::2])
+        nightly.arrive(2, chosen[1::2])
+        seen.update(row["id"] for row in chosen)
+        with patch.object(files, "remove", dying), suppress(KeyboardInterrupt):
+            nightly.run(night)
+        nightly.run(night)
+        assert nightly.ids() == sorted(seen)
+
+
+def test_a_retry_of_a_date_replaces_its_scores_report_and_history(dated):
+    for night in (1, 2):
+        dated.arrive(night)
+        first = dated.run(night)
+    again = dated.run(2)
+    assert (again["alerts"], again["datasets"]["logs"]["new"]["rows"]) == ([], 5)
+    dated.arrive(2, rows(2, 8)[1:])
+    report = dated.run(2)
+    assert report["datasets"]["logs"]["new"]["rows"] == 7 and dated.nights() == {1: 5, 2: 7}
+    assert [run["date"] for run in report["drift"]["logs"]["earlier"]] == [day(1)]
+    assert len(dated.names("history")) == 2 and report["run"] != first["run"]
+    assert json.loads((dated.output / f"reports/{day(2)}.json").read_text()) == report
+
+
+def test_without_a_date_only_a_run_of_the_same_rows_is_a_retry(nightly):
+    for night, entries in ((1, 1), (1, 1), (2, 2)):
+        nightly.arrive(night)
+        nightly.run(None)
+        assert len(nightly.names("history")) == entries
+
+
+@pytest.mark.parametrize("retains", [True, False])
+def test_a_backfill_leaves_later_dates_as_they_are(dated, retains):
+    dated.job["retain"] = dated.job["retain"] if retains else None
+    for night in (1, 8, 9):
+        dated.arrive(night)
+        dated.run(night)
+    later = contents(dated.output / "reports")
+    dated.arrive(7)
+    report = dated.run(7)
+    assert [run["date"] for run in report["drift"]["logs"]["earlier"]] == [day(1)]
+    assert dated.nights() == {7: 5, 9: 5} | ({8: 5} if retains else {})
+    assert later.items() <= contents(dated.output / "reports").items()
+
+    dated.arrive(10, rows(9, 2) + rows(10))
+    report = dated.run(10)
+    assert report["datasets"]["logs"]["new"]["rows"] == 5  # against night 9, and not night 7
+    dates = [run["date"] for run in report["drift"]["logs"]["earlier"]]
+    assert dates == [day(night) for night in (1, 7, 8, 9)]
+
+
+def test_a_new_date_with_no_new_file_is_an_outage_within_the_hour(nightly):
+    nightly.arrive(1)
+    nightly.run(1)
+    for _ in range(2):
+        report = nightly.run(2)
+        assert report["datasets"]["logs"]["new"]["rows"] == 0
+        assert [alert["kind"] for alert in report["alerts"]] == ["min_rows"]
+    nightly.arrive(2)
+    assert nightly.run(2)["alerts"] == []
+
+
+def test_old_reports_lose_their_text_and_old_history_is_folded(dated):
+    dated.job["retain"] = {"scores_days": 3, "store_days": 1}
+    with patch.object(history, "RUNS_SHOWN", 2):
+        for night in range(1, 7):
+            dated.arrive(night)
+            dated.run(night)
+    held = b"".join(contents(dated.output).values())
+    assert [night for night in range(1, 7) if f"asked {night}-".encode() in held] == [5, 6]
+    stripped = json.loads((dated.output / f"reports/{day(3)}.json").read_text())
+    assert stripped["datasets"]["logs"]["rows"] == 5 and stripped["verdict"]["level"] == "ok"
+    lines = (dated.output / "history/2025.jsonl").read_text().splitlines()
+    assert [json.loads(line)["date"] for line in lines] == [day(1), day(2)]
+    assert len(dated.names("history")) == 5
+
+
+def test_a_scheduler_gets_one_document_and_the_last_runs_status(dated):
+    def document(*arguments):
+        result = command(*arguments, "--json")
+        return result.exit_code, json.loads(result.stdout)
+
+    dated.arrive(1)
+    dated.arrive(2, rows(2, nll=9))
+    assert document("plan", dated.saved(), "--date", day(1))[1]["corpora"][-1]["rows"] == 5
+    for night, status, state in ((1, 0, "done"), (2, 3, "done"), (3, 2, "refused"), (1, 0, "done")):
+        code, printed = document("run", dated.saved(), "--date", day(night))
+        assert code == status == command("status", dated.output, "--check").exit_code
+        assert day(night) in printed["error" if status == 2 else "date"]
+        code, found = document("status", dated.output)
+        assert (code, found["exit_status"], found["state"]) == (0, status, state)
+    assert found["disk"]["bytes"] == sum(map(len, contents(dated.output).values()))
+    assert found["disk"]["parts"]["reports"]["files"] == 4
+
+    for error, status in ((OSError("full"), 1), (KeyboardInterrupt, 130)):
+        with patch("raybatch.pipeline.run.publish_report", side_effect=error):
+            assert document("run", dated.saved(), "--date", day(1))[1]["exit_status"] == status
+        assert command("status", dated.output, "--check").exit_code == status
+    for wrong in (["--date", "1/3/25"], ["--unknown"]):
+        code, printed = document("run", dated.saved(), *wrong)
+        assert code == printed["exit_status"] == 2 and wrong[-1] in printed["error"]
+
+
+def test_a_submitted_job_takes_its_date_and_that_dates_file(dated):
+    for night in (1, 2):
+        dated.arrive(night)
+    packed = bundle(dated.saved(), date=day(2))
+    [path] = packed.job.datasets["logs"].path
+    sent = [name for name in packed.contents if "/logs/" in name]
+    assert sent == [str(Path(path.format(date=packed.date)))] and day(2) in sent[0]

@@ -1,0 +1,109 @@
+"""The store over many nights, and a change of model."""
+
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import pyarrow.parquet as pq
+import pytest
+
+import raybatch
+from benchmarks.year import play
+from raybatch import files
+from raybatch.config import load_job
+from raybatch.pipeline.preview import preview
+from raybatch.store import merging
+from raybatch.store.segments import list_segments
+from tests.jobs import assert_same, contents, scores, sentences, write
+
+
+@pytest.fixture
+def job(job):
+    return job | {"scores": ["md_enc"], "shard_rows": 1024}
+
+
+def stored_rows(job):
+    folders = Path(job["output"], "store").glob("encoder-*")
+    return sorted(sum(s.rows for s in list_segments(str(folder))) for folder in folders)
+
+
+def test_results_go_once_no_run_has_used_them_for_store_days(job, tmp_path, tiny_members):
+    job["retain"] = {"store_days": 2}
+    raybatch.run(job, date="2025-03-01")
+    write(tmp_path / "new.parquet", sentences(40, 3)[:10])
+    for day, rows in ((3, 120 + 39 + 40), (4, 120 + 39 + 10)):
+        raybatch.run(job, date=f"2025-03-0{day}")
+        assert stored_rows(job) == [rows]
+    report = raybatch.run(job, date="2025-06-01", overrides=["scores=[md_enc, rde_enc]"])
+    assert report["fit"]["computed"] == report["datasets"]["new"]["computed"] == 0
+
+    job["model"]["name"] = tiny_members[1]
+    for day, folders in (("06-03", 2), ("01-01", 2), ("06-04", 1)):
+        raybatch.run(job, date=f"2025-{day}")
+        assert stored_rows(job) == [169] * folders
+
+
+def test_small_segments_are_merged_and_a_kill_meanwhile_loses_nothing(job, tmp_path):
+    job["shard_rows"], remove = 8, files.remove
+
+    def dying(path):
+        if "/store/encoder" in path:
+            raise KeyboardInterrupt
+        remove(path)
+
+    with patch.object(files, "remove", dying), pytest.raises(KeyboardInterrupt):
+        raybatch.run(job)
+    before, [folder] = scores(job["output"]), Path(job["output"], "store").glob("encoder-*")
+    assert len(list_segments(str(folder))) > merging.MOST_SMALL
+    raybatch.run(job)
+    assert [segment.rows for segment in list_segments(str(folder))] == [199]
+    shutil.rmtree(Path(job["output"], "scores"))
+    assert raybatch.run(job)["datasets"]["new"]["computed"] == 0
+    assert_same(scores(job["output"]), before, 0)
+
+
+def test_the_plan_estimates_the_store_before_anything_is_stored_and_after(job, tmp_path):
+    def size():
+        return sum(map(len, contents(Path(job["output"], "store")).values()))
+
+    estimate = preview(load_job(job)).added_bytes["store"]
+    raybatch.run(job)
+    assert 0.5 < estimate / (before := size()) < 2
+    assert "store" not in preview(load_job(job)).added_bytes
+    write(tmp_path / "new.parquet", sentences(200, 4))
+    estimate = preview(load_job(job)).added_bytes["store"]
+    raybatch.run(job)
+    assert estimate == pytest.approx(size() - before, rel=0.2)
+
+
+def test_a_new_model_keeps_the_earlier_detector_and_flags_and_is_marked(job, tiny_members):
+    output = Path(job["output"])
+    first = raybatch.run(job, date="2025-03-01")
+    flags = scores(output)
+    job["model"]["name"] = tiny_members[1]
+    with (
+        patch("raybatch.detector.storage.save", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        raybatch.run(job, date="2025-03-02")
+    raybatch.run(job, date="2025-03-03")
+    report = raybatch.run(job, date="2025-03-04", overrides=["seed=1"])  # a refit is no change
+
+    [change] = report["model_changes"]
+    assert (change["date"], change["changed"]) == ("2025-03-03", ["weights"])
+    assert (change["before"], change["after"]) == (first["model"], report["model"])
+    models = [run["model"].partition("@")[0] for run in report["drift"]["new"]["earlier"]]
+    assert models == tiny_members[:2]
+    assert "model changed 2025-03-03" in (output / "report.html").read_text()
+    assert pq.read_table(output / change["detector"] / "scores/new").equals(flags)
+
+    back = {"detector": str(output / change["detector"]), "datasets": job["datasets"]}
+    report = raybatch.run(back, output, date="2025-03-05")
+    assert_same(scores(output), flags)
+    assert len(report["model_changes"]) == 2 and report["datasets"]["new"]["computed"] == 0
+
+
+def test_a_late_night_leaves_no_more_than_an_early_one(tmp_path, tiny_members):
+    with patch("raybatch.report.history.RUNS_SHOWN", 2), patch.object(merging, "MOST_SMALL", 3):
+        early, late = play(tmp_path, tiny_members[0], (5, 12), 2, 100, 1, folder=False)
+    assert late.files <= 1.1 * early.files and late.bytes <= 1.1 * early.bytes
