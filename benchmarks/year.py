@@ -2,8 +2,8 @@
 
     python -m benchmarks.year [--nights 365] [--early 40] [--days 30] [--rows 200] [--folder]
 
-Each night has a new file of generated sentences, which `{date}` names. With `--folder` the job reads
-a folder of the last week's files instead. All runs share this process, so imports are paid once.
+Each night has a new file of generated sentences, which `{date}` names. With `--folder` the job
+reads the last week's files instead. All runs share this process, so imports are paid once.
 The two nights are then run again in turns, from copies of the output, and the best times compared.
 """
 

@@ -1,5 +1,4 @@
-# Run this every night into the same # retain: {scores_days: 90, store_days: 30}  # keep deleted logs' scores, and bound the disk
-output: only new rows are computed. See docs/nightly.md.
+# Run this every night into the same output: only new rows are computed. See docs/nightly.md.
 # As shipped it reads the demo's model-written corpora; point the three paths at your own.
 model:
   name: google-t5/t5-small
@@ -23,4 +22,5 @@ alert:
   mean_percentile: 0.8                  # drift; 0.5 without any
   min_rows: 1                           # an outage: no new file, or an empty one
   # webhook_env: RAYBATCH_WEBHOOK       # the variable that holds a URL to post to
+# retain: {scores_days: 90, store_days: 30}  # keep deleted logs' scores, and bound the disk
 output: ../runs/nightly

@@ -153,7 +153,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from None
     except (ValueError, KeyError, RecursionError, yaml.YAMLError) as error:
-        is_of_date = isinstance(error, yaml.YAMLError) and DATE in text
+        is_of_date = isinstance(error, yaml.MarkedYAMLError) and DATE in text
         hint = f"\nPut a path that holds {DATE} in quotes." * is_of_date
         raise JobError(f"Cannot read the job file {path}: {error}{hint}") from None
     if not isinstance(settings, dict):

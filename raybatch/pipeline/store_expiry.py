@@ -4,8 +4,10 @@
 did. Once one is too old, the store is cut down to the keys of the others.
 """
 
+import logging
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,7 +19,10 @@ from raybatch.store.arrivals import read_arrivals
 from raybatch.store.keys import KEY
 from raybatch.store.lookup import KEYS_A_TASK, Lookup, Mapper, Request
 from raybatch.store.output import Output, check_format
+from raybatch.store.segments import Segment, read_segment
 from raybatch.store.tables import serialised
+
+log = logging.getLogger("raybatch")
 
 FORMAT = 1
 _USED = ("store", "used")
@@ -39,6 +44,11 @@ def expire_results(plan: Plan, output: Output, scratch: str, run: Mapper) -> Non
     )
     sources = stored.get("sources", {_UNKNOWN: {"date": before, "rows": []}})
     folders = {name: stored.get("folders", {}).get(name, before) for name in output.result_names()}
+
+    is_due = any(night.is_past(own["date"], days) for own in sources.values())
+    for digest in filter(None, run(partial(_if_damaged, used), list(sources.items()) * is_due)):
+        log.warning("A file of %s is damaged, so some results may be deleted early.", used)
+        del sources[digest]
 
     plans = [plan, *map(plan.at_seed, plan.seeds[1:])]
     held = {s.digest: s for own in plans for s in chain(*own.corpora().values())}
@@ -70,6 +80,15 @@ def expire_results(plan: Plan, output: Output, scratch: str, run: Mapper) -> Non
     for entry in files.entries(used):
         if entry.base_name not in (_DATES, *rows_of):
             files.remove(files.join(used, entry.base_name))
+
+
+def _if_damaged(folder: str, entry: tuple[str, dict[str, Any]]) -> str | None:
+    digest, own = entry
+    for number, rows in enumerate(own["rows"]):
+        path = files.join(folder, _name(digest, number))
+        if not files.exists(path) or read_segment(Segment(path, rows, 0)) is None:
+            return digest
+    return None
 
 
 def _write_keys(folder: str, source: Source) -> list[int]:

@@ -126,7 +126,7 @@ def test_status_shows_a_refusal_until_a_run_starts(job, invoke, mistake):
 def test_a_busy_folder_says_to_retry(job):
     with Output(job["output"]).open(), pytest.raises(raybatch.JobError, match="Retry the same"):
         raybatch.run(job)
-    assert not Output(job["output"])._read("refusal.json")
+    assert not Output(job["output"]).read_json("refusal.json")
 
 
 @pytest.mark.parametrize("has_calibration", [True, False])

@@ -78,7 +78,7 @@ def test_drift_compares_with_the_calibration_rows_and_with_earlier_runs(job, tmp
     assert earlier["comparable"]
     assert earlier["flagged_share"] == calm["datasets"]["new"]["flagged_share"]
     other_rate = raybatch.run(job, overrides=["flag.rate=0.5"])["drift"]["new"]["earlier"]
-    assert [run["comparable"] for run in other_rate] == [False, False]
+    assert [run["comparable"] for run in other_rate] == [False]  # it replaces the second
 
 
 @pytest.mark.parametrize("flagged", [0, 1, 12, 40])

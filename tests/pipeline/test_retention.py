@@ -238,6 +238,10 @@ def test_old_reports_lose_their_text_and_old_history_is_folded(dated):
     assert [json.loads(line)["date"] for line in lines] == [day(1), day(2)]
     assert len(dated.names("history")) == 5
 
+    dated.job["report"] = {"examples": 0}
+    dated.run(6)
+    assert not any(b"asked" in content for content in contents(dated.output).values())
+
 
 def test_a_scheduler_gets_one_document_and_the_last_runs_status(dated):
     def document(*arguments):
@@ -270,5 +274,5 @@ def test_a_submitted_job_takes_its_date_and_that_dates_file(dated):
         dated.arrive(night)
     packed = bundle(dated.saved(), date=day(2))
     [path] = packed.job.datasets["logs"].path
-    sent = [name for name in packed.contents if "/logs/" in name]
+    sent = [name for name in packed.contents if "2025-" in name]
     assert sent == [str(Path(path.format(date=packed.date)))] and day(2) in sent[0]

@@ -34,6 +34,10 @@ def test_results_go_once_no_run_has_used_them_for_store_days(job, tmp_path, tiny
     for day, rows in ((3, 120 + 39 + 40), (4, 120 + 39 + 10)):
         raybatch.run(job, date=f"2025-03-0{day}")
         assert stored_rows(job) == [rows]
+    for path in Path(job["output"], "store/used").glob("*.arrow"):
+        path.write_bytes(b"damaged")
+    raybatch.run(job, date="2025-03-07")
+    write(tmp_path / "new.parquet", sentences(40, 3)[:10])  # the same rows, in a new file
     report = raybatch.run(job, date="2025-06-01", overrides=["scores=[md_enc, rde_enc]"])
     assert report["fit"]["computed"] == report["datasets"]["new"]["computed"] == 0
 

@@ -91,7 +91,7 @@ def test_no_examples_leaves_no_text_output_or_id_even_of_earlier_runs(job, tmp_p
         return {path.relative_to(job["output"]).parts[0] for path in found} - {"scores"}
 
     raybatch.run(job)
-    assert holders() == {"examples", "report.json", "report.html"}
+    assert holders() == {"examples", "report.json", "report.html", "reports"}
     model_calls.clear()
     report = raybatch.run(job | {"report": {"examples": 0}})
     assert (holders(), report["examples"], model_calls) == (set(), {}, [])

@@ -100,7 +100,10 @@ def test_the_nearest_fit_row_is_kept_apart_from_the_detector_and_only_with_examp
     model_calls.clear()
     report = raybatch.run(job)
     assert [e["nearest"] for e in report["examples"]["new"] if e["id"] == 0] == [familiar]
-    assert (holders(), model_calls) == ({"fit_examples.arrow", "report.json", "report.html"}, [])
+    assert (holders(), model_calls) == (
+        {"fit_examples.arrow", "report.json", "report.html", "reports"},
+        [],
+    )
     assert json.loads(json.dumps(redraw(Output(job["output"]))["examples"])) == report["examples"]
     report = raybatch.run(job | {"report": {"examples": 0}})
     assert (holders(), report["flagged_rows"], report["failed_rows"]) == (set(), {}, {})
