@@ -54,8 +54,9 @@ def added_bytes(plan: Plan, work: WorkPlan, output: Output) -> dict[str, int]:
         elif role == "fit" and "ood" in config.settings.scores:
             sampled = 2 * min(rows, points.MOST_ROWS) * (width + characters)  # for groups, examples
             added["detector"] += min(rows, ood.MOST_ROWS) * 2 * 2 * width + sampled
-    if not work.detector:  # a covariance for each fitted score
-        added["detector"] += len(config.fitted) * 8 * width**2
+    if not work.detector:
+        matrices = sum(4 if score.name == "ood" else 1 for score in config.fitted)
+        added["detector"] += matrices * 8 * width**2
     added["reports"] = REPORT_BYTES
     return {part: round(size) for part, size in added.items() if size}
 
