@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo lint check test bench
+.PHONY: install demo docs guides lint check test bench
 
 install: .venv/installed
 
@@ -20,11 +20,21 @@ install: .venv/installed
 demo: install
 	$(BIN)/raybatch run jobs/demo.yaml
 
+docs: install
+	$(BIN)/python -m tools.reference
+	$(BIN)/mkdocs build --strict
+
+# `make guides GUIDES_BIN=DIR` tries another installation, whose `raybatch` is in DIR.
+GUIDES_BIN ?= $(BIN)
+guides: install
+	GUIDES_BIN='$(abspath $(GUIDES_BIN))' $(BIN)/pytest tests/manual/test_guides.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
 check: lint
 	$(PYTEST) -m 'not slow'

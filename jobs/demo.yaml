@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../docs/reference/job.schema.json
-# t5-small translates a shop's support messages into German. Which rows was it not meant for,
-# and which translations are probably wrong? The corpora in demo/ are model-written.
+# t5-small translates a shop's support messages into German. Which of tonight's was it not meant
+# for, and which translations are probably wrong? The corpora in demo/ are model-written.
 model:
   name: google-t5/t5-small
   prompt: "translate English to German: {text}"
@@ -11,11 +11,7 @@ fit: {path: fit.jsonl}
 calibration: {path: calibration.jsonl}
 rated: {path: rated.jsonl, correct: correct}
 datasets:
-  support: {path: support.jsonl, domain: in}
-  french: {path: french.jsonl, domain: out}
-  recipes: {path: recipes.jsonl, domain: out}
-  shuffled: {permute: support}
   tonight: {path: tonight.jsonl, keep: [text]}
-scores: [ood, md_enc, msp, p_error]
+scores: [ood, p_error]
 flag: {score: ood, rate: 0.02}
 output: ../runs/demo

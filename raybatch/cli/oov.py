@@ -40,10 +40,13 @@ _target_options = _together(
     click.option("--endpoint", metavar="URL", help="An OpenAI-compatible server, up to its /v1."),
     click.option("--chat", is_flag=True, help="Use the chat route, or the local chat template."),
     click.option(
-        "--key-variable", metavar="NAME", default="OPENAI_API_KEY", help="It holds the key."
+        "--key-variable",
+        metavar="NAME",
+        default="OPENAI_API_KEY",
+        help="The environment variable that holds the key, which is never stored or printed.",
     ),
     _number("--concurrency", 8, "Requests under way at once.", click.IntRange(1, 512)),
-    _number("--retries", 3, "For each request.", click.IntRange(min=0)),
+    _number("--retries", 3, "Further tries of each request.", click.IntRange(min=0)),
     _number("--timeout", 60, "Seconds for each request.", click.FloatRange(0.01, 86400)),
     click.option(
         "--setting",
@@ -66,7 +69,7 @@ _rewrite_options = _together(
 
 @click.group(context_settings={"show_default": True})
 def oov() -> None:
-    """Find and patch the characters that a model loses."""
+    """Find and patch the characters that a model loses. None of these commands needs Ray."""
 
 
 @oov.command()
@@ -75,7 +78,7 @@ def oov() -> None:
     "--chars",
     metavar="SPEC",
     required=True,
-    help="Scripts (latin,hangul), ranges (00C0-00FF,0400-04FF) or a corpus.",
+    help="Unicode scripts (latin,hangul), korean, japanese, ranges (00C0-00FF) or a corpus.",
 )
 @click.option("-o", "--output", metavar="FILE", required=True, help="The vocabulary, as JSON.")
 @click.option(
@@ -83,19 +86,32 @@ def oov() -> None:
     metavar="COLUMN",
     multiple=True,
     default=["text"],
-    help="Of a corpus. May be repeated.",
+    help="The column to read if --chars is a corpus. May be repeated.",
 )
 @click.option("-k", "--k", type=click.IntRange(1, 8), default=2, help="Characters in a prompt.")
 @click.option("--prompt", help="One question, with {text}. The examples are shown in it too.")
 @click.option("--example", "examples", multiple=True, help="A text shown repeated. Give several.")
 @click.option("--word", "words", multiple=True, help="A word to ask again in, such as ma{text}ta.")
-@click.option("--ask-again/--ask-once", default=True, help="Alone and in words, after a failure.")
-@_number("--max-tokens", None, "Of a reply.  [default: 12 + 4k]")
+@click.option(
+    "--ask-again/--ask-once",
+    default=True,
+    help="Whether a character that a reply lacks is asked for again, alone and inside words.",
+)
+@_number("--max-tokens", None, "The longest reply.  [default: 12 + 4k]")
 @click.option("--overwrite", is_flag=True, help="Start afresh, whatever FILE holds.")
 def probe(chars: str, output: str, text: tuple[str, ...], overwrite: bool, **options: Any) -> None:
     """Find the characters that a model loses, by asking it to repeat them.
 
-    The same command resumes an interrupted probe, and asks again for unanswered characters.
+    A character that shows in a reply is known. One that does not is asked for again, alone and
+    inside three words, and is lost only if all those replies lack it. The built-in examples and
+    words cover Latin, Cyrillic, Korean and Japanese. A local model runs in float32.
+
+    The vocabulary lists the `known`, lost (`oov`) and `unanswered` characters, and is saved as the
+    probe goes. The same command resumes it, and another --chars extends it. A file from another
+    model or other settings is refused without --overwrite.
+
+    If an endpoint refuses the first request, the command exits 2. Later failures are tried again,
+    and then leave a character unanswered, never lost. After 64 in a row, the command exits 1.
     """
     from raybatch.oov import probe
     from raybatch.oov.characters import characters_of
@@ -125,7 +141,12 @@ def probe(chars: str, output: str, text: tuple[str, ...], overwrite: bool, **opt
 @_rewrite_options
 @click.option("--context", metavar="TEXT", default="", help="The prompt that each text will go in.")
 def patch(corpus: str, vocabulary: str, output: str, context: str, **layout: Any) -> None:
-    """Swap the lost characters of a corpus for known ones."""
+    """Swap the lost characters of a corpus for known ones.
+
+    Writes the columns id, text, original, unpatched and error. A substitute comes from the lost
+    character's Unicode block or script if it can. A character that finds no safe substitute stays,
+    and is listed under unpatched. A kept column whose name is taken is written as keep.NAME.
+    """
     from raybatch.corpus import Layout
     from raybatch.oov import Vocabulary
     from raybatch.oov.corpora import patch_corpus
@@ -148,7 +169,10 @@ def patch(corpus: str, vocabulary: str, output: str, context: str, **layout: Any
 @_rewrite_options
 @click.option("--by-position", is_flag=True, help="Pair the rows in order, not by id.")
 def restore(replies: str, patched: str, output: str, by_position: bool, **layout: Any) -> None:
-    """Swap the lost characters back into a model's replies to a patched corpus."""
+    """Swap the lost characters back into a model's replies to a patched corpus.
+
+    Writes the columns id, text and error. The patched rows that changed are held in memory.
+    """
     from raybatch.corpus import Layout
     from raybatch.oov.corpora import restore_corpus
     from raybatch.oov.writing import check_output
@@ -172,10 +196,19 @@ def restore(replies: str, patched: str, output: str, by_position: bool, **layout
 @_number("--others", None, "Sample N of the questions with no lost answer.", click.IntRange(min=0))
 @_number("--runs", 5, "Replies to each prompt.", click.IntRange(1, 100))
 @_number("--temperature", 0.2, "0 is greedy.", click.FloatRange(0, 2))
-@_number("--max-tokens", 64, "Of a reply.")
+@_number("--max-tokens", 64, "The longest reply.")
 @_number("--seed", 0, "For --others, and a local model's replies.", click.IntRange(0, 2**32))
 def evaluate(corpus: str, vocabulary: str, output: str | None, **options: Any) -> None:
-    """Measure what patching gains in reading comprehension."""
+    """Measure what patching gains in reading comprehension.
+
+    Each question is asked as it is, and patched. A reply is correct if a gold answer lies within
+    its first N characters, where N is twice the longest gold answer. Accuracy is given over all
+    questions, and over those with a lost character in a gold answer. The command also says how
+    well lost characters predict a wrong reply. An interrupted evaluation starts again.
+
+    The defaults of --runs and --temperature are the paper's. The built-in prompts are
+    model-written.
+    """
     from rich.console import Console
 
     from raybatch.cli import INTERRUPTED

@@ -11,11 +11,16 @@ _RATES = ", ".join(f"{rate:g} for {kind}" for kind, rate in LEARNING_RATES.items
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--kind", type=click.Choice(list(LEARNING_RATES)), required=True)
+@click.option(
+    "--kind",
+    type=click.Choice(list(LEARNING_RATES)),
+    required=True,
+    help="An ensemble's members, a classifier for `ood` or `meta`, or a language model for `ppl`.",
+)
 @click.option("--model", metavar="M", required=True, help="A hub id, folder or URI to start from.")
 @click.option("--data", metavar="FILE", required=True, help="A corpus: file, folder, glob or URI.")
 @click.option("--seeds", metavar="N", default=1, help="How many members to train.")
-@click.option("--epochs", metavar="N", default=1)
+@click.option("--epochs", metavar="N", default=1, help="Passes over the data.")
 @click.option("-o", "--output", metavar="DIR", required=True, help="A folder or URI.")
 @click.option("--text", metavar="COLUMN", default="text", help="The model's input.")
 @click.option(
@@ -32,17 +37,40 @@ _RATES = ", ".join(f"{rate:g} for {kind}" for kind, rate in LEARNING_RATES.items
 @click.option("--prompt", default="{text}", help="For seq2seq: as the job's `model.prompt`.")
 @click.option("--rows", metavar="N", type=int, help="Use the first N rows only.")
 @click.option("--sample", metavar="N", type=int, help="Use N rows, picked at random.")
-@click.option("--validation", metavar="FILE", help="In place of a held-out 5% of the data.")
-@click.option("--learning-rate", type=float, show_default=_RATES)
-@click.option("--batch-size", metavar="N", default=16)
-@click.option("--max-tokens", metavar="N", type=int, help="Cut here, not at the model's window.")
+@click.option(
+    "--validation",
+    metavar="FILE",
+    show_default="5% of the distinct texts, up to 1,000",
+    help="The corpus on which the loss is shown, in nats for each predicted token or label.",
+)
+@click.option(
+    "--learning-rate",
+    type=float,
+    show_default=_RATES,
+    help="AdamW's peak. It rises over 5% of the steps, and then falls to 0.",
+)
+@click.option("--batch-size", metavar="N", default=16, help="Rows in a step.")
+@click.option(
+    "--max-tokens",
+    metavar="N",
+    type=int,
+    show_default="the model's window",
+    help="Longer rows are cut. A classifier or language model keeps this as its window.",
+)
 @address_option
 @click.option("--wait", is_flag=True, help="Wait for an autoscaler if the cluster has no worker.")
 def train(**settings: Any) -> None:
     """Fine-tune a model from N seeds, into DIR/seed0, DIR/seed1, ...
 
-    A classifier is kept after each epoch, in DIR/seed0/epoch1, ... Members that an earlier run
-    finished with the same data and settings are skipped.
+    A classifier is kept after each epoch, in DIR/seed0/epoch1, ... Each checkpoint is an ordinary
+    one, and DIR/seedN/training.json records the settings and the losses.
+
+    The members start from the same weights. They differ in the order of the rows, in their dropout
+    masks and in a classifier's new head. Each is a Ray task with one GPU or a share of the cores,
+    trains in float32, and holds the data in memory. Rows that lack a needed column are left out.
+
+    A rerun skips the members that are finished, so raising --seeds adds members. It refuses a
+    folder whose members were trained on other data or with other settings.
     """
     from raybatch.train import run
 

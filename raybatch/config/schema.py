@@ -1,4 +1,7 @@
-"""Every key of a job file, with its type, its default and the rules between keys."""
+"""Every key of a job file, with its type, its default and the rules between keys.
+
+The docstrings are the manual's reference of job keys: `make docs` writes it from them.
+"""
 
 import contextlib
 import difflib
@@ -100,16 +103,64 @@ class Section(BaseModel):
 class Model(Section):
     shorthand = "name"
 
-    name: Text | None = None  # a job's detector may supply it
+    name: Text | None = None
+    """A hub id, a folder or an `s3://` URI. A job that has a `detector` may leave it out."""
     revision: Text | None = None
+    """The hub's commit, branch or tag. Pin a commit, or a new upload is picked up and every row is
+    computed again.
+    """
     adapter: Text | None = None
+    """A LoRA adapter to apply over `name` at `revision`, as PEFT's `save_pretrained` writes it.
+
+    Any key that names a model may also name an adapter alone. Its base is then the one in
+    `adapter_config.json`, where a relative path starts at the working folder. The adapter's own
+    tokenizer, chat template and generation settings apply if it has them. A folder that holds both
+    a whole model and an adapter counts as the whole model.
+
+    Other kinds of PEFT adapter are refused, as are LoRA that cannot be merged, an adapter over
+    another adapter, and a resized BART. DeBERTa's `pooler` must be among `modules_to_save`. A wrong
+    base of the very same shape cannot be detected.
+    """
     prompt: str = "{text}"
+    """The model's input, in which each row's text takes the place of `{text}`. Nothing in the text
+    is interpreted, and a cut never removes a word of the prompt.
+    """
     chat: bool = False
+    """Sends the prompt as a user's message through the tokenizer's chat template.
+
+    The template's default system message applies. For one of your own, leave this off and write the
+    template's words in `prompt`. A template that prints today's date always prints 26 July 2024, so
+    that a row scores the same on any day.
+    """
     source_language: Text | None = None
+    """The input's language, as the model spells it: `de_DE` for mBART, `de` for M2M-100 and
+    `deu_Latn` for NLLB. The default is the tokenizer's, which is usually English.
+    """
     target_language: Text | None = None
+    """The output's language, spelled in the same way, or as `deu` for a Marian model with several
+    targets. Without it, a many-to-many model writes whichever language it likes. A language token
+    that is forced counts in no probability, entropy or length.
+    """
     max_input_tokens: PositiveInt | None = None
+    """The longest input, with its prompt and special tokens. A longer row loses the end of its
+    text, and is marked `truncated`.
+
+    The default is the lower of the tokenizer's limit and the model's positions, up to 4,096, or 512
+    if the model has no limit. A decoder-only model also leaves 256 positions for its output, or
+    half of them if that is fewer. A model with `longrope` positions is held to its original length,
+    past which a row's states would depend on its batch.
+    """
     long_inputs: Literal["head", "windows"] = "head"
+    """With `windows`, the scores `ood`, `md_enc` and `rde_enc` read the whole of a long row.
+
+    The row is cut into as few overlapping windows as cover it, up to 256, and gets the scores of
+    its most unfamiliar window. Each window takes as long as a row. Calibration rows are scored
+    alike, so the false-alarm rate holds, but long rows take more than their share of it. A fit row
+    contributes one window. Decoding, the other models, `embeddings`, `n_tokens` and groups still
+    read the head alone.
+    """
     vocabulary: Text | None = None
+    """A file from `raybatch oov probe`. Each input is then patched, and each output restored."""
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -130,13 +181,22 @@ class NamedModel(Section):
     shorthand = "name"
 
     name: Text
+    """A hub id, a folder or an `s3://` URI."""
     revision: Text | None = None
+    """The hub's commit, branch or tag."""
     max_input_tokens: PositiveInt | None = None
+    """Longer inputs are cut here. The default is the model's own limit."""
 
 
 class Ensemble(Section):
     members: list[Text] = []
+    """Checkpoints or LoRA adapters of the same kind as `model`, with its vocabulary. Adapters over
+    one base share its weights within a process.
+    """
     dropout: int = 0
+    """In place of `members`, this many copies of `model` with dropout on. The model needs a dropout
+    rate above 0, which most of the Llama family lack.
+    """
 
     @model_validator(mode="after")
     def _has_several_members(self) -> Self:
@@ -152,12 +212,24 @@ class Ensemble(Section):
 
 
 class Generation(BaseModel):
-    """Further keys go by transformers' names, over the model's own. The engine checks them."""
+    """Further keys go by transformers' names and override the model's own, and null unsets one.
+
+    These are supported: `length_penalty`, `early_stopping`, `max_length`, `min_new_tokens`,
+    `min_length`, `exponential_decay_length_penalty`, `repetition_penalty`, `no_repeat_ngram_size`,
+    `decoder_start_token_id`, `eos_token_id`, `forced_bos_token_id`, `forced_eos_token_id`,
+    `bad_words_ids`, `suppress_tokens`, `begin_suppress_tokens`, `sequence_bias`,
+    `renormalize_logits` and `remove_invalid_values`. Any other is refused by name, and a
+    checkpoint's own sampling is switched off. A decoder-only model takes no `max_length`,
+    `forced_bos_token_id` or `decoder_start_token_id`, and its penalties and `min_length` count the
+    prompt.
+    """
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
     beams: PositiveInt = 4
+    """The width of the beam search, up to 1,000. One beam is greedy decoding."""
     max_new_tokens: PositiveInt | None = 64
+    """The longest output. It does not apply to logged answers."""
 
     @model_validator(mode="before")
     @classmethod
@@ -188,20 +260,29 @@ def _typed(value: Any) -> Any:
 
 class Pooling(Section):
     tokens: Literal["mean", "max"] = "mean"
+    """Takes the mean over the tokens, or each coordinate's largest value."""
     layers: Literal["last", "all"] = "last"
+    """Takes the last layer's states, or the mean of all layers."""
 
 
 class Rde(Section):
     components: PositiveInt = 100
+    """The most principal components to keep. Each takes four distinct fit rows."""
 
 
 class Bleuvar(Section):
     samples: Annotated[int, Field(ge=2)] = 10
+    """How many times each row is decoded."""
 
 
 class Flag(Section):
     score: Annotated[str, AfterValidator(_known_score)] | None = None
+    """The score to flag by. The default is the first that the calibration rows can be given."""
     rate: Annotated[float, Field(gt=0, lt=1)] = 0.01
+    """The share of in-domain rows that may be flagged. A rate of 0.01 needs 99 calibration rows,
+    and 0.05 needs 19. With fewer, nothing is flagged, and a job that sets `flag` or an alert on
+    flags, groups or drift is refused.
+    """
 
 
 def _as_share(percentile: float) -> float:
@@ -210,35 +291,91 @@ def _as_share(percentile: float) -> float:
 
 class Alert(Section):
     over: Literal["all", "new"] = "all"
+    """`all` watches every row, so a long history dilutes one bad night. `new` watches the rows that
+    the last finished run's corpus did not hold.
+    """
     flagged_share: Share | None = None
+    """Fires when more than this share of the scored rows is flagged."""
     failed_share: Share | None = None
+    """Fires when more than this share of the rows could not be scored."""
     group_share: Share | None = None
+    """Fires when one group holds more than this share of the scored rows."""
     truncated_share: Share | None = None
+    """Fires when more than this share of the scored rows was cut."""
     expected_wrong: Share | None = None
+    """Fires when more than this share of the answers is probably wrong. It needs `p_error`."""
     mean_percentile: Annotated[float, Field(ge=0, le=100), AfterValidator(_as_share)] | None = None
+    """Fires when the mean percentile of the flag's score is above this, written as 0.8 or as 80.
+    Without drift the mean is 0.5.
+    """
     min_rows: NonNegativeInt | None = None
+    """Fires when there are fewer rows. With `over: new`, it catches a night with no new file."""
     min_flagged: NonNegativeInt = 0
+    """Holds `flagged_share` back until this many rows are flagged, and `mean_percentile` until this
+    many are scored.
+    """
     webhook_env: Annotated[str, AfterValidator(_variable_name)] | None = None
+    """The name of an environment variable that holds an `http` or `https` URL.
+
+    A run posts to it once when an alert fires, or when the run fails, is interrupted or is refused.
+    The body is JSON in the form of Slack's incoming webhooks, with the verdict or the error. The
+    URL is never stored or shown. A post that fails, is redirected or takes over 5 seconds gives a
+    warning, and is not tried again. Set the variable where the driver runs, because `submit` does
+    not send its value.
+    """
 
 
 class Report(Section):
     examples: Annotated[int, Field(ge=0, le=100)] = 10
+    """How many of each dataset's most unusual rows the reports show. The page's table of flagged
+    rows holds 20 times as many. With 0, no row's text, output or id is in the reports, `examples/`
+    or `groups/`. The values of `by` columns still are.
+    """
 
 
 class Retain(Section):
     scores_days: PositiveInt | None = None
+    """For how many days scores are kept after their corpus file has gone."""
     store_days: PositiveInt | None = None
+    """After how many days stored results that no run has used are deleted."""
 
 
 class Resources(Section):
     executor: Literal["auto", "local", "ray"] = "auto"
+    """`local` works in the calling process, and reads only `device` and `cpus_per_actor`. `ray`
+    uses Ray's actors. Both give the same numbers, and either resumes the other's run.
+
+    `auto` takes Ray if there is an address or an open connection, or if the job would use several
+    actors, as it does on a machine with several GPUs or at least eight cores. On CPUs it stays
+    local for less than 1 MB of changed files, or 64 KB if a score decodes.
+    """
     actors: PositiveInt | Literal["auto"] = "auto"
+    """How many actors there are in all. `auto` starts as many as fit and have work, and uses nodes
+    that join during the run.
+    """
     members_per_actor: PositiveInt | Literal["auto"] = "auto"
+    """How many of an ensemble's members share an actor. On GPUs, `auto` is the fewest that fit the
+    devices. On CPUs it packs them all into one actor, and 1 spreads them.
+    """
     cpus_per_actor: PositiveInt | None = None
+    """Each actor's cores and threads. The default is 1 beside a GPU, and otherwise up to 4."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` takes GPUs if the cluster has any, or if it has no worker yet and the job waits. A GPU
+    that torch cannot use is refused.
+    """
     wait: bool = False
+    """Waits for an autoscaler, where a job that does not fit would be refused. If ten minutes bring
+    no room and `members_per_actor` is `auto`, the members are packed on fewer actors.
+    """
     timeout_s: PositiveFloat = 180
+    """How long actors may go without finishing a batch or a decoding step before they are replaced.
+    Starting and loading may take ten times as long.
+    """
     verify: bool = False
+    """Decodes four sentences with the members spread over actors, and again in one process. The run
+    fails if a score differs by more than 1e-4 in float32 or 0.05 in bfloat16. For scores above 1,
+    the difference is relative.
+    """
 
 
 def _one_character(escape: str) -> str:
@@ -279,29 +416,109 @@ Keep = Annotated[
 
 
 class Corpus(Section):
+    """A corpus is a set of rows in files.
+
+    A column's name is matched exactly, or else without regard to case, outer spaces, and `_` or `-`
+    for a space. It may be a dotted path through objects, structs, maps, lists and JSON text, such
+    as `choices.0.message.content`, where -1 is a list's last item. A column whose own name has the
+    dot wins. A row that lacks the path has a null there.
+    """
+
     shorthand = "path"
 
     path: Texts = []
+    """A file, folder, glob or URI, or a list of them.
+
+    A folder is read with its subfolders, in name order, and one such as `lang=de/` gives its files
+    a column `lang`. Globs take `*`, `?`, `[a-z]` and `**`. Both pass over the output folder, names
+    that start with `.` or `_`, READMEs, licences and files of no known format, and the report's
+    notes name those. A file that is named twice is read once. A saved `DatasetDict` is read with
+    all its splits.
+    """
     table: Table = None
+    """In Python only: rows in memory, in place of `path`."""
     rows: PositiveInt | None = None
+    """Reads only the first rows, up to this many."""
     sample: PositiveInt | None = None
+    """Takes this many rows at random, in input order. One `seed` picks the same rows in any format.
+    """
     text: Text = "text"
+    """The column to score. Each row holds a text, or a list of `{role, content}` messages.
+
+    A decoder-only model with a chat template reads the whole conversation, without a final
+    assistant message, and loses the oldest turns first if it is too long. Any other model reads the
+    last user message. Parts that are not text, such as images, are left out.
+    """
     text_pair: Text | None = None
+    """The column of a second text, such as a hypothesis. A job with a `classifier` or no `model`
+    reads a column called `text_pair` by default. The classifier reads the two as a pair, and the
+    other models read them joined with a space.
+    """
     id: Text | None = None
+    """The column that names a row. The default is `id` if there is one. Otherwise ids are
+    `<file>:<row number>`, from 1.
+    """
     label: Text | None = None
+    """The column of a row's class, as a number, boolean or name. Naming it under `fit` lets `ood`
+    use the classes, while `meta` reads a column called `label` unasked. Under `rated`, a row is
+    right if the classifier predicts it. There it is a class's name in any case, or its number from
+    0, and -1 is no label.
+    """
     reference: Text | None = None
+    """The column of the wanted output, as a text or a list of texts. See `metric`."""
     output: Text | None = None
+    """The column of the answer that the model gave in production: a text, a message or a list of
+    text parts. Nothing is then generated, and scores that decode are of this answer. It is scored
+    up to 2,048 tokens. A row with no answer is an error row.
+    """
     logprobs: Text | None = None
+    """The column of that answer's token log-probabilities: a list of numbers or of objects with a
+    `logprob`, or the JSON text of either. Values under -100 are read as -100, and those up to 0.001
+    as 0. An empty list or any other value makes an error row.
+    """
     tokens: Text | None = None
+    """The column of the answer's tokens, as a list of strings. The default is the `token` fields of
+    `logprobs`. For the older completions format, name `choices.0.logprobs.tokens` here and
+    `choices.0.logprobs.token_logprobs` as `logprobs`.
+    """
     time: Text | None = None
+    """The column that says when a row arrived, which gives the report a timeline. It holds
+    timestamps, dates, ISO 8601 text, or seconds or milliseconds since 1970. A time with no zone is
+    UTC, and a row whose time cannot be read is still scored.
+    """
     by: Annotated[Texts, Field(max_length=20)] = []
+    """Up to 20 columns by whose values the report slices the flags."""
     keep: Keep = []
+    """Columns to copy to the output, with their own types. To rename one, put the new name first,
+    as in `[queue, {upstream_error: error}]`.
+    """
     format: Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json", "text"] | None = None
+    """Reads every file that is not hidden in this format, whatever its name.
+
+    By default the extension decides: `.parquet` or `.pq`; `.arrow`, `.arrows`, `.feather` or
+    `.ipc`; `.csv`; `.tsv`; `.jsonl` or `.ndjson`; `.json`; `.txt` or `.text`. It may be followed by
+    `.gz`, `.bz2`, `.xz`, `.zst`, `.lz4` or `.zip`. A text format's may also be followed by a log
+    rotation's number or date, so a backup such as `a.csv.20260101` is read too. A `.json` file
+    holds an object a line, an array of objects or strings, an object around one such array, or an
+    object of columns.
+    """
     delimiter: Text | None = None
+    """For CSV and TSV: one character, or `tab`. By default the header shows whether it is a comma,
+    a semicolon or a tab.
+    """
     quotes: bool | None = None
+    """Set it to false for a file that quotes nothing, as many TSV files do. While it is unset, a
+    quoted TSV cell of three or more lines that all look like rows is refused.
+    """
     escape: Annotated[str, AfterValidator(_one_character)] | None = None
+    """For CSV and TSV: the character before a quote within a cell. Spark writes a backslash."""
     encoding: Text = "utf-8"
+    """Any encoding that Python knows, such as `cp1252` or `utf-16`. It is never guessed."""
     skip_rows: NonNegativeInt | None = None
+    """Lines to skip at the top of a CSV, TSV, JSON Lines or text file. By default a CSV file's
+    header is the first line that names the text column, and a title of up to 49 lines above it is
+    passed over. If those lines could be rows, the file is refused.
+    """
 
     @model_validator(mode="after")
     def _names_its_rows(self) -> Self:
@@ -317,11 +534,23 @@ class Corpus(Section):
 
 
 class Rated(Corpus):
-    """Rows whose answers were judged."""
+    """Rows whose answers were judged.
+
+    One of `correct`, `quality`, `reference` and `label` says which are right. With none of them,
+    the column is `quality` if `at_least` is given, `label` for a classifier, and otherwise
+    `correct`.
+    """
 
     correct: Text | None = None
+    """The column that says whether the answer is right: a boolean, 0 or 1, or `true`, `false`,
+    `yes` or `no` in any case.
+    """
     quality: Text | None = None
+    """The column of a numeric rating, which is compared with `at_least`."""
     at_least: float | None = None
+    """The lowest `quality` that counts as right. With `reference`, it is the lowest value of the
+    job's `metric`, from 0 to 100.
+    """
 
     @model_validator(mode="after")
     def _has_one_rule(self) -> Self:
@@ -345,8 +574,17 @@ class Rated(Corpus):
 
 class Dataset(Corpus):
     domain: Literal["in", "out"] | None = None
+    """Marks a test set as in or out of domain. The report then measures how well each score tells
+    each such pair apart. Alerts watch only the datasets that have no domain.
+    """
     permute: str | None = None
+    """In place of `path`, the name of another dataset, whose rows are scored with their subwords in
+    random order. The domain is `out` by default.
+    """
     top_up: Texts = []
+    """More files, from which rows are drawn at random until this dataset is as large as the largest
+    one with `domain: in`.
+    """
 
     @property
     def known_domain(self) -> str | None:
@@ -364,19 +602,61 @@ class ScoringConfig(Section):
     """The keys that decide how a text is scored. A detector keeps them."""
 
     model: Model | None = None
+    """The text model to watch. A job with another kind of model, or with logged `logprobs`, may
+    leave it out.
+    """
     ensemble: Ensemble | None = None
+    """The members that decode together for the `pe_*` and `ep_*` scores. They use the tokenizer and
+    generation settings of `model`.
+    """
     classifier: NamedModel | None = None
+    """A sequence classification checkpoint, or a folder from `raybatch train --kind classifier`.
+    Regression and multi-label heads are refused.
+
+    Of a folder, `ood` and the predictions use the first seed's last epoch. Beside a `model`, the
+    classifier is no part of `ood`. PEFT does not save the names of an adapter's classes, so call
+    `model.config.save_pretrained` on its folder too.
+    """
     language_model: NamedModel | None = None
+    """A causal language model for `ppl` and `meta`, or a folder from `raybatch train --kind lm`."""
     sentence_encoder: NamedModel | None = None
+    """An encoder that `ood`, `meta` and `p_error` use to compare meanings. Its
+    sentence-transformers pooling and `max_seq_length` are followed, and one with a `Dense` module
+    is refused.
+    """
     trust_remote_code: bool = False
+    """Lets all of the job's checkpoints run their own Python code, on the driver and on every
+    worker. Pin each `revision` to the code that you read. Such a model gives only the scores of the
+    input, and a saved detector does not pass the permission on.
+    """
     generation: Generation = Generation()
+    """How `model` decodes."""
     pooling: Pooling = Pooling()
+    """How states become one vector a row, for the `md_*` and `rde_*` scores. Those that end in
+    `_enc` pool the prompted input, and those in `_dec` the steps of the best output.
+    """
     rde: Rde = Rde()
+    """Options of `rde_enc` and `rde_dec`."""
     bleuvar: Bleuvar = Bleuvar()
+    """Options of `bleuvar`."""
     scores: Annotated[Texts, Field(min_length=1)] = ["ood"]
+    """The scores to compute, or `all` for every one that the job's models and corpora allow.
+
+    With no `model`, the default is the first that can run of `meta`, `class_msp`, `meta_density`
+    and `ppl`. A job with `rated` also gets `p_error` by default, and one with logged answers gets
+    `output_nll`.
+    """
     flag: Flag | None = None
+    """Which rows are flagged as unfamiliar."""
     precision: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
+    """The number type in which the models compute.
+
+    `auto` is `bfloat16` where the hardware has it natively, and otherwise `float32`. The first run
+    in an output folder settles it for later ones. `int8` quantises the linear layers, and is never
+    chosen by `auto`. Each precision has its own stored results.
+    """
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """The seed of samples, permutations, dropout, groups, `rde` and the bootstrap."""
 
     @field_validator("scores")
     @classmethod
@@ -390,21 +670,57 @@ class ScoringConfig(Section):
 
 class Job(ScoringConfig):
     detector: Text | None = None
+    """The folder of a saved detector, in place of `model`, `fit`, `calibration` and `rated`. The
+    job may set another `flag` or fewer `scores`, and may name the new place of a model that has
+    moved. Other weights or settings than the detector's are refused.
+    """
     data: Text | None = None
+    """The folder at which relative corpus paths start. The default is the job file's folder."""
     fit: Corpus | None = None
+    """In-domain rows, such as the model's training data, from which scores learn what is familiar.
+    """
     calibration: Corpus | None = None
+    """In-domain rows that set the threshold for flags. The model should not have been trained on
+    them, and any that are also fit rows are left out. By default a fifth of `fit` is held out by a
+    hash of the text, up to 2,000 rows.
+    """
     rated: Rated | None = None
+    """Rows whose answers were judged, from which `p_error` learns. It needs 50 rows, of which 10
+    are right and 10 are wrong, and it samples 20,000 at most.
+    """
     datasets: dict[Annotated[str, AfterValidator(_folder_name)], Dataset] = {}
+    """The corpora to score, by name. A name may hold no path separator and no leading dot."""
     alert: Alert | None = None
-    groups: bool | None = None  # by default, whether the job has `ood`
+    """Limits beyond which the run exits with status 3."""
+    groups: bool | None = None
+    """Whether to look for groups of rows of a new kind. It is on by default if `scores` has `ood`.
+    """
     report: Report = Report()
+    """What the reports show."""
     retain: Retain | None = None
+    """How long the output folder keeps what the corpus no longer holds."""
     metric: Literal["bleu", "rouge2", "exact_match"] = "bleu"
+    """How outputs are compared with a `reference`, from 0 to 100. It needs a score that decodes.
+
+    `bleu` is sacreBLEU's corpus BLEU, with 13a tokens and exponential smoothing. `rouge2` is the
+    mean F1 on lower-case, unstemmed words. `exact_match` ignores case, punctuation and English
+    articles. The last two take the best of several references. Scripts without spaces, such as
+    Chinese and Thai, are compared character by character.
+    """
     repeats: Annotated[int, Field(ge=1, le=100)] = 1
+    """Runs the job from this many consecutive seeds, and reports each AUROC's mean and deviation.
+    The output holds the first seed's scores.
+    """
     embeddings: bool = False
+    """Adds the pooled vectors to the output, as `embedding_enc` and, if a score decodes with
+    `model`, `embedding_dec`.
+    """
     shard_rows: Annotated[int, Field(ge=1, le=1_000_000)] = 1024
+    """The rows in a shard, which is the unit of work, of retry and of output."""
     resources: Resources = Resources()
+    """Where the work is done."""
     output: Text | None = None
+    """A new or empty folder, the folder of an earlier run, or an `s3://` URI."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

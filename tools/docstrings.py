@@ -1,0 +1,36 @@
+"""Docstrings as Markdown, including those of fields, which Python does not keep."""
+
+import ast
+import functools
+import inspect
+import re
+from itertools import pairwise
+from typing import Any
+
+
+def of(thing: Any) -> str:
+    return unwrapped(thing.__doc__ or "")
+
+
+@functools.cache
+def of_fields(cls: type) -> dict[str, str]:
+    """By field, for those of the class and of its bases in this project."""
+    found: dict[str, str] = {}
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):  # a TypedDict's only base is dict
+        if base.__module__ == cls.__module__:
+            found |= of_fields(base)
+    for node in ast.parse(inspect.getsource(inspect.getmodule(cls))).body:
+        if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+            for field, after in pairwise(node.body):
+                if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                    found[ast.unparse(field.target)] = unwrapped(ast.literal_eval(after.value))
+    return found
+
+
+def unwrapped(docstring: str) -> str:
+    """Each paragraph and list item on one line. Indented formulas and tables stay as they are."""
+    blocks = inspect.cleandoc(docstring).split("\n\n")
+    return "\n\n".join(
+        block if block.startswith(("    ", "|")) else re.sub(r"\n(?!- ) *", " ", block)
+        for block in blocks
+    )
