@@ -21,10 +21,12 @@ nav:
       - choosing.md
       - corpora.md
       - models.md
-      - output.md
-      - groups.md
       - python.md
       - vocabulary.md
+  - Reading the results:
+      - report.md
+      - groups.md
+      - output.md
   - Running in production:
       - nightly.md
       - production.md

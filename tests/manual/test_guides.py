@@ -157,7 +157,7 @@ def test_auditing_logs():
     def wrong_share(some):
         return sum(not row["correct"] for row in some) / len(some)
 
-    figures, to_review = report("runs/audit")["datasets"]["answers"], read_csv("review.csv")
+    figures, to_review = report("runs/audit")["datasets"]["chats"], read_csv("review.csv")
     assert figures["failed"] == 0
     assert figures["expected_wrong"]["share"] == pytest.approx(wrong_share(rows), abs=0.1)
     assert wrong_share([rows[int(row["id"])] for row in to_review]) > wrong_share(rows) + 0.25
