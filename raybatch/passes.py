@@ -1,7 +1,7 @@
 """What a model pass declares, and what runs one. `runners` has the passes themselves."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
 
@@ -62,6 +62,10 @@ class Pass:
     dropout: bool = False  # whether it needs a model that has dropout
     ensemble: bool = False  # whether it runs the members, for which it wants a device each
     checkpoint: tuple[int, int] | None = None  # a classifier's seed and epoch, if not its main one
+    unrounded: Callable[[Any], Fields] | None = None  # `compute`, if that rounds its vectors
+
+    def without_rounding(self) -> Self:
+        return replace(self, compute=self.unrounded or self.compute)
 
     def __str__(self) -> str:
         return self.name
@@ -104,6 +108,19 @@ class PassRunner(Protocol):
 
     def run(self, rows: pa.Table, passes: Collection[Pass], *, permute: bool = False) -> Outcome:
         """No row's result depends on another row."""
+
+
+def rounded(vectors: FloatArray, bits: int | IntArray) -> FloatArray:
+    """Each row to multiples of a power of two: about its median size, divided by 2^bits.
+
+    The store packs such rows. A step that followed the largest value, as int16's would, is too
+    coarse, because a few of a transformer's coordinates are far larger than the rest.
+    """
+    sizes, middle = np.abs(vectors), vectors.shape[1] // 2
+    usual = np.frexp(np.partition(sizes, middle)[:, middle] * 0.5**0.5 + 1e-30)[1]
+    finest = np.frexp(sizes.max(axis=1))[1] - 28  # so that the multiples fit in 32 bits
+    exponents = np.maximum(usual - bits, finest)[:, None]
+    return np.ldexp(np.rint(np.ldexp(vectors, -exponents)), exponents)
 
 
 def to_arrow(values: np.ndarray) -> pa.Array:

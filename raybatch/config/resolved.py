@@ -33,6 +33,7 @@ class ResolvedConfig:
     models: ResolvedModels
     evidence: frozenset[str] = frozenset()  # the kinds that `p_error` reads
     logged: bool = False  # whether all rows bring their `logprobs`, so that no model gives them
+    rounds: bool = True  # false for a detector from before vectors were rounded
 
     def having(self, **changes: Any) -> "ResolvedConfig":
         return replace(self, settings=self.settings.model_copy(update=changes))
@@ -114,6 +115,7 @@ class ResolvedConfig:
     def stored(self, passes: Collection[Pass]) -> frozenset[Pass]:
         """The passes as they are computed and stored: `epochs` is one for each checkpoint."""
         grid = self._epoch_passes() if EPOCHS in passes else []
+        passes = passes if self.rounds else [name.without_rounding() for name in passes]
         return frozenset({*passes, *(name for seed in grid for name in seed)} - {EPOCHS})
 
     def results(self, stored: Mapping[Pass, Any]) -> dict[Pass, Any]:

@@ -134,7 +134,9 @@ class FittedDetector:
             ranked, calibration = ranking(name, pa.table(values)), self.calibration[name]
             if (keys := self.calibration_keys.get(name)) is not None and not rows.logged:
                 ranked = conformal.as_calibrated(ranked, rows.keys, calibration, keys)
-            p_value = conformal.p_values(conformal.with_ties(calibration), ranked)
+            is_rounded = self.config.rounds and any(p.unrounded for p in self.config.needs(name))
+            tie = conformal.ROUNDED_TIE if is_rounded else conformal.TIE
+            p_value = conformal.p_values(conformal.with_ties(calibration, tie), ranked)
             if accepted := self.fits.get(ACCEPTED):
                 p_value[np.isin(rows.keys, accepted.arrays["keys"])] = 1
                 if "ood" in self.config.settings.scores:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -47,10 +47,7 @@ def save(detector: FittedDetector, folder: str) -> None:
     for name, fit in detector.fits.items():
         prefix = name + ("." if name in gaussians else "/")
         arrays |= {prefix + key: values for key, values in fit.arrays.items()}
-    content = safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in arrays.items()})
-    arrays_name = _arrays_name(content)
-    config = detector.config
-    files.publish(files.join(folder, arrays_name), content)
+    arrays_name, config = _save_arrays(arrays, folder), detector.config
     index = {
         "format": FORMAT,
         "identity": detector.identity,
@@ -62,14 +59,14 @@ def save(detector: FittedDetector, folder: str) -> None:
         "fits": {name: fit.notes for name, fit in detector.fits.items() if name not in gaussians},
         "versions": config.versions,
         "answer_columns": detector.answer_columns,
+        "rounded": config.rounds,
         "evidence": sorted(config.evidence),
         "vocabulary": config.models.vocabulary and asdict(config.models.vocabulary),
         "arrays": arrays_name,
     }
     files.publish_json(files.join(folder, _INDEX), with_checksum(index))
-    for entry in files.entries(folder):
-        if entry.base_name != arrays_name and _ARRAYS.fullmatch(entry.base_name):
-            files.remove(files.join(folder, entry.base_name))
+    for stray in SavedDetector(folder, index).strays():
+        files.remove(stray)
 
 
 @dataclass(frozen=True)
@@ -103,7 +100,7 @@ class SavedDetector:
 
     def fitted(self, config: ResolvedConfig) -> FittedDetector:
         """The fitted state, for a config that is known to match it."""
-        arrays = self._arrays
+        arrays = self.arrays
         calibration = _within(arrays, suffix=".calibration")
         identity, rows = self.index["identity"], self.index["rows"]
         keys = _within(arrays, suffix=".calibration_keys")
@@ -111,7 +108,7 @@ class SavedDetector:
         return FittedDetector(config, identity, self.fits(), calibration, rows, keys, columns)
 
     def fits(self) -> dict[str, Fit]:
-        arrays = self._arrays
+        arrays = self.arrays
         return {
             name: Fit({key: arrays[f"{name}.{key}"] for key in ("mean", "whitening")}, tuple(notes))
             for name, notes in self.index["notes"].items()
@@ -122,10 +119,23 @@ class SavedDetector:
 
     def calibration(self) -> dict[str, np.ndarray]:
         """The calibration rows' sorted values of each score and part. This needs no model."""
-        return _within(self._arrays, suffix=".calibration")
+        return _within(self.arrays, suffix=".calibration")
+
+    def strays(self) -> list[str]:
+        """The arrays of other detectors in its folder."""
+        names = {entry.base_name for entry in files.entries(self.folder)} - {self.index["arrays"]}
+        return [files.join(self.folder, name) for name in names if _ARRAYS.fullmatch(name)]
+
+    def save_changed(self, arrays: Mapping[str, np.ndarray], folder: str) -> str:
+        """A copy with other arrays, and so with another identity, which it returns."""
+        name = _save_arrays(arrays, folder)
+        identity = files.digest(self.index["identity"], name)
+        index = self.index | {"identity": identity, "arrays": name}
+        files.publish_json(files.join(folder, _INDEX), with_checksum(index))
+        return identity
 
     @cached_property
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, np.ndarray]:
         path = files.join(self.folder, self.index["arrays"])
         try:
             content = files.read_bytes(path)
@@ -154,6 +164,7 @@ class SavedDetector:
         models = ResolvedModels.find(restored, revisions, hashed, stored and Vocabulary(**stored))
         evidence = frozenset(self.index.get("evidence", ()) if "p_error" in restored.scores else ())
         config = ResolvedConfig(restored, models, evidence, ANSWER.name not in self.index["passes"])
+        config = replace(config, rounds=self.index.get("rounded", False))
         if unknown := [name for name in config.settings.scores if name not in own["scores"]]:
             raise JobError(
                 f"The detector {self.folder} has no score {unknown[0]}. "
@@ -220,6 +231,12 @@ class SavedDetector:
         if config.settings.rde.model_dump() != self.index["recipe"]["rde"]:
             changed.add("rde")
         return changed
+
+
+def _save_arrays(arrays: Mapping[str, np.ndarray], folder: str) -> str:
+    content = safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in arrays.items()})
+    files.publish(files.join(folder, name := _arrays_name(content)), content)
+    return name
 
 
 def _arrays_name(content: bytes) -> str:

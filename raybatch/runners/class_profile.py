@@ -1,10 +1,11 @@
 """The input as a classifier sees it: its last hidden states, and its logits."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from raybatch.passes import Fields, FloatArray, Pass
-from raybatch.runners.profile import Profile, profile_fields
+from raybatch.runners.profile import Profile, profile_fields, with_rounding
 
 if TYPE_CHECKING:
     from raybatch.engine.classifier import ClassifierBatch
@@ -20,4 +21,10 @@ def class_profile(batch: "ClassifierBatch") -> Fields:
     return fields | {"logits": batch.logits().float().numpy()}
 
 
-CLASS_PROFILE = Pass("class_profile", ClassProfile, class_profile, model="classifier")
+CLASS_PROFILE = Pass(
+    "class_profile",
+    ClassProfile,
+    partial(with_rounding, class_profile),
+    model="classifier",
+    unrounded=class_profile,
+)

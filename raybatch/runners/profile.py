@@ -1,16 +1,21 @@
 """The input as the encoder sees it, from several sides. No pooling option changes it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raybatch.passes import Fields, FloatArray, Pass, PassResult, TextArray
+from raybatch.passes import Fields, FloatArray, Pass, PassResult, TextArray, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from raybatch.engine.batch import EngineBatch
+
+# Enough to move no signal of `ood` by 1e-3. Rows' last states differ little, so those need more.
+MEAN_BITS, END_BITS = 12, 14
 
 
 @dataclass(frozen=True)
@@ -35,4 +40,17 @@ def profile_fields(ids: list[list[int]], states: "Tensor", is_token: "Tensor") -
     }
 
 
-PROFILE = Pass("profile", Profile, profile)
+def with_rounding(compute: Callable[[Any], Fields], batch: Any) -> Fields:
+    """Before any score reads them, so that stored rows and fresh ones give the same numbers."""
+    fields = compute(batch)
+    mean, end = fields["mean"], fields["end"]
+    # Fewer coordinates average out less of the rounding, and the means of long rows differ less.
+    if_narrow = max(0, int(np.log2(512 / mean.shape[1])))
+    if_long = np.log2([max(1, len(ids) // 4 / 16) for ids in fields["ids"]]).astype(np.int32)
+    return fields | {
+        "mean": rounded(mean, MEAN_BITS + if_narrow + if_long),
+        "end": rounded(end, END_BITS + if_narrow),
+    }
+
+
+PROFILE = Pass("profile", Profile, partial(with_rounding, profile), unrounded=profile)

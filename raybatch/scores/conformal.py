@@ -13,9 +13,10 @@ from raybatch.passes import FloatArray, IntArray
 
 VERSION = 2  # raise it whenever the same scores would get other p-values
 TIE = 1e-5  # of the calibration scores' interquartile range
+ROUNDED_TIE = 1e-4  # for a score of rounded vectors, where a last digit can move a value a step
 
 
-def with_ties(calibration_sorted: FloatArray) -> FloatArray:
+def with_ties(calibration_sorted: FloatArray, tie: float = TIE) -> FloatArray:
     """The calibration scores, raised by a little more than float32's rounding moves a score.
 
     The batch decides the last digits of a score. Rows that a model cannot tell apart would
@@ -23,7 +24,7 @@ def with_ties(calibration_sorted: FloatArray) -> FloatArray:
     """
     finite = calibration_sorted[np.isfinite(calibration_sorted)]
     low, high = np.quantile(finite, [0.25, 0.75]) if len(finite) else (0, 0)
-    return calibration_sorted + TIE * (high - low)
+    return calibration_sorted + tie * (high - low)
 
 
 def as_calibrated(

@@ -10,15 +10,20 @@ import pyarrow as pa
 from raybatch import files
 from raybatch.errors import DamagedError
 from raybatch.passes import IntArray
+from raybatch.store.packing import packed, unpacked
 
 
 def write_table(path: str, table: pa.Table) -> None:
     """For scratch files, which need not survive a power cut."""
-    files.publish(path, serialised(table), durable=False)
+    content = _serialised(table.schema, table.combine_chunks().to_batches())
+    files.publish(path, content, durable=False)
 
 
 def serialised(table: pa.Table) -> pa.Buffer:
-    return _serialised(table.schema, table.combine_chunks().to_batches())
+    """For files that stay. Their vectors are packed, and reading unpacks them."""
+    smaller = packed(table)
+    table = (smaller or table).combine_chunks()
+    return _serialised(table.schema, table.to_batches(), "zstd" if smaller else None)
 
 
 def checksum_of(content: bytes | pa.Buffer) -> str:
@@ -90,9 +95,11 @@ def gather(partitions: Sequence[Partition]) -> pa.Table:
     return pa.Table.from_batches(batches)
 
 
-def _serialised(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, schema) as writer:
+def _serialised(
+    schema: pa.Schema, batches: Iterable[pa.RecordBatch], compression: str | None = None
+) -> pa.Buffer:
+    sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression=compression)
+    with pa.ipc.new_file(sink, schema, options=options) as writer:
         for batch in batches:
             writer.write_batch(batch)
     return sink.getvalue()
@@ -109,4 +116,4 @@ def _parse(path: str, source: pa.NativeFile | pa.Buffer, columns: list[int] | No
             source.seek(0)
             return _parse(path, source.read_buffer(), columns)
         raise DamagedError(f"{path} is damaged ({error}).") from error
-    return table
+    return unpacked(table)
