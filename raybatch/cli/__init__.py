@@ -13,6 +13,8 @@ from typing import Any
 import click
 
 from raybatch import __version__
+from raybatch.cli.compare import compare
+from raybatch.cli.forget import forget
 from raybatch.cli.inspecting import plan, report, status
 from raybatch.cli.on_call import accept, rows
 from raybatch.cli.oov import oov
@@ -59,7 +61,7 @@ def _log_from(level: int) -> None:
     log.setLevel(level)
 
 
-_COMMANDS = (run, score, plan, submit, status, report, rows, accept, train)
+_COMMANDS = (run, score, plan, submit, status, report, rows, accept, forget, compare, train)
 
 
 @click.group(cls=_Commands, commands=[*_COMMANDS, oov])

@@ -33,7 +33,7 @@ def as_points(vectors: FloatArray, texts: Sequence[str]) -> pa.Table:
     heads = [shortened(text, CHARACTERS) for text in texts]
     words = [sorted(set(map(hash_of, words_of(head)))) for head in heads]
     scaled = np.rint(127 * vectors / np.abs(vectors).max(axis=1, keepdims=True).clip(min=1e-9))
-    columns = [[_key(text) for text in texts], _lists(scaled.astype(np.int8)), words]
+    columns = [[key_of(text) for text in texts], _lists(scaled.astype(np.int8)), words]
     return pa.table(columns, schema=SCHEMA).append_column("text", pa.array(heads, pa.string()))
 
 
@@ -93,7 +93,7 @@ class Reference:
         return cls(points("calibration"), points("fit")) if is_readable else None
 
 
-def _key(text: str) -> int:
+def key_of(text: str) -> int:
     content = " ".join(words_of(text)) or text.strip()
     return int.from_bytes(hashlib.blake2b(content.encode(), digest_size=8).digest())
 

@@ -1,0 +1,70 @@
+"""The command that erases rows from an output folder."""
+
+import sys
+
+import click
+
+STILL_HELD = 3
+
+
+@click.command()
+@click.argument("output", metavar="OUT")
+@click.option(
+    "--text",
+    "texts",
+    metavar="TEXT",
+    multiple=True,
+    help="Forget every row that has exactly this text. The option may be repeated.",
+)
+@click.option(
+    "--texts",
+    "texts_file",
+    metavar="FILE",
+    help="Forget the rows of this file, which is a .txt file with a text on each line, or any "
+    "corpus file with a `text` column and perhaps a `text_pair` column.",
+)
+@click.option(
+    "--ids",
+    "ids_file",
+    metavar="FILE",
+    help="Forget the rows that have the ids in this file, which is a .txt file with an id on each "
+    "line, or any corpus file with an `id` column and perhaps a `dataset` column.",
+)
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Change nothing, say what still holds the rows, and exit with status 3 if anything does.",
+)
+def forget(
+    output: str, texts: tuple[str, ...], texts_file: str | None, ids_file: str | None, check: bool
+) -> None:
+    """Erase rows from everything in OUT: the store, scores, examples, reports and detectors.
+
+    Needs no models and no corpus. If it is interrupted, the same command finishes the work.
+    """
+    if sum(map(bool, (texts, texts_file, ids_file))) != 1:
+        raise click.UsageError("Give one of --text, --texts and --ids.")
+    if not all(text.strip() and text.encode(errors="replace").decode() == text for text in texts):
+        raise click.UsageError("--text is blank, or is not valid UTF-8.")
+
+    from raybatch import files
+    from raybatch.pipeline.forget.erase import check_rows, forget_rows
+    from raybatch.pipeline.forget.traces import Request, read_request
+    from raybatch.report.terminal import say
+    from raybatch.report.wording import counted
+    from raybatch.store.output import Output
+
+    request = Request.of_texts(texts)
+    if file := texts_file or ids_file:
+        request = read_request(files.absolute(file, "."), "text" if texts_file else "id")
+    found = (check_rows if check else forget_rows)(Output(files.absolute(output, ".")), request)
+    if not found:
+        say(f"Nothing in {output} holds those rows.")
+        return
+    say(f"Still in {output}:" if check else f"Removed from {output}:")
+    width = max(len(place) for place, _ in found)
+    for (place, kind), count in sorted(found.items()):
+        say(f"  {place:{width}}  {counted(count, kind)}")
+    if check:
+        sys.exit(STILL_HELD)
+    say("Delete the rows from the corpus too, or the next run stores them again, with a warning.")

@@ -1,0 +1,141 @@
+"""Taking single rows out of a saved detector's arrays. Means and covariances stay as they are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from raybatch.detector.fitted import ACCEPTED, GROUPS
+from raybatch.groups.points import Reference, vectors_of
+from raybatch.passes import FloatArray
+from raybatch.runners.profile import PROFILE, Profile
+from raybatch.scores import meta_density, ood_v1
+from raybatch.scores.bigrams import Bigrams
+from raybatch.scores.neighbours import unit
+from raybatch.scores.ood_signals import stored
+from raybatch.scores.rows import Rows
+from raybatch.scores.topic import Neighbours
+from raybatch.store.forgotten import among
+
+Arrays = dict[str, np.ndarray]
+
+# The cosine from which two vectors are one row's: both in float32, or one of them in 8 bits.
+SAME, SAME_ROUNDED = 1 - 1e-5, 0.999
+FEWEST_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Erased:
+    keys: set[int]  # the first halves
+    point_keys: set[int]  # as groups have them
+    profile: Profile | None  # by the detector's model, of those that the store has
+
+
+def without_rows(saved: Mapping[str, np.ndarray], rows: Erased) -> tuple[Arrays, int]:
+    """With the most rows that any one part of the detector held."""
+    fits: dict[str, Arrays] = {}
+    for key, values in saved.items():
+        name, _, own = key.partition("/") if "/" in key else ("", "", key)
+        fits.setdefault(name, {})[own] = values
+    counts, sampled = [0], []
+
+    for key, keys in fits.get("", {}).items():
+        if key.endswith(".calibration_keys"):  # the score stays, as the threshold rests on it
+            fits[""][key] = np.where(is_gone := among(keys, rows.keys), np.uint64(0), keys)
+            counts.append(is_gone.sum())
+    for name in fits.keys() & {ACCEPTED, "meta", meta_density.NAME}:
+        is_gone = among(fits[name]["keys"], rows.keys)
+        counts.append(_drop(fits[name], is_gone, "keys", "embeddings"))
+    if reference := Reference.from_arrays(fits.get(GROUPS, {})):
+        sides = vars(reference).values()
+        gone = [among(points["key"].to_numpy(), rows.point_keys) for points in sides]
+        kept = (points.filter(~is_gone) for points, is_gone in zip(sides, gone, strict=True))
+        fits[GROUPS] = Reference(*kept).to_arrays()
+        counts.append(sum(is_gone.sum() for is_gone in gone))
+        sampled = [vectors_of(reference.fit.filter(gone[1]))] if gone[1].any() else []
+    if "ood" in fits:
+        count, vectors = _from_ood(fits["ood"], rows.profile, sampled)
+        counts.append(count)
+        if count and "vectors" in (accepted := fits.get(ACCEPTED, {})):
+            _drop(accepted, _among(accepted["fit"], vectors, SAME_ROUNDED), "fit")
+            _drop(accepted, _among(accepted["vectors"], vectors, SAME_ROUNDED), "vectors", "least")
+            if not (len(accepted["vectors"]) and len(accepted["fit"])):
+                fits[ACCEPTED] = {"keys": accepted["keys"]}
+    arrays = {f"{n}/{key}" if n else key: v for n, own in fits.items() for key, v in own.items()}
+    return arrays, int(max(counts))
+
+
+def can_score(arrays: Arrays) -> bool:
+    rows = ("ood/ood_topic.points", "ood/codes", "meta/keys", f"{meta_density.NAME}/keys")
+    return all(len(arrays[name]) >= FEWEST_ROWS for name in rows if name in arrays)
+
+
+def _from_ood(
+    fit: Arrays, profile: Profile | None, sampled: list[FloatArray]
+) -> tuple[int, FloatArray]:
+    """It has no keys, so its rows are found by their vectors. Gives their topic vectors too."""
+    is_first_version = ood_v1.wrote(fit)
+    space = "ood_meaning" if "ood_meaning.points" in fit else "ood_topic"
+    is_raw = not is_first_version and bool(fit["semantic"])  # whether topic vectors are unprojected
+    points = fit["ood_topic.points"]
+    is_gone, ids = np.zeros(len(points), bool), []
+    if profile:
+        if is_first_version:
+            own = ood_v1.points(fit, Rows(np.empty(0, np.uint64), {PROFILE: profile}))["ood_topic"]
+        else:
+            own = stored(Neighbours, "ood_topic", fit).project(unit(profile.mean.astype(float)))
+        for vector, tokens in zip(own, profile.ids, strict=True):
+            is_same = (points @ vector > SAME) & ~is_gone
+            ids += [tokens] * is_same.sum()
+            is_gone |= is_same
+    for vectors in sampled:  # the store may have lost a row that the groups' sample still has
+        for vector in stored(Neighbours, space, fit).project(vectors) if is_raw else vectors:
+            cosines = fit[f"{space}.points"] @ vector
+            if cosines.max() > SAME_ROUNDED and not is_gone[cosines > SAME_ROUNDED].any():
+                is_gone[cosines.argmax()] = True
+    if not is_gone.any():
+        return 0, np.empty((0, 1))
+
+    counts = fit["counts"].copy()
+    if ids:
+        gone = Bigrams.of(np.array(ids, object))
+        _, ours, theirs = np.intersect1d(fit["codes"], gone.codes, return_indices=True)
+        counts[ours] -= gone.counts[theirs]
+    # Without a row's tokens, any bigram that was seen only once may be its own.
+    fit["counts"], least = counts, 1 if len(ids) == is_gone.sum() else 2
+    _drop(fit, counts < least, "codes", "counts")
+
+    vectors = fit[f"{space}.points"][is_gone]
+    raw = vectors if is_first_version else _unprojected(stored(Neighbours, space, fit), vectors)
+    if "class_ridge.points" in fit:
+        in_ridge = _among(fit["class_ridge.points"], raw - fit["class_ridge.centre"], SAME)
+        _drop(fit, in_ridge, "class_ridge.points", "class_ridge.of_points")
+        is_unseen = ~np.isin(fit["class_ridge.tokens"], fit["codes"] % 2**32)
+        _drop(fit, is_unseen, "class_ridge.tokens", "class_ridge.of_tokens")
+        _drop(fit, np.append(is_unseen, False), "class_ridge.idf")
+    names = [
+        f"{n}.{part}" for n in ("ood_topic", "ood_meaning") for part in ("points", "discounts")
+    ]
+    return _drop(fit, is_gone, *names), np.concatenate([raw if is_raw else vectors, *sampled])
+
+
+def _unprojected(space: Neighbours, points: FloatArray) -> FloatArray:
+    """The unit vectors c + t·d that project to these points, for the centre c and some t > 0."""
+    directions = unit(np.linalg.solve(space.projection.T, points.T).T)
+    along = directions @ space.centre
+    lengths = np.sqrt(along**2 + 1 - space.centre @ space.centre) - along
+    return space.centre + lengths[:, None] * directions
+
+
+def _among(known: FloatArray, vectors: FloatArray, least: float) -> np.ndarray:
+    known = unit(known.astype(np.float32))
+    found = np.zeros(len(known), bool)
+    for vector in unit(vectors).astype(np.float32):
+        found |= known @ vector > least
+    return found
+
+
+def _drop(fit: Arrays, is_gone: np.ndarray, *names: str) -> int:
+    for name in fit.keys() & names:
+        fit[name] = fit[name][~is_gone]
+    return int(is_gone.sum())

@@ -1,0 +1,99 @@
+"""Erasing rows' hashes from `arrivals/`, whose files are named by their content."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch import files
+from raybatch.errors import DamagedError
+from raybatch.store import arrivals
+from raybatch.store.arrivals import FOLDER, Mask, file_name, packed, unpacked
+from raybatch.store.checksums import verified, with_checksum
+from raybatch.store.forgotten import Erasure, Hashes, among
+from raybatch.store.output import Output
+from raybatch.store.tables import checksum_of, read_checked, serialised
+
+# By dataset (None for any) and old number: the new number, and which rows it keeps.
+Renamed = dict[tuple[str | None, int], tuple[int, Mask]]
+
+
+@dataclass(frozen=True)
+class Identities:
+    number: int
+    table: pa.Table
+
+    @classmethod
+    def read(cls, output: Output, number: int) -> "Identities | None":
+        try:
+            return cls(
+                number, read_checked(output.path(FOLDER, file_name(number)), f"{number:024x}")
+            )
+        except (DamagedError, FileNotFoundError):
+            return None
+
+    @property
+    def contents(self) -> np.ndarray:
+        return self.table.columns[-1].to_numpy()
+
+    def holds(self, hashes: Hashes) -> Mask:
+        found = among(self.contents, hashes.contents)
+        if "text" in self.table.column_names:
+            found |= among(self.table["text"].to_numpy(), hashes.texts)
+        return found
+
+    def teach(self, hashes: Hashes, rows: Mask) -> None:
+        """Unreadable rows all have the hash 0, which says nothing of their text."""
+        rows = rows & (self.contents != 0)
+        hashes.contents.update(self.contents[rows].tolist())
+        if "text" in self.table.column_names:
+            hashes.texts.update(self.table["text"].to_numpy()[rows].tolist())
+
+
+def without(erasure: Erasure, identities: Identities, is_gone: Mask) -> int:
+    """Writes the other rows, and returns the number of their file."""
+    content = serialised(identities.table.filter(~is_gone))
+    number = int(checksum_of(content), 16)
+    files.publish(erasure.staged.path(FOLDER, file_name(number)), content)
+    return number
+
+
+def erase_arrivals(erasure: Erasure, hashes: Hashes, renamed: Renamed) -> None:
+    """`renamed` has those of the current score files, which may also have lost unreadable rows."""
+    output = erasure.output
+    for entry in files.entries(output.path(FOLDER)):
+        own = entry.extension == "arrow" and Identities.read(output, int(entry.base_name[:24], 16))
+        if own and (is_gone := own.holds(hashes)).any():
+            erasure.found[f"{FOLDER}/", "row"] += int(is_gone.sum())
+            erasure.remove(output.path(FOLDER, entry.base_name))
+            renamed[None, own.number] = without(erasure, own, is_gone), ~is_gone
+    if renamed and arrivals.read_arrivals(output):
+        state = verified(files.read_json(path := output.path(FOLDER, "state.json")))
+        for name, record in state["datasets"].items():
+            own_first = sorted(renamed, key=lambda key: key[0] is not None)
+            _rename(record, {key[1]: renamed[key] for key in own_first if key[0] in (None, name)})
+        files.publish_json(erasure.aside(path), with_checksum(state))
+
+    # A fit's shards have no identities. Without their record the next run reads them again, and
+    # so sees whether a forgotten row is still among them.
+    known, numbers = output.known_sources(), {old: new for (_, old), (new, _) in renamed.items()}
+    shards = {
+        digest: [[*facts[:3], numbers.get(facts[3], facts[3])] for facts in own]
+        for digest, own in known.shards.items()
+        if all(len(facts) > 3 for facts in own)
+    }
+    if any(len(facts) > 3 for own in known.shards.values() for facts in own):
+        erasure.staged.remember_sources(replace(known, shards=shards))
+
+
+def _rename(record: dict[str, Any], renamed: dict[int, tuple[int, Mask]]) -> None:
+    for place, number in enumerate(record["shards"]):
+        if number in renamed:
+            kept = renamed[number][1]
+            record["masks"][place] = packed(unpacked(record["masks"][place], len(kept))[kept])
+    for key in ("shards", "last_readable", "before"):
+        if record.get(key):
+            record[key] = [renamed[n][0] if n in renamed else n for n in record[key]]
+    if record.get("latest"):
+        _rename(record["latest"], renamed)

@@ -1,0 +1,301 @@
+"""`raybatch forget`. Traces are looked for by decoding every file, with none of its own code."""
+
+import hashlib
+import html
+import io
+import json
+import re
+import shutil
+import zlib
+from itertools import count, pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import safetensors.numpy
+from click.testing import CliRunner
+from transformers import AutoTokenizer
+
+import raybatch
+from raybatch import files
+from raybatch.cli import main
+from raybatch.store.output import Output
+from tests import jobs
+from tests.jobs import contents, scores, sentences
+from tests.logs import LOGGED, logged_rows, write_rows
+
+# Each is of characters that no other row has, so that every bigram of its word is its own.
+SECRETS = {"fit": "my order 7391735", "dev": "send a 2604826", "new": "qjxzwv 0550 zqxjvw"}
+
+
+def call(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def leaves(value):
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from leaves(inner)
+    else:
+        yield value
+
+
+def values_of(path):
+    content = path.read_bytes()
+    if path.suffix == ".safetensors":
+        arrays = safetensors.numpy.load(content).values()
+        return [n for own in arrays if own.dtype.kind in "iu" for n in own.ravel().tolist()]
+    if path.suffix == ".parquet":
+        return leaves(pq.read_table(io.BytesIO(content)).to_pylist())
+    if path.suffix == ".arrow":
+        table = pa.ipc.open_file(content).read_all()
+        return leaves(table.drop_columns({"vector"} & {*table.column_names}).to_pylist())
+    if path.suffix == ".html":
+        return [html.unescape(re.sub("<[^>]*>", "", content.decode()))]
+    return [content.decode()]
+
+
+def traces(output, text, model=None):
+    """The top folders or files that hold the text, its rarest word, its tokens or its hashes."""
+    word = max(text.split(), key=len)
+    key = hashlib.blake2b(text.encode(), digest_size=16).digest()
+    first, second = np.frombuffer(key, "<u8").tolist()
+    numbers, tokens, found = {first, first ^ second, zlib.crc32(word.encode())}, None, set()
+    if model:
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        tokens = sorted(tokenizer(f"say: {text}").input_ids)
+        own = tokenizer(word, add_special_tokens=False).input_ids
+        numbers |= {(a + 1) * 2**32 + b for a, b in pairwise(own[1:])}
+    for path in (path for path in Path(output).rglob("*") if path.is_file()):
+        for value in values_of(path):
+            if isinstance(value, bytes):
+                is_ids = tokens and len(value) == 4 * len(tokens)
+                is_trace = key[:8] in value or (
+                    is_ids and sorted(np.frombuffer(value, "<i4")) == tokens
+                )
+            else:
+                is_trace = word in value if isinstance(value, str) else value in numbers
+            if is_trace:
+                found.add(path.relative_to(output).parts[0])
+    return found
+
+
+def corpora(folder, *left_out):
+    for seed, (name, rows) in enumerate({"fit": 60, "dev": 39, "new": 24}.items()):
+        texts = dict(enumerate(sentences(rows, seed))) | {5: SECRETS[name]}
+        if name in left_out:
+            del texts[5]
+        jobs.write(folder / f"{name}.parquet", list(texts.values()), list(texts))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, tiny_members):
+    """It has run with two models and two seeds, and has accepted rows."""
+    folder = tmp_path_factory.mktemp("forget")
+    job = jobs.locally(jobs.small_job(folder, tiny_members[0]))
+    job |= {"scores": ["ood", "msp"], "report": {"examples": 30}, "seed": 7}
+    job["datasets"] |= {"shuffled": {"permute": "new"}}
+    job["datasets"]["new"]["keep"] = ["text"]
+    corpora(folder)
+    raybatch.run(job | {"model": job["model"] | {"name": tiny_members[1]}, "seed": 1234})
+    (folder / "accept.txt").write_text("\n".join([SECRETS["new"], *sentences(4, 9)]))
+    assert call("accept", job["output"], "--rows", folder / "accept.txt").exit_code == 0
+    raybatch.run(job)
+    shutil.copytree(job["output"], folder / "copy")
+    return job, folder
+
+
+@pytest.fixture
+def done(original):
+    job, folder = original
+    shutil.rmtree(job["output"])
+    shutil.copytree(folder / "copy", job["output"])
+    corpora(folder)
+    return job, folder, Path(job["output"])
+
+
+@pytest.mark.parametrize(
+    ("name", "by", "places"),
+    [
+        ("new", "--text", {"scores", "examples", "groups", "arrivals", "accepted", "report.html"}),
+        ("new", "--ids", {"scores", "report.json", "fit_examples.arrow"}),
+        ("fit", "--texts", {"fit_examples.arrow"}),
+        ("dev", "--text", set()),
+    ],
+)
+def test_no_trace_is_left_and_nothing_else_is_computed_again(done, model_calls, name, by, places):
+    job, folder, output = done
+    text, model = SECRETS[name], job["model"]["name"]
+    (folder / "rows.txt").write_text("5\n" if by == "--ids" else f"{text}\n")
+    arguments = "forget", output, by, text if by == "--text" else folder / "rows.txt"
+    assert traces(output, text, model) >= places | {"store", "detector"}
+    before, expected = contents(output), scores(output).filter(scores(output)["id"].to_numpy() != 5)
+    assert call(*arguments, "--check").exit_code == 3
+    assert contents(output) == before
+
+    result = call(*arguments)
+    assert (result.exit_code, "store/" in result.stdout, text in result.output) == (0, True, False)
+    assert traces(output, text, model) == set()
+    assert call(*arguments, "--check").exit_code == 0
+    assert call("forget", output, "--text", text, "--check").exit_code == 0
+    assert not model_calls
+    if name == "new":
+        assert scores(output).equals(expected)
+        assert len(scores(output, "shuffled")) == 23
+    assert call("report", output).exit_code == 0
+    assert "null" not in call("rows", output).stderr
+    again = raybatch.Detector.load(output / "detector").score(expected["text"].to_pylist())
+    assert np.corrcoef(again["ood"], expected["ood"])[0, 1] > 0.95
+
+    corpora(folder, name)
+    model_calls.clear()
+    report = raybatch.run(job)
+    assert not model_calls
+    assert not any("forgotten" in note for note in report["notes"])
+    assert traces(output, text, model) == set()
+
+
+def test_the_next_run_warns_of_rows_that_are_still_in_the_corpus(done, model_calls):
+    job, folder, _ = done
+    job = job | {"output": str(folder / "warned"), "scores": ["md_enc"], "report": {"examples": 0}}
+    raybatch.run(job)
+    call("forget", job["output"], *(part for text in SECRETS.values() for part in ("--text", text)))
+    notes = " ".join(raybatch.run(job)["notes"])
+    for name in ("fit", "calibration", "new", "shuffled"):
+        assert f"corpus of {name} still has 1 forgotten row" in notes
+    assert {text for _, own in model_calls[-3:] for text in own} <= {*SECRETS.values()}
+
+
+def test_a_row_that_has_left_the_corpus_is_found_by_text_and_not_by_id(done):
+    job, folder, output = done
+    corpora(folder, "fit")
+    raybatch.run(job)
+    (folder / "ids.csv").write_text("\ufeffID;Dataset\n500;new\n")
+    assert "give its text" in call("forget", output, "--ids", folder / "ids.csv").stderr
+    assert "store" in traces(output, SECRETS["fit"], job["model"]["name"])
+    call("forget", output, "--text", SECRETS["fit"])
+    assert traces(output, SECRETS["fit"], job["model"]["name"]) == set()
+
+
+class Killed(BaseException):
+    pass
+
+
+def logged_job(folder, rows):
+    return {
+        "calibration": {"path": write_rows(folder / "dev.jsonl", logged_rows(30, 1)), **LOGGED},
+        "datasets": {
+            "new": {"path": write_rows(folder / "new.jsonl", rows), "by": ["user"], **LOGGED}
+        },
+        "scores": ["output_nll"],
+        "flag": {"rate": 0.1},
+        "shard_rows": 8,
+        "output": str(folder / "out"),
+    }
+
+
+def with_secret(rows):
+    rows = [row | {"user": "anyone"} for row in rows]
+    own = {"text": SECRETS["new"], "answer": "to qjxzwv", "logprobs": [-9, -9], "user": "qjxzwv"}
+    return [*rows[:3], rows[3] | own, *rows[4:]]
+
+
+def test_a_kill_at_any_step_is_finished_by_the_same_command_or_by_a_run(tmp_path, monkeypatch):
+    rows = with_secret(logged_rows(12, 2))
+    job, output = logged_job(tmp_path, rows), tmp_path / "out"
+    raybatch.run(job)
+    (output / "work/killed").mkdir(parents=True)
+    (output / "work/killed/shard").write_text(SECRETS["new"])
+    (output / "examples/.draft.tmp").write_text(SECRETS["new"])
+    (output / "logs/old.log").write_text(f"ValueError: {SECRETS['new']}")
+    (tmp_path / "ids.txt").write_text("3")
+    shutil.copytree(output, tmp_path / "copy")
+    arguments, expected = (
+        ("forget", output, "--ids", tmp_path / "ids.txt"),
+        [0, 1, 2, *range(4, 12)],
+    )
+    write_rows(tmp_path / "new.jsonl", rows[:3] + rows[4:])
+
+    def killed_after(steps):
+        def dying(function):
+            def step(path, *rest, **options):
+                if ".claims" not in path and next(left, None) is None:
+                    raise Killed
+                function(path, *rest, **options)
+
+            return step
+
+        left = iter(range(steps))
+        with monkeypatch.context() as patch:
+            for name in ("publish", "move", "remove"):
+                patch.setattr(files, name, dying(getattr(files, name)))
+            try:
+                assert call(*arguments).exit_code == 0
+            except Killed:
+                return True
+        return False
+
+    for steps in count():
+        shutil.rmtree(output)
+        shutil.copytree(tmp_path / "copy", output)
+        if not killed_after(steps):
+            break
+        if call(*arguments, "--check").exit_code == 0:
+            assert traces(output, SECRETS["new"]) == set()
+        if steps % 2 and (output / "forgotten/pending.json").exists():
+            raybatch.run(job)
+        else:
+            assert call(*arguments).exit_code == 0
+        assert traces(output, SECRETS["new"]) == set(), steps
+        assert scores(output)["id"].to_pylist() == expected
+        assert call("rows", output).exit_code == 0
+    assert steps > 20
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_logged_row_is_found_by_its_text_with_no_store_and_no_examples(tmp_path, is_chat):
+    rows = with_secret(logged_rows(12, 2))
+    rows.append(rows[3] | {"id": 12, "answer": "qjxzwv again"})
+    for row in rows if is_chat else ():
+        row["text"] = [
+            {"role": "system", "content": "hi"},
+            {"role": "user", "content": row["text"]},
+        ]
+    raybatch.run(logged_job(tmp_path, rows) | {"report": {"examples": 0}})
+    assert "scores" in traces(tmp_path / "out", SECRETS["new"])
+    assert re.search(
+        r"scores/new/ +2 rows", call("forget", tmp_path / "out", "--text", SECRETS["new"]).stdout
+    )
+    assert traces(tmp_path / "out", SECRETS["new"]) == set()
+
+
+def test_an_earlier_releases_folder_is_erased(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/format1", tmp_path / "old")
+    output, row = (
+        tmp_path / "old/out",
+        json.loads((tmp_path / "old/new.jsonl").read_text().split("\n")[0]),
+    )
+    assert {"store", "examples"} <= traces(output, row["text"])
+    assert call("forget", output, "--text", row["text"]).exit_code == 0
+    assert traces(output, row["text"]) == set()
+    assert call("report", output).exit_code == 0
+
+
+def test_bad_requests_and_a_busy_folder_change_nothing(tmp_path):
+    raybatch.run(logged_job(tmp_path, with_secret(logged_rows(5, 2))))
+    output, before = tmp_path / "out", contents(tmp_path / "out")
+    (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "texts.csv").write_text("text\nhello\n")
+    for arguments in (
+        [output],
+        [output, "--text", " "],
+        [output, "--texts", tmp_path / "empty.txt"],
+        [output, "--ids", tmp_path / "texts.csv"],
+        [tmp_path / "none", "--text", "hello"],
+    ):
+        assert call("forget", *arguments).exit_code == 2
+    with Output(str(output)).lease():
+        assert "in use" in call("forget", output, "--text", SECRETS["new"]).stderr
+    assert contents(output) == before
