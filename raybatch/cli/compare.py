@@ -1,9 +1,10 @@
 """The command that sets two output folders side by side, as before a model is upgraded."""
 
-import json
 from typing import Any
 
 import click
+
+from raybatch.cli.options import JsonCommand, json_option
 
 _COUNTS = {
     "rows": "rows in both",
@@ -17,7 +18,7 @@ _COUNTS = {
 }
 
 
-@click.command()
+@click.command(cls=JsonCommand)
 @click.argument("first", metavar="OUT_A")
 @click.argument("second", metavar="OUT_B")
 @click.option(
@@ -28,8 +29,8 @@ _COUNTS = {
     help="Write the rows whose flag, prediction or output differs to this file, whose name ends "
     "in .csv, .jsonl or .parquet.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the comparison as one JSON object.")
-def compare(first: str, second: str, file: str | None, as_json: bool) -> None:
+@json_option
+def compare(first: str, second: str, file: str | None, as_json: bool) -> tuple[Any, int]:
     """Compare the last runs in two output folders, joining their rows by dataset and id.
 
     Needs no models and no corpus, and changes neither folder.
@@ -46,13 +47,12 @@ def compare(first: str, second: str, file: str | None, as_json: bool) -> None:
     found = compare_folders(
         *(Output(files.absolute(n, ".")) for n in (first, second)), target=target
     )
-    if as_json:
-        click.echo(json.dumps(found, indent=1))
-    else:
+    if not as_json:
         _print(found)
     if file:
         rows = sum(counts["differing"] for counts in found["datasets"].values())
         click.echo(printable(f"{file}: {counted(rows, 'row')}"), err=True)
+    return found, 0
 
 
 def _print(found: dict[str, Any]) -> None:

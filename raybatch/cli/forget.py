@@ -1,13 +1,15 @@
 """The command that erases rows from an output folder."""
 
-import sys
+from typing import Any
 
 import click
+
+from raybatch.cli.options import JsonCommand, json_option
 
 STILL_HELD = 3
 
 
-@click.command()
+@click.command(cls=JsonCommand)
 @click.argument("output", metavar="OUT")
 @click.option(
     "--text",
@@ -35,9 +37,15 @@ STILL_HELD = 3
     is_flag=True,
     help="Change nothing, say what still holds the rows, and exit with status 3 if anything does.",
 )
+@json_option
 def forget(
-    output: str, texts: tuple[str, ...], texts_file: str | None, ids_file: str | None, check: bool
-) -> None:
+    output: str,
+    texts: tuple[str, ...],
+    texts_file: str | None,
+    ids_file: str | None,
+    check: bool,
+    as_json: bool,
+) -> tuple[Any, int]:
     """Erase rows from everything in OUT: the store, scores, examples, reports and detectors.
 
     Needs no models and no corpus. If it is interrupted, the same command finishes the work.
@@ -50,21 +58,31 @@ def forget(
     from raybatch import files
     from raybatch.pipeline.forget.erase import check_rows, forget_rows
     from raybatch.pipeline.forget.traces import Request, read_request
-    from raybatch.report.terminal import say
-    from raybatch.report.wording import counted
     from raybatch.store.output import Output
 
     request = Request.of_texts(texts)
     if file := texts_file or ids_file:
         request = read_request(files.absolute(file, "."), "text" if texts_file else "id")
     found = (check_rows if check else forget_rows)(Output(files.absolute(output, ".")), request)
-    if not found:
+    places = [
+        {"place": place, "kind": kind, "count": n} for (place, kind), n in sorted(found.items())
+    ]
+    if not as_json:
+        _print(output, places, check)
+    document = {"format": 1, "held" if check else "removed": places}
+    return document, STILL_HELD if check and places else 0
+
+
+def _print(output: str, places: list[dict[str, Any]], check: bool) -> None:
+    from raybatch.report.terminal import say
+    from raybatch.report.wording import counted
+
+    if not places:
         say(f"Nothing in {output} holds those rows.")
         return
     say(f"Still in {output}:" if check else f"Removed from {output}:")
-    width = max(len(place) for place, _ in found)
-    for (place, kind), count in sorted(found.items()):
-        say(f"  {place:{width}}  {counted(count, kind)}")
-    if check:
-        sys.exit(STILL_HELD)
-    say("Delete the rows from the corpus too, or the next run stores them again, with a warning.")
+    width = max(len(own["place"]) for own in places)
+    for own in places:
+        say(f"  {own['place']:{width}}  {counted(own['count'], own['kind'])}")
+    if not check:
+        say("If the corpus still has these rows, the next run stores them again, with a warning.")

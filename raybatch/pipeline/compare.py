@@ -13,9 +13,9 @@ from raybatch import files
 from raybatch.corpus.layout import listing
 from raybatch.errors import JobError
 from raybatch.pipeline.report import FinishedRun, finished_run
-from raybatch.pipeline.rows import _of_one_run, check_target
+from raybatch.pipeline.rows import check_target, of_one_run
 from raybatch.report import export
-from raybatch.store.arrivals import FOLDER, _spelled, read_identities
+from raybatch.store.arrivals import FOLDER, as_texts, read_identities
 from raybatch.store.keys import as_numbers, row_keys
 from raybatch.store.output import Output
 from raybatch.store.parts import read_part, unclaimed
@@ -44,7 +44,7 @@ def compare_folders(a: Output, b: Output, target: str | None = None) -> dict[str
     for output in (a, b):
         if output.manifest().get("state") == "running":
             output.refuse_if_busy()
-    with _of_one_run(a), _of_one_run(b):
+    with of_one_run(a), of_one_run(b):
         runs = [(output, finished_run(output)) for output in (a, b)]
         ours, theirs = (list(run.scored) for _, run in runs)
         counts = {name: Counter[str]() for name in ours if name in theirs}
@@ -136,7 +136,7 @@ def _rows(output: Output, run: FinishedRun, name: str, side: int) -> Iterator[pa
             content = read_identities(output.path(FOLDER), numbers[place], by_content=True)
         if content is None or len(content) != len(table):
             content = pa.nulls(len(table), pa.uint64())
-        columns = [_spelled(table["id"]), np.full(len(table), side, np.int8), content]
+        columns = [as_texts(table["id"]), np.full(len(table), side, np.int8), content]
         for column, field in own.items():
             is_there = column in table.column_names
             columns.append(table[column] if is_there else pa.nulls(len(table), field.type))

@@ -5,7 +5,6 @@ then a list of what to delete and to move, and only then acts. Whoever finds tha
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +34,6 @@ class Hashes:
         self.contents.update((first ^ second).tolist())
 
     def holds(self, keys: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
-        """No key may be null."""
         first, second = _halves(keys)
         return among(first, self.texts) | among(first ^ second, self.contents)
 
@@ -73,7 +71,7 @@ class Erasure:
         earlier = vars(read_hashes(self.output))
         both = {name: sorted(own | earlier[name]) for name, own in vars(hashes).items()}
         _write(self.staged.path(*_HASHES), both)
-        moved = list(names_below(self.staged.root))
+        moved = names_below(self.staged.root)
         steps = {"remove": sorted(self._removed.difference(moved)), "move": moved}
         _write(self.output.path(*_PENDING), steps)
 
@@ -101,18 +99,13 @@ def finish_erasure(output: Output) -> None:
     files.remove(output.path(STAGED))
 
 
-def names_below(folder: str) -> Iterator[str]:
-    """Each file's path within `folder`, at any depth."""
-    for entry in files.entries(folder):
-        if entry.is_file:
-            yield entry.base_name
-        else:
-            inner = names_below(files.join(folder, entry.base_name))
-            yield from (f"{entry.base_name}/{name}" for name in inner)
+def names_below(folder: str) -> list[str]:
+    return sorted(name for name, _ in files.sizes_below(folder))
 
 
 def _halves(keys: pa.Array | pa.ChunkedArray) -> NDArray[np.uint64]:
     keys = keys.combine_chunks() if isinstance(keys, pa.ChunkedArray) else keys
+    keys = keys.fill_null(bytes(16))
     numbers = np.frombuffer(keys.buffers()[1] or b"", "<u8", 2 * len(keys), 16 * keys.offset)
     return numbers.reshape(-1, 2).T
 

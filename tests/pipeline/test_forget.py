@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import zlib
+from datetime import date, timedelta
 from itertools import count, pairwise
 from pathlib import Path
 
@@ -96,6 +97,7 @@ def original(tmp_path_factory, tiny_members):
     folder = tmp_path_factory.mktemp("forget")
     job = jobs.locally(jobs.small_job(folder, tiny_members[0]))
     job |= {"scores": ["ood", "msp"], "report": {"examples": 30}, "seed": 7}
+    job["retain"] = {"scores_days": 30, "store_days": 30}
     job["datasets"] |= {"shuffled": {"permute": "new"}}
     job["datasets"]["new"]["keep"] = ["text"]
     corpora(folder)
@@ -130,7 +132,7 @@ def test_no_trace_is_left_and_nothing_else_is_computed_again(done, model_calls, 
     text, model = SECRETS[name], job["model"]["name"]
     (folder / "rows.txt").write_text("5\n" if by == "--ids" else f"{text}\n")
     arguments = "forget", output, by, text if by == "--text" else folder / "rows.txt"
-    assert traces(output, text, model) >= places | {"store", "detector"}
+    assert traces(output, text, model) >= places | {"store", "detector", "detectors"}
     before, expected = contents(output), scores(output).filter(scores(output)["id"].to_numpy() != 5)
     assert call(*arguments, "--check").exit_code == 3
     assert contents(output) == before
@@ -146,12 +148,14 @@ def test_no_trace_is_left_and_nothing_else_is_computed_again(done, model_calls, 
         assert len(scores(output, "shuffled")) == 23
     assert call("report", output).exit_code == 0
     assert "null" not in call("rows", output).stderr
+    [earlier] = (output / "detectors").iterdir()
+    assert raybatch.Detector.load(earlier).score([text])["ood"].null_count == 0
     again = raybatch.Detector.load(output / "detector").score(expected["text"].to_pylist())
     assert np.corrcoef(again["ood"], expected["ood"])[0, 1] > 0.95
 
     corpora(folder, name)
     model_calls.clear()
-    report = raybatch.run(job)
+    report = raybatch.run(job, date=date.today() + timedelta(40))  # which prunes the store
     assert not model_calls
     assert not any("forgotten" in note for note in report["notes"])
     assert traces(output, text, model) == set()
@@ -299,3 +303,23 @@ def test_bad_requests_and_a_busy_folder_change_nothing(tmp_path):
     with Output(str(output)).lease():
         assert "in use" in call("forget", output, "--text", SECRETS["new"]).stderr
     assert contents(output) == before
+
+
+@pytest.mark.parametrize("by", ["--text", "--ids"])
+def test_retained_scores_and_dated_reports_are_erased(tmp_path, by):
+    job = logged_job(tmp_path, []) | {"retain": {"scores_days": 30}}
+    job["datasets"]["new"] |= {"path": str(tmp_path / "{date}.jsonl"), "keep": ["text"]}
+    output, nights = tmp_path / "out", [logged_rows(5, night) for night in range(3)]
+    nights[0] = with_secret(nights[0])
+    for night, rows in enumerate(nights):
+        rows = [{"user": "anyone"} | row | {"id": 10 * night + row["id"]} for row in rows]
+        write_rows(tmp_path / f"2025-03-0{night + 1}.jsonl", rows)
+    for night in (1, 2):
+        raybatch.run(job, date=f"2025-03-0{night}")
+    assert traces(output, SECRETS["new"]) == {"scores", "arrivals", "reports"}
+    (tmp_path / "ids.jsonl").write_text('{"id": 3, "dataset": "new"}\n{"id": 4, "dataset": "old"}')
+    call("forget", output, by, SECRETS["new"] if by == "--text" else tmp_path / "ids.jsonl")
+    assert traces(output, SECRETS["new"]) == set()
+    assert nights[0][0]["text"] in (output / "reports/2025-03-01.html").read_text()
+    assert raybatch.run(job, date="2025-03-03")["datasets"]["new"]["new"]["rows"] == 5
+    assert sorted(scores(output)["id"].to_pylist()) == [0, 1, 2, 4, *range(10, 15), *range(20, 25)]

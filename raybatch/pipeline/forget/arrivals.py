@@ -1,5 +1,7 @@
 """Erasing rows' hashes from `arrivals/`, whose files are named by their content."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,13 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch import files
-from raybatch.errors import DamagedError
 from raybatch.store import arrivals
 from raybatch.store.arrivals import FOLDER, Mask, file_name, packed, unpacked
-from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.forgotten import Erasure, Hashes, among
 from raybatch.store.output import Output
-from raybatch.store.tables import checksum_of, read_checked, serialised
 
 # By dataset (None for any) and old number: the new number, and which rows it keeps.
 Renamed = dict[tuple[str | None, int], tuple[int, Mask]]
@@ -26,12 +25,8 @@ class Identities:
 
     @classmethod
     def read(cls, output: Output, number: int) -> "Identities | None":
-        try:
-            return cls(
-                number, read_checked(output.path(FOLDER, file_name(number)), f"{number:024x}")
-            )
-        except (DamagedError, FileNotFoundError):
-            return None
+        table = arrivals.read_identity_table(output.path(FOLDER), number)
+        return None if table is None else cls(number, table)
 
     @property
     def contents(self) -> np.ndarray:
@@ -51,29 +46,34 @@ class Identities:
             hashes.texts.update(self.table["text"].to_numpy()[rows].tolist())
 
 
+def every_identities(output: Output) -> Iterator[Identities]:
+    for entry in files.entries(output.path(FOLDER)):
+        name = re.fullmatch(r"([0-9a-f]{24})\.arrow", entry.base_name)
+        if found := name and Identities.read(output, int(name[1], 16)):
+            yield found
+
+
 def without(erasure: Erasure, identities: Identities, is_gone: Mask) -> int:
     """Writes the other rows, and returns the number of their file."""
-    content = serialised(identities.table.filter(~is_gone))
-    number = int(checksum_of(content), 16)
-    files.publish(erasure.staged.path(FOLDER, file_name(number)), content)
-    return number
+    return arrivals.write_identities(erasure.staged.path(FOLDER), identities.table.filter(~is_gone))
 
 
 def erase_arrivals(erasure: Erasure, hashes: Hashes, renamed: Renamed) -> None:
     """`renamed` has those of the current score files, which may also have lost unreadable rows."""
     output = erasure.output
-    for entry in files.entries(output.path(FOLDER)):
-        own = entry.extension == "arrow" and Identities.read(output, int(entry.base_name[:24], 16))
-        if own and (is_gone := own.holds(hashes)).any():
+    for own in every_identities(output):
+        if (is_gone := own.holds(hashes)).any():
             erasure.found[f"{FOLDER}/", "row"] += int(is_gone.sum())
-            erasure.remove(output.path(FOLDER, entry.base_name))
+            erasure.remove(output.path(FOLDER, file_name(own.number)))
             renamed[None, own.number] = without(erasure, own, is_gone), ~is_gone
     if renamed and arrivals.read_arrivals(output):
-        state = verified(files.read_json(path := output.path(FOLDER, "state.json")))
-        for name, record in state["datasets"].items():
+        state = output.read_json(FOLDER, "state.json")
+        for dataset, record in state["datasets"].items():
             own_first = sorted(renamed, key=lambda key: key[0] is not None)
-            _rename(record, {key[1]: renamed[key] for key in own_first if key[0] in (None, name)})
-        files.publish_json(erasure.aside(path), with_checksum(state))
+            _rename(
+                record, {key[1]: renamed[key] for key in own_first if key[0] in (None, dataset)}
+            )
+        erasure.staged.write_json(state, FOLDER, "state.json")
 
     # A fit's shards have no identities. Without their record the next run reads them again, and
     # so sees whether a forgotten row is still among them.
@@ -83,7 +83,8 @@ def erase_arrivals(erasure: Erasure, hashes: Hashes, renamed: Renamed) -> None:
         for digest, own in known.shards.items()
         if all(len(facts) > 3 for facts in own)
     }
-    if any(len(facts) > 3 for own in known.shards.values() for facts in own):
+    # In a folder from before `arrivals/` no shard has any, and `rows` needs their record.
+    if shards != known.shards and (shards or not files.exists(output.path("scores"))):
         erasure.staged.remember_sources(replace(known, shards=shards))
 
 

@@ -50,13 +50,13 @@ def follow(output: Output, traces: Traces) -> None:
 def erase(erasure: Erasure, traces: Traces, profiles: Profiles) -> None:
     output = erasure.output
     _erase_accepted(erasure, traces)
-    examples, owner, kept = _fit_examples(output), "", None
+    examples, owner = _fit_examples(output), None
     if examples is not None:
         owner, texts = examples.schema.metadata[b"detector"].decode(), examples["text"].to_pylist()
         is_gone = [traces.shows(text) or key_of(text) in traces.point_keys for text in texts]
         kept = examples.filter(~np.array(is_gone, bool))
         erasure.found[FIT_EXAMPLES, "row"] += sum(is_gone)
-    is_changed = examples is not None and len(kept) < len(examples)
+    is_changed = bool(erasure.found[FIT_EXAMPLES, "row"])
 
     earlier = (f"detectors/{entry.base_name}" for entry in files.entries(output.path("detectors")))
     for name in ("detector", *earlier):
@@ -144,7 +144,7 @@ def _erase_accepted(erasure: Erasure, traces: Traces) -> None:
         entries[path] = entry if kept else replace(entry, undone=now())
         if kept:
             files.publish(erasure.aside(path), content)
-        accepted._write(erasure.staged, list(entries.values()))
+        accepted.write_index(erasure.staged, list(entries.values()))
 
 
 def _accepted_files(output: Output) -> Iterator[tuple[str, list[bytes]]]:

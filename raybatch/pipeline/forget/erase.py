@@ -11,7 +11,7 @@ from raybatch.corpus.layout import listing
 from raybatch.pipeline.accept import require_a_run
 from raybatch.pipeline.forget import detectors, reports, results, scores
 from raybatch.pipeline.forget.traces import Request, Traces
-from raybatch.pipeline.rows import _of_one_run
+from raybatch.pipeline.rows import of_one_run
 from raybatch.store.forgotten import STAGED, Erasure, finish_erasure, is_pending, names_below
 from raybatch.store.output import Output
 
@@ -39,7 +39,7 @@ def check_rows(output: Output, request: Request) -> Found:
     output.refuse_if_busy()
     if is_pending(output):  # until then the files do not agree with each other
         return Found([_UNFINISHED])
-    with _of_one_run(output), tempfile.TemporaryDirectory() as scratch:
+    with of_one_run(output), tempfile.TemporaryDirectory() as scratch:
         _erase(erasure := Erasure(output, Output(scratch), is_trial=True), request)
     return +erasure.found
 

@@ -11,6 +11,7 @@ from markupsafe import escape
 from raybatch import files
 from raybatch.errors import JobError
 from raybatch.groups.words import words_of
+from raybatch.pipeline.expiry import REPORTS, strip_report
 from raybatch.pipeline.forget.scores import Values
 from raybatch.pipeline.forget.traces import Traces, joined
 from raybatch.pipeline.report import draw_page
@@ -54,7 +55,7 @@ def erase(erasure: Erasure, traces: Traces, values: Values) -> None:
         else:  # a kill may have left the page of an earlier run
             found = sum(f">{escape(h)}<" in html for h in traces.heads if len(h) >= SHORTEST)
         erasure.found[place, "mention"] += found
-        if found and html:
+        if found and html and not erasure.is_trial:
             _redraw(erasure, report, drawn)
 
     searches = read_found(output)
@@ -110,12 +111,18 @@ def _erase_from_group(group: dict[str, Any], dataset: str, traces: Traces) -> in
 
 
 def _redraw(erasure: Erasure, report: Any, path: str) -> None:
+    if report.get("run") != erasure.output.manifest().get("run"):
+        note = "Drawn again after an erasure. Its models and settings are shown as they are now."
+        report = report | {"notes": [*report.get("notes", ()), note]}
     try:
         drawn = page.with_timing(draw_page(report, erasure.output), report)
     except (KeyError, jinja2.UndefinedError, JobError):  # of an earlier release, or another job
+        log.warning("%s cannot be drawn again, so it goes whole.", path)
         erasure.remove(path)
-        if not erasure.is_trial:
-            log.warning("%s cannot be drawn again, so it is deleted. Its JSON stays.", path)
+        if (name := erasure.name(path)).startswith(REPORTS):  # with no page it must show no rows
+            date = name.removeprefix(f"{REPORTS}/").removesuffix(".html")
+            files.publish_json(erasure.staged.path(REPORTS, f"{date}.json"), report)
+            strip_report(erasure.staged, date)
     else:
         files.publish(erasure.aside(path), drawn.encode())
 

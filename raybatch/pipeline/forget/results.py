@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch import files
+from raybatch.pipeline.forget.arrivals import every_identities
 from raybatch.pipeline.forget.traces import Traces
 from raybatch.runners.class_profile import CLASS_PROFILE
 from raybatch.runners.profile import PROFILE
 from raybatch.scores.statistics import draw_lots
-from raybatch.store.arrivals import FOLDER
+from raybatch.store.arrivals import identities
 from raybatch.store.forgotten import Erasure, Hashes, among, names_below
+from raybatch.store.keys import KEY
 from raybatch.store.output import Output
 from raybatch.store.segments import Segment, list_segments, read_segment, write_segment
 from raybatch.store.tables import read_table, serialised
@@ -48,10 +50,12 @@ def erase(erasure: Erasure, traces: Traces) -> Profiles:
             write_segment(erasure.staged.path("store", folder), table.filter(~is_gone))
     for name in names_below(output.path("store", _USED)):
         if name.endswith(".arrow"):
-            table = read_table(path := output.path("store", _USED, name)).drop_null()
+            table = read_table(path := output.path("store", _USED, name))
             if (is_gone := traces.hashes.holds(table["key"])).any():
                 erasure.found["store/", "key"] += int(is_gone.sum())
-                files.publish(erasure.aside(path), serialised(table.filter(~is_gone)))
+                # A null takes its place, as `dates.json` has each file's number of rows.
+                kept = table.take(pa.array(np.arange(len(table)), mask=is_gone))
+                files.publish(erasure.aside(path), serialised(kept))
     return profiles
 
 
@@ -66,22 +70,16 @@ def _follow_tokens(output: Output, hashes: Hashes) -> None:
     bags: set[int] = set()
     for keys, own in _bags(profiles):
         bags.update(own[hashes.holds(keys)].tolist())
-    alike = [
-        keys.filter(among(own, bags) & ~hashes.holds(keys))
-        for keys, own in _bags(profiles if bags else [])
-    ]
-    others: dict[int, pa.Array] = {}
-    for keys in alike:
-        for place in range(len(keys)):
-            (own := Hashes()).add(keys[place : place + 1])
-            others[own.contents.pop()] = keys[place : place + 1]
-    for name in names_below(output.path(FOLDER)) if others else ():
-        if name.endswith(".arrow") and not files.is_draft(name):
-            contents = read_table(output.path(FOLDER, name)).columns[-1].to_numpy()
-            for content in np.unique(contents[among(contents, set(others))]).tolist():
-                del others[content]
-    for keys in others.values():
-        hashes.add(keys)
+    others: dict[int, bytes] = {}  # keys, by what `arrivals/` knows them by
+    for keys, own in _bags(profiles if bags else []):
+        keys = keys.filter(among(own, bags) & ~hashes.holds(keys))
+        others |= zip(
+            identities(pa.table({"key": keys}), []).tolist(), keys.to_pylist(), strict=True
+        )
+    for file in every_identities(output) if others else ():
+        for content in set(file.contents[among(file.contents, set(others))].tolist()):
+            del others[content]
+    hashes.add(pa.array(others.values(), KEY))
 
 
 def _bags(segments: list[Segment]) -> Iterator[tuple[pa.ChunkedArray, np.ndarray]]:
@@ -96,7 +94,5 @@ def _bags(segments: list[Segment]) -> Iterator[tuple[pa.ChunkedArray, np.ndarray
 
 
 def _segments(output: Output) -> Iterator[tuple[str, Segment]]:
-    for entry in files.entries(output.path("store")):
-        if not entry.is_file and entry.base_name != _USED:
-            for segment in list_segments(output.path("store", entry.base_name)):
-                yield entry.base_name, segment
+    for folder in output.result_names():
+        yield from ((folder, segment) for segment in list_segments(output.path("store", folder)))

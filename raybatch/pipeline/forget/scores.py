@@ -29,10 +29,10 @@ from raybatch.store.output import Output
 from raybatch.store.parts import (
     EXAMPLES_CHECKSUM,
     POINTS_CHECKSUM,
-    _write,
     is_provisional,
     provisional,
     read_part,
+    write_as_is,
 )
 from raybatch.store.sidecars import Sidecar
 from raybatch.store.tables import read_table
@@ -62,7 +62,7 @@ class ScoreFile:
     def read(self, columns: list[str] | None = None) -> pa.Table:
         try:
             return read_part(self.path, columns)
-        except pa.ArrowException as error:
+        except pa.ArrowInvalid as error:
             raise DamagedError(f"{self.path} is damaged. Delete it, and try again.") from error
 
     def identities(self, table: pa.Table) -> Identities | None:
@@ -179,7 +179,7 @@ def _rewrite(
         erasure.found[f"{kind.folder}/", "row"] += len(own) - len(kept)
         erasure.remove(kind.path(file.output, file.path))
         metadata[checksum] = kind.write(erasure.staged, path, kept).encode()
-    _write(erasure.aside(path), table.filter(~is_gone).replace_schema_metadata(metadata))
+    write_as_is(erasure.aside(path), table.filter(~is_gone).replace_schema_metadata(metadata))
 
 
 def _by_examples(traces: Traces, examples: pa.Table, ids: pa.ChunkedArray, is_gone: Mask) -> Mask:

@@ -10,7 +10,7 @@ from raybatch import corpus
 from raybatch.corpus.formats import format_of
 from raybatch.errors import JobError
 from raybatch.groups.points import CHARACTERS, key_of
-from raybatch.pipeline.listed import Content, _rows_of
+from raybatch.pipeline.listed import Content, rows_of
 from raybatch.store.forgotten import Hashes
 from raybatch.store.keys import row_keys, with_context
 from raybatch.text import shortened
@@ -34,7 +34,7 @@ def read_request(path: str, column: str) -> Request:
     rows = []
     for file in corpus.find_files([path]):
         is_plain = format_of(file, None) == "text"
-        for number, row in enumerate(_rows_of(file), 1):
+        for number, row in enumerate(rows_of(file), 1):
             if is_plain and column == "id":
                 row = {"id": row.get("text", "").strip()}
             if row.get(column):
