@@ -9,6 +9,7 @@ calibration: {path: calibration.jsonl}  # more of the same, for the threshold
 datasets:
   traffic:
     path: "tonight*.jsonl"              # a file, a glob or a folder that grows
+    # path: "logs/{date}.jsonl"         # or a file for each date; see docs/retention.md
     # time: created_at                  # for a timeline by day
     # by: [country, app_version]        # for slices
 scores: [ood]
@@ -21,4 +22,5 @@ alert:
   mean_percentile: 0.8                  # drift; 0.5 without any
   min_rows: 1                           # an outage: no new file, or an empty one
   # webhook_env: RAYBATCH_WEBHOOK       # the variable that holds a URL to post to
+# retain: {scores_days: 90, store_days: 30}  # keep deleted logs' scores, and bound the disk
 output: ../runs/nightly
