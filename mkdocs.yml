@@ -30,6 +30,8 @@ nav:
   - Running in production:
       - nightly.md
       - production.md
+      - retention.md
+      - erasure.md
       - cluster.md
       - troubleshooting.md
   - Reference:

@@ -335,9 +335,9 @@ class Report(Section):
 
 class Retain(Section):
     scores_days: PositiveInt | None = None
-    """For how many days scores are kept after their corpus file has gone."""
+    """For how many days dated reports, logs and the scores of departed rows are kept."""
     store_days: PositiveInt | None = None
-    """After how many days stored results that no run has used are deleted."""
+    """For how many days stored results are kept after the last run that held their rows."""
 
 
 class Resources(Section):
@@ -427,7 +427,7 @@ class Corpus(Section):
     shorthand = "path"
 
     path: Texts = []
-    """A file, folder, glob or URI, or a list of them.
+    """A file, folder, glob or URI, or a list of them. `{date}` stands for the run's `--date`.
 
     A folder is read with its subfolders, in name order, and one such as `lang=de/` gives its files
     a column `lang`. Globs take `*`, `?`, `[a-z]` and `**`. Both pass over the output folder, names
