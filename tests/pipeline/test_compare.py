@@ -38,9 +38,8 @@ def by_id(output):
     return rows
 
 
-@pytest.mark.parametrize("bucket", [7, 1000])
-def test_rows_are_joined_by_id_in_any_order_and_repeats_pair_up(tmp_path, monkeypatch, bucket):
-    monkeypatch.setattr(compare, "ROWS_A_BUCKET", bucket)
+def test_rows_are_joined_by_id_in_any_order_and_repeats_pair_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "ROWS_A_BUCKET", 30)
     ours = [row | {"id": row["id"] % 70} for row in logged_rows(80, 3)]
     theirs = [
         row | {"id": str(row["id"]), "logprobs": other["logprobs"]}

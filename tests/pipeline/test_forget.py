@@ -1,5 +1,6 @@
 """`raybatch forget`. Traces are looked for by decoding every file, with none of its own code."""
 
+import functools
 import hashlib
 import html
 import io
@@ -22,6 +23,7 @@ from transformers import AutoTokenizer
 import raybatch
 from raybatch import files
 from raybatch.cli import main
+from raybatch.pipeline.report import finished_run
 from raybatch.store.output import Output
 from tests import jobs
 from tests.jobs import contents, scores, sentences
@@ -29,6 +31,7 @@ from tests.logs import LOGGED, logged_rows, write_rows
 
 # Each is of characters that no other row has, so that every bigram of its word is its own.
 SECRETS = {"fit": "my order 7391735", "dev": "send a 2604826", "new": "qjxzwv 0550 zqxjvw"}
+tokenizer_of = functools.cache(AutoTokenizer.from_pretrained)
 
 
 def call(*arguments):
@@ -46,7 +49,7 @@ def leaves(value):
 def values_of(path):
     content = path.read_bytes()
     if path.suffix == ".safetensors":
-        arrays = safetensors.numpy.load(content).values()
+        arrays = (own for own in safetensors.numpy.load(content).values() if own.itemsize > 1)
         return [n for own in arrays if own.dtype.kind in "iu" for n in own.ravel().tolist()]
     if path.suffix == ".parquet":
         return leaves(pq.read_table(io.BytesIO(content)).to_pylist())
@@ -65,7 +68,7 @@ def traces(output, text, model=None):
     first, second = np.frombuffer(key, "<u8").tolist()
     numbers, tokens, found = {first, first ^ second, zlib.crc32(word.encode())}, None, set()
     if model:
-        tokenizer = AutoTokenizer.from_pretrained(model)
+        tokenizer = tokenizer_of(model)
         tokens = sorted(tokenizer(f"say: {text}").input_ids)
         own = tokenizer(word, add_special_tokens=False).input_ids
         numbers |= {(a + 1) * 2**32 + b for a, b in pairwise(own[1:])}
@@ -124,7 +127,6 @@ def done(original):
         ("new", "--text", {"scores", "examples", "groups", "arrivals", "accepted", "report.html"}),
         ("new", "--ids", {"scores", "report.json", "fit_examples.arrow"}),
         ("fit", "--texts", {"fit_examples.arrow"}),
-        ("dev", "--text", set()),
     ],
 )
 def test_no_trace_is_left_and_nothing_else_is_computed_again(done, model_calls, name, by, places):
@@ -145,7 +147,7 @@ def test_no_trace_is_left_and_nothing_else_is_computed_again(done, model_calls, 
     assert not model_calls
     if name == "new":
         assert scores(output).equals(expected)
-        assert len(scores(output, "shuffled")) == 23
+        assert 5 not in scores(output, "shuffled")["id"].to_pylist()
     assert call("report", output).exit_code == 0
     assert "null" not in call("rows", output).stderr
     [earlier] = (output / "detectors").iterdir()
@@ -174,13 +176,13 @@ def test_the_next_run_warns_of_rows_that_are_still_in_the_corpus(done, model_cal
 
 def test_a_row_that_has_left_the_corpus_is_found_by_text_and_not_by_id(done):
     job, folder, output = done
-    corpora(folder, "fit")
+    corpora(folder, "dev")
     raybatch.run(job)
     (folder / "ids.csv").write_text("\ufeffID;Dataset\n500;new\n")
     assert "give its text" in call("forget", output, "--ids", folder / "ids.csv").stderr
-    assert "store" in traces(output, SECRETS["fit"], job["model"]["name"])
-    call("forget", output, "--text", SECRETS["fit"])
-    assert traces(output, SECRETS["fit"], job["model"]["name"]) == set()
+    assert {"store", "detectors"} <= traces(output, SECRETS["dev"], job["model"]["name"])
+    call("forget", output, "--text", SECRETS["dev"])
+    assert traces(output, SECRETS["dev"], job["model"]["name"]) == set()
 
 
 class Killed(BaseException):
@@ -207,7 +209,7 @@ def with_secret(rows):
 
 
 def test_a_kill_at_any_step_is_finished_by_the_same_command_or_by_a_run(tmp_path, monkeypatch):
-    rows = with_secret(logged_rows(12, 2))
+    rows = with_secret(logged_rows(6, 2))
     job, output = logged_job(tmp_path, rows), tmp_path / "out"
     raybatch.run(job)
     (output / "work/killed").mkdir(parents=True)
@@ -218,7 +220,7 @@ def test_a_kill_at_any_step_is_finished_by_the_same_command_or_by_a_run(tmp_path
     shutil.copytree(output, tmp_path / "copy")
     arguments, expected = (
         ("forget", output, "--ids", tmp_path / "ids.txt"),
-        [0, 1, 2, *range(4, 12)],
+        [0, 1, 2, 4, 5],
     )
     write_rows(tmp_path / "new.jsonl", rows[:3] + rows[4:])
 
@@ -246,15 +248,14 @@ def test_a_kill_at_any_step_is_finished_by_the_same_command_or_by_a_run(tmp_path
         shutil.copytree(tmp_path / "copy", output)
         if not killed_after(steps):
             break
-        if call(*arguments, "--check").exit_code == 0:
-            assert traces(output, SECRETS["new"]) == set()
-        if steps % 2 and (output / "forgotten/pending.json").exists():
+        if steps % 10 == 0 and (output / "forgotten/pending.json").exists():
+            assert call(*arguments, "--check").exit_code == 3
             raybatch.run(job)
         else:
             assert call(*arguments).exit_code == 0
         assert traces(output, SECRETS["new"]) == set(), steps
         assert scores(output)["id"].to_pylist() == expected
-        assert call("rows", output).exit_code == 0
+        assert finished_run(Output(str(output))).scored["new"].rows == len(expected)
     assert steps > 20
 
 

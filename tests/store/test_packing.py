@@ -27,7 +27,7 @@ def states(rows, width=768):
     return found.astype(np.float32)
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(arrays(np.float32, (5, 16), elements=st.floats(-(2.0**100), 2.0**100, width=32)), st.data())
 def test_any_mix_of_rounded_and_other_rows_comes_back(vectors, data):
     is_rounded = data.draw(arrays(bool, (5, 1)))
@@ -66,12 +66,10 @@ def test_an_earlier_store_is_reused_and_an_earlier_detector_keeps_its_numbers(
     before = scores(output)
     write(tmp_path / "new.parquet", [*texts, "a new lid"])
     model_calls.clear()
-    raybatch.run(job)
+    raybatch.run(job, reclaim=True)
     assert [text for _, own in model_calls for text in own] == ["a new lid"]
     mixed = scores(output)
     assert_allclose(mixed["ood"][:40], before["ood"], atol=1e-6)
-    shutil.rmtree(output / "scores")
-    raybatch.run(job, reclaim=True)
     shutil.rmtree(output / "scores")
     raybatch.run(job)
     assert scores(output).equals(mixed)

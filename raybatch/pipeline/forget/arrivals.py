@@ -46,7 +46,7 @@ class Identities:
             hashes.texts.update(self.table["text"].to_numpy()[rows].tolist())
 
 
-def every_identities(output: Output) -> Iterator[Identities]:
+def _every_file(output: Output) -> Iterator[Identities]:
     for entry in files.entries(output.path(FOLDER)):
         name = re.fullmatch(r"([0-9a-f]{24})\.arrow", entry.base_name)
         if found := name and Identities.read(output, int(name[1], 16)):
@@ -61,7 +61,7 @@ def without(erasure: Erasure, identities: Identities, is_gone: Mask) -> int:
 def erase_arrivals(erasure: Erasure, hashes: Hashes, renamed: Renamed) -> None:
     """`renamed` has those of the current score files, which may also have lost unreadable rows."""
     output = erasure.output
-    for own in every_identities(output):
+    for own in _every_file(output):
         if (is_gone := own.holds(hashes)).any():
             erasure.found[f"{FOLDER}/", "row"] += int(is_gone.sum())
             erasure.remove(output.path(FOLDER, file_name(own.number)))

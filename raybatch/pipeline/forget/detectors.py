@@ -32,9 +32,8 @@ from raybatch.store.tables import checksum_of, read_table
 log = logging.getLogger("raybatch")
 
 
-def seed_of(output: Output) -> int:
-    saved = SavedDetector.find(output.path("detector"))
-    return int(saved.index["recipe"]["seed"]) if saved else 0
+def seeds(output: Output) -> list[int]:
+    return [saved.index["recipe"]["seed"] for _, saved in _detectors(output)]
 
 
 def follow(output: Output, traces: Traces) -> None:
@@ -58,10 +57,7 @@ def erase(erasure: Erasure, traces: Traces, profiles: Profiles) -> None:
         erasure.found[FIT_EXAMPLES, "row"] += sum(is_gone)
     is_changed = bool(erasure.found[FIT_EXAMPLES, "row"])
 
-    earlier = (f"detectors/{entry.base_name}" for entry in files.entries(output.path("detectors")))
-    for name in ("detector", *earlier):
-        if not (saved := SavedDetector.find(output.path(name))):
-            continue
+    for name, saved in _detectors(output):
         for stray in saved.strays():
             erasure.found[f"{name}/", "leftover file"] += 1
             erasure.remove(stray)
@@ -89,6 +85,13 @@ def erase(erasure: Erasure, traces: Traces, profiles: Profiles) -> None:
             "Forget them in the output folder that it came from, or fit a new one.",
             files.inner_path(given),
         )
+
+
+def _detectors(output: Output) -> Iterator[tuple[str, SavedDetector]]:
+    earlier = (f"detectors/{entry.base_name}" for entry in files.entries(output.path("detectors")))
+    for name in ("detector", *earlier):
+        if saved := SavedDetector.find(output.path(name)):
+            yield name, saved
 
 
 def _save(erasure: Erasure, saved: SavedDetector, arrays: dict[str, np.ndarray]) -> str:

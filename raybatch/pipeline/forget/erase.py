@@ -62,7 +62,7 @@ def _erase(erasure: Erasure, request: Request) -> Traces:
         file.rows_of(traces)
     reports.follow(output, traces)
     detectors.follow(output, traces)
-    results.follow(output, traces)
+    results.follow(output, traces, score_files)
 
     profiles = results.erase(erasure, traces)
     values = scores.erase(erasure, traces, score_files)
@@ -84,7 +84,7 @@ def _remove_leftovers(erasure: Erasure) -> None:
 def _seeds(output: Output) -> list[int]:
     """By which the job permutes rows."""
     job = output.manifest().get("job", {})
-    own = [detectors.seed_of(output), job.get("seed", 0)]
+    own = [*detectors.seeds(output), job.get("seed", 0)]
     return list({(seed + n) % 2**32 for seed in own for n in range(job.get("repeats", 1))})
 
 

@@ -1,13 +1,13 @@
 """Erasing rows from the store: from every pass, under every fingerprint."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from raybatch import files
-from raybatch.pipeline.forget.arrivals import every_identities
+from raybatch.pipeline.forget.scores import ScoreFile
 from raybatch.pipeline.forget.traces import Traces
 from raybatch.runners.class_profile import CLASS_PROFILE
 from raybatch.runners.profile import PROFILE
@@ -23,13 +23,13 @@ Profiles = dict[str, list[pa.Table]]  # the erased rows that have token ids, by 
 _USED = "used"
 
 
-def follow(output: Output, traces: Traces) -> None:
+def follow(output: Output, traces: Traces, score_files: Iterable[ScoreFile]) -> None:
     """The store has whole keys, which link a text to its rows with other messages or answers."""
     for _ in range(1 + bool(traces.request.ids)):  # an id first leads to one of those rows
         for _folder, segment in _segments(output):
             if table := read_segment(segment, keys_only=True):
                 traces.hashes.add(table["key"].filter(traces.hashes.holds(table["key"])))
-    _follow_tokens(output, traces.hashes)
+    _follow_tokens(output, traces.hashes, score_files)
 
 
 def erase(erasure: Erasure, traces: Traces) -> Profiles:
@@ -59,10 +59,10 @@ def erase(erasure: Erasure, traces: Traces) -> Profiles:
     return profiles
 
 
-def _follow_tokens(output: Output, hashes: Hashes) -> None:
+def _follow_tokens(output: Output, hashes: Hashes, score_files: Iterable[ScoreFile]) -> None:
     """To the same tokens in any order: a row that was permuted by a seed that no file names now.
 
-    A row that a dataset still has is another row, and stays.
+    A row that a dataset has unpermuted is another row, and stays.
     """
     profiles = [
         s for name, s in _segments(output) if name.startswith((f"{PROFILE}-", f"{CLASS_PROFILE}-"))
@@ -76,9 +76,10 @@ def _follow_tokens(output: Output, hashes: Hashes) -> None:
         others |= zip(
             identities(pa.table({"key": keys}), []).tolist(), keys.to_pylist(), strict=True
         )
-    for file in every_identities(output) if others else ():
-        for content in set(file.contents[among(file.contents, set(others))].tolist()):
-            del others[content]
+    for file in score_files if others else ():
+        if not file.permutes and (held := file.identities(file.read(["error"]))):
+            for content in set(held.contents[among(held.contents, set(others))].tolist()):
+                del others[content]
     hashes.add(pa.array(others.values(), KEY))
 
 
