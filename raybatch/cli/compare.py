@@ -44,9 +44,8 @@ def compare(first: str, second: str, file: str | None, as_json: bool) -> tuple[A
 
     if target := file and files.absolute(file, "."):
         export.suffix_of(target)
-    found = compare_folders(
-        *(Output(files.absolute(n, ".")) for n in (first, second)), target=target
-    )
+    a, b = (Output(files.absolute(name, ".")) for name in (first, second))
+    found = compare_folders(a, b, target)
     if not as_json:
         _print(found)
     if file:

@@ -153,7 +153,7 @@ def _paired(partitions: list[Partition], counts: Counter[str]) -> tuple[pa.Table
     sides, codes = rows["side"].to_numpy(), pc.index_in(rows["id"], rows["id"]).to_numpy()
     places = [np.flatnonzero(sides == side) for side in range(len(SIDES))]
     labels = [_turns(codes[own]) * len(rows) + codes[own] for own in places]
-    _, ours, theirs = np.intersect1d(*labels, assume_unique=True, return_indices=True)
+    _, ours, theirs = np.intersect1d(labels[0], labels[1], return_indices=True)
     counts.update(
         rows=len(ours), only_in_a=len(places[0]) - len(ours), only_in_b=len(places[1]) - len(ours)
     )

@@ -3,7 +3,6 @@ import json
 import random
 from collections import defaultdict
 
-import pytest
 from click.testing import CliRunner
 
 import raybatch

@@ -49,7 +49,7 @@ def follow(output: Output, traces: Traces) -> None:
 def erase(erasure: Erasure, traces: Traces, profiles: Profiles) -> None:
     output = erasure.output
     _erase_accepted(erasure, traces)
-    examples, owner = _fit_examples(output), None
+    examples, owner = _fit_examples(output), ""
     if examples is not None:
         owner, texts = examples.schema.metadata[b"detector"].decode(), examples["text"].to_pylist()
         is_gone = [traces.shows(text) or key_of(text) in traces.point_keys for text in texts]

@@ -94,10 +94,10 @@ class ScoreFile:
         if examples:
             is_gone |= _by_examples(traces, examples, table["id"], is_gone)
 
-        for place in np.flatnonzero(is_gone[places]) if points else ():
-            traces.point_keys.add(points["key"][place].as_py())
-            if texts:
-                traces.add_kept(texts[place])
+        for place in np.flatnonzero(is_gone[places]) if texts else ():
+            traces.add_kept(texts[place])
+        if points:
+            traces.point_keys.update(points["key"].filter(is_gone[places]).to_pylist())
         if identities:
             identities.teach(traces.hashes, is_gone)
         return is_gone

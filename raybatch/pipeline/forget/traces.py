@@ -1,5 +1,6 @@
 """What a user asks to forget, and all that the folder's files know those rows by."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -11,9 +12,12 @@ from raybatch.corpus.formats import format_of
 from raybatch.errors import JobError
 from raybatch.groups.points import CHARACTERS, key_of
 from raybatch.pipeline.listed import Content, rows_of
+from raybatch.report.wording import counted
 from raybatch.store.forgotten import Hashes
 from raybatch.store.keys import row_keys, with_context
 from raybatch.text import shortened
+
+log = logging.getLogger("raybatch")
 
 MOST_ROWS = 100_000
 _BETWEEN = " | "  # a text and its pair, where they are kept as one
@@ -31,7 +35,7 @@ class Request:
 
 def read_request(path: str, column: str) -> Request:
     """By the `text` or the `id` column of any corpus file. Plain text has one of them a line."""
-    rows = []
+    rows, blank = [], 0
     for file in corpus.find_files([path]):
         is_plain = format_of(file, None) == "text"
         for number, row in enumerate(rows_of(file), 1):
@@ -41,10 +45,14 @@ def read_request(path: str, column: str) -> Request:
                 rows.append(row)
             elif row.keys() - {"id"} or is_plain:
                 raise JobError(f"Row {number:,} of {file.path} has no `{column}` that can be read.")
+            else:
+                blank += 1
             if len(rows) > MOST_ROWS:
                 raise JobError(f"{path} has over {MOST_ROWS:,} rows. Forget them in parts.")
     if not rows:
         raise JobError(f"{path} has no row with a value for `{column}`.")
+    if blank:
+        log.warning("Passing over %s of %s with no `%s`.", counted(blank, "row"), path, column)
     if column == "id":
         return Request(ids=frozenset((row.get("dataset"), row["id"]) for row in rows))
     return Request(list(map(Content.of, rows)))
