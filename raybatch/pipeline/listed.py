@@ -51,7 +51,7 @@ def read_listed(path: str) -> list[Listed]:
     found: dict[object, Listed] = {}
     blank = 0
     for file in corpus.find_files([path]):
-        for row in _rows_of(file):
+        for row in rows_of(file):
             content = Content.of(row) if row.get("text") else None
             listed = Listed(row.get("dataset"), row.get("id"), content)
             if content or listed.id:
@@ -109,7 +109,7 @@ def _squeezed(text: str | None) -> str:
     return " ".join((text or "").split())
 
 
-def _rows_of(file: corpus.CorpusFile) -> Iterator[dict[str, Any]]:
+def rows_of(file: corpus.CorpusFile) -> Iterator[dict[str, Any]]:
     names = _columns(file)
     kept = tuple(name for name in ("dataset", "messages", "output") if name in names)
     text, pair = "text" if "text" in names else "id", "text_pair" if "text pair" in names else None

@@ -77,7 +77,7 @@ def found_rows(
                 counts[names[dataset]] += count
             return rows
 
-        with _of_one_run(output):
+        with of_one_run(output):
             run = run or finished_run(output)
             groups = datasets_of(output, run, selection)
             names, schema = list(groups), score_schema(run, list(groups))
@@ -137,7 +137,7 @@ def row_tables(
             yield found.run, *as_tables(found)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        with _of_one_run(output):
+        with of_one_run(output):
             run = finished_run(output)
             schema, tables = retained_rows(output, selection, run.context.flag_score, scratch)
         yield run, schema, tables
@@ -186,7 +186,7 @@ def _apart(column: str, taken: list[str]) -> str:
 
 
 @contextmanager
-def _of_one_run(output: Output) -> Iterator[None]:
+def of_one_run(output: Output) -> Iterator[None]:
     """A reader takes no claim, which would turn the night's run away. It checks afterwards."""
     before = output.manifest().get("run")
     try:

@@ -17,6 +17,7 @@ from raybatch.pipeline.arrivals import find_arrivals
 from raybatch.pipeline.expiry import expire
 from raybatch.pipeline.failures import logged, posted
 from raybatch.pipeline.fit import fit_detector
+from raybatch.pipeline.forget.watch import finish_forgetting, warn_of_forgotten
 from raybatch.pipeline.groups import group_datasets
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.metrics import metered
@@ -107,6 +108,7 @@ def _started(
 ) -> Iterator[tuple[Plan, Executor, Lease]]:
     """A job that its models cannot run is refused before the output folder is touched."""
     output.refuse_if_busy()
+    finish_forgetting(output)
     plan = make_plan(job, date)
     plan.warn()
     config = plan.config
@@ -153,6 +155,7 @@ def _score(
     with clock.charge(score_s=1):
         work = WorkPlan(plan, output, output.scratch(lease.run), executor.map)
         lease.check()
+        warn_of_forgotten(plan, work, output.scratch(lease.run))
         output.remember_sources(work.to_remember())
         plan.require_calibration(work.calibration_rows())  # now, and not only after the fit
 

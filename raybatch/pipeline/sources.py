@@ -22,7 +22,7 @@ from raybatch.corpus.layout import KEEP, KEPT_BY, KEPT_TIME
 from raybatch.corpus.tables import content_hash
 from raybatch.errors import access_error
 from raybatch.pipeline.holdout import held_out_keys, rows_among, sampled_keys, shared_keys
-from raybatch.store.arrivals import identities, write_identities
+from raybatch.store.arrivals import identity_table, write_identities
 from raybatch.store.keys import KEY, as_numbers, row_keys, with_context
 from raybatch.store.tables import read_table, write_table
 
@@ -265,8 +265,7 @@ def cut(scratch: str, arrivals: str | None, job: tuple[Source, Collection[int]])
     for number, table in enumerate(_in_tables_of(source.shard_rows, batches, schema)):
         counts.append([len(table), table["key"].null_count, _checksum(table, judged)])
         if arrivals and is_dataset:
-            kinds = [source.told_by, []] if source.told_by else [[]]
-            counts[-1].append(write_identities(arrivals, *(identities(table, by) for by in kinds)))
+            counts[-1].append(write_identities(arrivals, identity_table(table, source.told_by)))
         if number not in finished:
             write_table(source.shard_path(scratch, number), table)
     return counts

@@ -91,7 +91,7 @@ def accept(
         number, now(), dataset, group, len(rows), "output" in rows[0], checksum_of(content)
     )
     files.publish(entry.path(output), content)
-    _write(output, [*earlier, entry])
+    write_index(output, [*earlier, entry])
     return entry
 
 
@@ -103,11 +103,11 @@ def undo(output: Output, number: int | None) -> Acceptance:
         which = "no accepted rows" if number is None else f"no acceptance {number} in force"
         raise JobError(f"{output.root} has {which}. `raybatch accept --list` shows them.")
     undone = replace(held[-1], undone=now())
-    _write(output, [undone if entry == held[-1] else entry for entry in entries])
+    write_index(output, [undone if entry == held[-1] else entry for entry in entries])
     files.remove(undone.path(output))
     return undone
 
 
-def _write(output: Output, entries: Sequence[Acceptance]) -> None:
+def write_index(output: Output, entries: Sequence[Acceptance]) -> None:
     content = {"format": FORMAT, "entries": list(map(vars, entries))}
     files.publish_json(output.path(*_INDEX), with_checksum(content))

@@ -86,17 +86,26 @@ def identities(rows: pa.Table | pa.RecordBatch, told_by: list[str]) -> NDArray[n
     halves = np.frombuffer(keys.buffers()[1] or b"", "<u8", 2 * len(keys), 16 * keys.offset)
     numbers = halves[::2] ^ halves[1::2]
     for name in told_by:
-        spelled = _spelled(
+        spelled = as_texts(
             in_utc(pa.table(rows.select([name]))[name]) if name != "id" else rows[name]
         )
         numbers = numbers * np.uint64(3) + as_numbers(row_keys(spelled))
     return numbers
 
 
-def write_identities(folder: str, *numbers: NDArray[np.uint64]) -> int:
-    """Returns the file's number. A second array has the identities by content alone."""
-    columns = dict(zip(("row", "content"), numbers, strict=False))
-    content = serialised(pa.table(columns, metadata={"format": str(FORMAT)}))
+def identity_table(rows: pa.Table, told_by: list[str]) -> pa.Table:
+    """Its last column has the identities by content alone."""
+    columns = {"row": identities(rows, told_by)}
+    if {"messages", "output"}.intersection(rows.column_names):  # `forget` knows only the text
+        columns["text"] = as_numbers(rows["key"].fill_null(bytes(16)))
+    if told_by or "text" in columns:
+        columns["content"] = identities(rows, [])
+    return pa.table(columns, metadata={"format": str(FORMAT)})
+
+
+def write_identities(folder: str, table: pa.Table) -> int:
+    """Returns the file's number."""
+    content = serialised(table)
     number = int(checksum_of(content), 16)
     files.publish(files.join(folder, file_name(number)), content, durable=False)
     return number
@@ -105,13 +114,17 @@ def write_identities(folder: str, *numbers: NDArray[np.uint64]) -> int:
 def read_identities(
     folder: str, number: int, *, by_content: bool = False
 ) -> NDArray[np.uint64] | None:
+    table = read_identity_table(folder, number)
+    return None if table is None else np.asarray(table.columns[-1 if by_content else 0], np.uint64)
+
+
+def read_identity_table(folder: str, number: int) -> pa.Table | None:
     """None if the file is missing or damaged."""
     name = file_name(number)
     try:
-        table = read_checked(files.join(folder, name), name.removesuffix(".arrow"))
+        return read_checked(files.join(folder, name), name.removesuffix(".arrow"))
     except (DamagedError, FileNotFoundError):
         return None
-    return np.asarray(table.columns[-1 if by_content else 0], np.uint64)
 
 
 def file_name(number: int) -> str:
@@ -150,7 +163,7 @@ def _parsed(latest: dict[str, Any] | None = None, **fields: Any) -> Arrivals:
     return Arrivals(**fields, latest=_parsed(**latest) if latest else None)
 
 
-def _spelled(values: pa.Array | pa.ChunkedArray) -> list[str]:
+def as_texts(values: pa.Array | pa.ChunkedArray) -> list[str]:
     """As text, so that a column whose type widens with a new file keeps its rows' identities."""
     if pa.types.is_floating(values.type):
         return [

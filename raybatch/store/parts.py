@@ -92,12 +92,12 @@ def write_part(
     checksums = {EXAMPLES_CHECKSUM: examples, POINTS_CHECKSUM: points}
     own = {f"raybatch.{key}".encode(): str(getattr(origin, key)) for key in _ORIGIN if origin}
     metadata = {b"raybatch.format": str(FORMAT), **checksums, **own}
-    _write(path, table.replace_schema_metadata(metadata))
+    write_as_is(path, table.replace_schema_metadata(metadata))
 
 
 def replace_column(path: str, name: str, values: pa.Array) -> None:
     table = read_part(path, None)
-    _write(path, table.set_column(table.column_names.index(name), name, values))
+    write_as_is(path, table.set_column(table.column_names.index(name), name, values))
 
 
 def read_part(path: str, columns: list[str] | None) -> pa.Table:
@@ -136,7 +136,7 @@ def identity(name: str) -> str:
     return name.partition(".")[2]
 
 
-def _write(path: str, table: pa.Table) -> None:
+def write_as_is(path: str, table: pa.Table) -> None:
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
     files.publish(path, sink.getvalue())

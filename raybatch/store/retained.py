@@ -42,12 +42,9 @@ class Retained:
         if not mask.any():
             return None
         folder, number = output.path(arrivals.FOLDER), 0
-        row, content = (
-            arrivals.read_identities(folder, self.identities, by_content=by) for by in (False, True)
-        )
-        if row is not None and content is not None and len(row) == len(table):
-            kinds = [row] if np.array_equal(row, content) else [row, content]
-            number = arrivals.write_identities(folder, *(found[mask] for found in kinds))
+        own = arrivals.read_identity_table(folder, self.identities)
+        if own is not None and len(own) == len(table):
+            number = arrivals.write_identities(folder, own.filter(mask))
         path = Retained(self.folder, self.is_dated, self.day, number, self.tag).path
         write_part(path, table.filter(mask))
         return path

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -210,7 +211,7 @@ CORPUS = st.lists(st.lists(st.integers(0, 6), max_size=5), max_size=5)
 def test_the_new_rows_are_the_difference_of_the_two_multisets(tmp_path_factory, before, after):
     folder = str(tmp_path_factory.mktemp("arrivals"))
     earlier, numbers = (
-        [write_identities(folder, np.array(shard, np.uint64)) for shard in side]
+        [write_identities(folder, pa.table({"row": np.array(shard, np.uint64)})) for shard in side]
         for side in (before, after)
     )
     shards = [
