@@ -115,7 +115,10 @@ def _redraw(erasure: Erasure, report: Any, path: str) -> None:
         note = "Drawn again after an erasure. Its models and settings are shown as they are now."
         report = report | {"notes": [*report.get("notes", ()), note]}
     try:
-        drawn = page.with_timing(draw_page(report, erasure.output), report)
+        # A report of an earlier release lacks these.
+        for run in (report, *(r for own in report["drift"].values() for r in own["earlier"])):
+            run |= {"date": run["ended"][:10], "model": None} | run
+        drawn = page.with_timing(draw_page({"model_changes": []} | report, erasure.output), report)
     except (KeyError, jinja2.UndefinedError, JobError):  # of an earlier release, or another job
         log.warning("%s cannot be drawn again, so it goes whole.", path)
         erasure.remove(path)
