@@ -1,4 +1,4 @@
-# Three fine-tuned members decode together; docs/training.md has the command that trains them
+# Three fine-tuned members decode together; docs/results.md has the command that trains them
 # into runs/members. Name the corpora's folder: --set data=DIR
 model:
   name: ../runs/members/seed0

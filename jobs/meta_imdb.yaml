@@ -1,5 +1,5 @@
 # A sentiment classifier against reviews that people edited to flip their label.
-# docs/classifiers.md has the commands that train the two models into runs/imdb.
+# docs/results.md has the commands that train the two models into runs/imdb.
 # Name the corpora's folder: --set data=DIR
 classifier: ../runs/imdb/classifier
 language_model: ../runs/imdb/lm

@@ -1,4 +1,4 @@
-# An entailment classifier against HANS and four stress tests. docs/classifiers.md has the
+# An entailment classifier against HANS and four stress tests. docs/results.md has the
 # commands that prepare the corpora and train the two models into runs/mnli.
 classifier: ../runs/mnli/classifier
 language_model: ../runs/mnli/lm

@@ -31,7 +31,11 @@ dataset_option = click.option("--dataset", metavar="NAME", help="Only this datas
 def rows(output: str, file: str | None, retained: bool, **selection: Any) -> None:
     """Give the last run's rows in OUT with their text, scores and reason, most unusual first.
 
-    Reads the corpus for the texts. Needs no models, and starts no Ray.
+    Reads the corpus for the texts, so a row that was edited or deleted since has a null text.
+    Needs no models, and starts no Ray. Sorts in TMPDIR, which needs room for the selected rows.
+
+    In CSV, a text that a spreadsheet would run as a formula gets an apostrophe before it. The file
+    is UTF-8 with no byte-order mark. A kept column whose name is taken gets the prefix `kept_`.
     """
     if retained and (selection["new"] or selection["group"] is not None):
         raise click.UsageError("--new and --group are of the last run, so not with --retained.")
@@ -92,7 +96,12 @@ def accept(
 ) -> None:
     """Make rows familiar to the job in OUT, from its next run on.
 
-    FILE is what `raybatch rows` wrote, or any corpus file.
+    FILE is what `raybatch rows` wrote, with any rows and columns deleted, or any corpus file with
+    a column `text` or `id`. At most 10,000 rows can be accepted in all, and a larger group is
+    sampled. Their texts are stored in OUT/accepted.
+
+    A job that names a `detector` fits nothing, so it cannot accept rows. Export them, and accept
+    that file in the folder of the job that fitted the detector.
     """
     if sum([group is not None, file is not None, lists, undo is not None]) != 1:
         raise click.UsageError("Give one of --group, --rows, --list and --undo.")

@@ -1,4 +1,7 @@
-"""Light work that needs no model: reading, joining, summing up, and looking at the nodes."""
+"""Light work that needs no model: reading, joining, summing up, and looking at the nodes.
+
+The tasks reserve no CPU, so that they run while actors hold every core.
+"""
 
 import socket
 from collections import deque

@@ -1,4 +1,8 @@
-"""Answers that take a pass over a file, kept in the user's cache so that a rerun makes none."""
+"""Answers that take a pass over a file, kept in the user's cache so that a rerun makes none.
+
+They hold no row's values. Finding types takes a pass over each INT96 column, and over each JSON
+file whose `id` or kept keys are not strings. Every JSON file is also searched for messages.
+"""
 
 import logging
 import os

@@ -3,6 +3,10 @@
 The header is the first line that names the text column. Lines above it are passed over only if
 they look like a title, since the word `text` may as well be a value under some other header.
 `csv.Sniffer` finds no delimiter under a title, or in a file of one column.
+
+A title as wide as the header is passed over if the header names a second column of the job, a blank
+line follows the title, or it is one line that holds a number or a date or is wider than every row.
+In the last two cases the header must not look like a row.
 """
 
 import csv

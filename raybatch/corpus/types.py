@@ -1,4 +1,8 @@
-"""Arrow types without the ways of storing values that writers differ in, and types that join."""
+"""Arrow types without the ways of storing values that writers differ in, and types that join.
+
+Integers widen, integers with floats become floats, and integers with strings become strings.
+Categories and string views are read as their plain values.
+"""
 
 from collections.abc import Callable, Iterator
 

@@ -1,4 +1,16 @@
-"""The search: each region that the scan finds significant is grown into a group."""
+"""The search: each region that the scan finds significant is grown into a group.
+
+- It samples up to 8,192 distinct texts of the dataset, and at most eight for each calibration row.
+  It compares them with up to 4,096 calibration rows and 8,192 fit rows. Texts that differ only in
+  case, spacing or punctuation are one text.
+- The candidate regions are the 10 to 160 nearest neighbours of a row, and the rows that share a
+  word. Words find a new product's name, which may hardly move a vector.
+- The best region is tested against the best after each of 999 shuffles.
+- A significant region grows to the radius that fits best. Two topics far apart within it are
+  parted, and the search goes on among the other rows.
+- Training text and live traffic always differ a little. So a group must hold three times its
+  expected rows, and exceed them by 15 texts, or by 1% of a sample under 1,500.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""Applying a LoRA adapter through PEFT. What is left is a plain model of transformers'."""
+"""Applying a LoRA adapter through PEFT. What is left is a plain model of transformers'.
+
+A lone adapter is merged in float32, and then runs as fast as its base. Members over one base share
+its tensors, and each adds its low-rank product. One that rewrites its base, as PiSSA does, shares
+nothing.
+"""
 
 import copy
 import importlib.util

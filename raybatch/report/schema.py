@@ -1,4 +1,4 @@
-"""The fields of `report.json`, which docs/jobs.md and docs/report.md explain. Shares are 0..1."""
+"""The fields of `report.json`, whose reference `make docs` writes from here. Shares are 0..1."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
@@ -21,7 +21,8 @@ Pair = TypedDict("Pair", {"in": str, "out": str, "score": str})  # `in` is a key
 class Flag(TypedDict):
     score: str
     rate: float
-    threshold: float | None  # None with too few calibration rows, as is every count of flags
+    threshold: float | None
+    """A row above it is flagged. It is null with too few calibration rows, as are all flags."""
     calibration_rows: int
 
 
@@ -29,9 +30,12 @@ class RowCounts(TypedDict):
     rows: int
     failed: int
     computed: int
+    """Rows that went through a model in this run. With no model, those of the changed files."""
 
 
 class ExpectedWrong(TypedDict):
+    """The mean of `p_error`, with a 95% interval that allows for which rows were rated."""
+
     share: float
     low: float
     high: float
@@ -39,35 +43,45 @@ class ExpectedWrong(TypedDict):
 
 class CalibrationBin(TypedDict):
     rows: int
-    p_error: float  # their mean
+    p_error: float
+    """The mean of the bin's rows."""
     wrong_share: float
 
 
 class ErrorPrediction(TypedDict):
+    """How well `p_error` does on the rated rows, by ten-fold cross-validation."""
+
     rated_rows: int
     wrong_share: float
     auroc: float
     tpr1: float
     prr: float
+    """The prediction rejection ratio."""
     ece: float
-    doubt_auroc: float | None  # of the mean log-probability or the confidence alone
+    """The calibration error over ten bins."""
+    doubt_auroc: float | None
+    """The AUROC of the mean log-probability or the confidence alone."""
     signals: list[str]
     calibration: list[CalibrationBin]
     set_aside: list[float]
-    wrong_left: list[float]  # for each of `set_aside`
+    wrong_left: list[float]
+    """The share that is wrong among the rest, for each share in `set_aside`."""
 
 
 class ClassShare(TypedDict):
     name: str
     rows: int
     share: float
-    expected: float | None  # None with no in-domain rows to compare with, as are the two below
+    expected: float | None
+    """The share among the calibration rows, or else the rated rows. Null with neither."""
 
 
 class ClassMix(TypedDict):
     classes: list[ClassShare]
-    distance: float | None  # the total variation
+    distance: float | None
+    """The total variation from the expected shares. The verdict warns from 0.1."""
     p_value: float | None
+    """Of Pearson's test."""
 
 
 class NewRows(TypedDict):
@@ -88,20 +102,32 @@ class Slice(TypedDict):
     rows: int
     flagged: int
     p_value: float
+    """Of Fisher's exact test for more flags than the other rows have, times the slices."""
 
 
 class DatasetFigures(RowCounts):
     domain: str | None
     reused: int
+    """Rows that were answered from stored results."""
     truncated: int
     flagged: int | None
     flagged_of_computed: int | None
     flagged_share: float | None
     failed_share: float | None
     errors: dict[str, int]
+    """The commonest reasons why rows failed, with their counts."""
     new: NewRows
-    expected_wrong: NotRequired[ExpectedWrong | None]  # with p_error; None if no row has one
+    """The rows that the last finished run's corpus did not hold.
+
+    A row is known by its text, any logged answer, and its `id` and `time` if the job names them. A
+    text that was there 10 times and is there 12 times makes 2 new rows. A run that fails or has no
+    readable row does not count. For 12 hours, a run that finds the same rows gives the same figures
+    again. A renamed dataset starts anew.
+    """
+    expected_wrong: NotRequired[ExpectedWrong | None]
+    """With `p_error`. It is null if no row has one."""
     outside_rated: NotRequired[int]
+    """Rows with a feature beyond all the rated rows'. Some always have one."""
 
 
 class Repeats(TypedDict):
@@ -113,12 +139,20 @@ class Repeats(TypedDict):
 
 
 class DetectionRow(Pair):
+    """Out of domain is the positive class. A dataset gives at most a million evenly spaced rows."""
+
     auroc: float | None
+    """The chance that an out-of-domain row scores above an in-domain row. A tie counts as half."""
     auroc_std: float | None
+    """Its standard deviation over 200 bootstrap resamples."""
     tpr1: float | None
+    """The share of out-of-domain rows caught at 1% false alarms. It is far noisier than AUROC."""
     aupr: float | None
+    """Average precision."""
     fpr95: float | None
-    reason: str | None  # why the others are None
+    """The share of in-domain rows flagged at a threshold that catches 95% of the others."""
+    reason: str | None
+    """Why the figures are null, if they are."""
     repeats: NotRequired[Repeats]
 
 
@@ -133,11 +167,15 @@ class RocCurve(Pair, RocPoints):
 
 class Shift(TypedDict):
     mean_percentile: float
+    """The rows' mean percentile among the calibration rows, which is 0.5 without drift."""
     ks: float
+    """The Kolmogorov-Smirnov distance from the calibration rows."""
     ks_p_value: float
 
 
 class Distribution(TypedDict):
+    """The histogram of the flag's score, as shares of the dataset and of the calibration rows."""
+
     edges: list[float]
     logarithmic: bool
     rows: list[float]
@@ -156,35 +194,48 @@ class EarlierRun(DatasetHistory):
     ended: str
     model: str | None
     comparable: bool
+    """False if the flag's score or threshold was another."""
 
 
 class Drift(TypedDict):
+    """Its p-values take rows to be independent, so many repeats overstate the surprise."""
+
     flagged_p_value: float | None
+    """The chance of at least so many flags without drift."""
     flagged_of_computed_p_value: float | None
     scores: dict[str, Shift]
     distribution: Distribution | None
     earlier: list[EarlierRun]
-    since: str | None  # the first day of the current rise
+    """Up to 30 earlier runs."""
+    since: str | None
+    """With `time`, the first day of the current rise. That is a last stretch of days whose flagged
+    share is at least twice the calmest stretch's and twice the false-alarm rate.
+    """
 
 
 class Arrivals(TypedDict):
     """More on a dataset's new rows."""
 
-    since: str | None  # when the rows that they are compared with were first seen; None at first
-    idle_since: str | None  # when they were first seen themselves, if no file has arrived since
+    since: str | None
+    """When the rows that they are compared with were first seen. It is null in the first run."""
+    idle_since: str | None
+    """When they were first seen themselves, if no file has arrived since."""
     failed: int
     truncated: int
     flagged_p_value: float | None
-    shift: Shift | None  # of the flag's score
+    shift: Shift | None
+    """Of the flag's score."""
     expected_wrong: ExpectedWrong | None
-    groups: dict[str, int]  # rows, by id
+    groups: dict[str, int]
+    """The new rows in each group, by its id."""
     slices: list[Slice]
 
 
 class Alert(TypedDict):
     dataset: str
     kind: AlertKind
-    share: float | None  # None for `min_rows`, which has `rows`
+    share: float | None
+    """It is null for `min_rows`, which has `rows`."""
     limit: float
     rows: NotRequired[int]
 
@@ -196,6 +247,7 @@ class Quality(TypedDict):
     without_reference: int
     set_aside: list[float]
     curves: dict[str, list[float]]
+    """By score, the metric after each share in `set_aside` of its highest rows is left out."""
 
 
 class LostCharacter(TypedDict):
@@ -211,31 +263,45 @@ class LostCharacters(TypedDict):
 
 
 class DoubtfulToken(TypedDict):
-    position: int  # among the answer's tokens, from 0
+    """One of up to five tokens of an answer that had a probability under 30%."""
+
+    position: int
+    """Among the answer's tokens, from 0."""
     token: str | None
     probability: float
-    start: int | None  # in the answer's text, if its tokens spell it
+    start: int | None
+    """Where it starts in the answer's text, if the tokens spell that."""
 
 
 class Explained(TypedDict):
     id: int | str | None
     text: str
+    """Its first 400 characters."""
     text_pair: str | None
     reason: str
-    words: list[str]  # that are to blame
-    nearest: str | None  # the text of a fit row
+    """Why the row is unusual, such as `SQL`, `another language` or `a new topic`. It comes from
+    rules of thumb, can be wrong, and plays no part in flagging. A form that 0.2% of the fit rows
+    have is never a reason.
+    """
+    words: list[str]
+    """Up to six words that the fit rows lack."""
+    nearest: str | None
+    """The nearest of up to 8,192 fit rows. It needs `ood`, and a job with no `detector`."""
 
 
 class FlaggedRow(Explained):
     new: bool
     group: int | None
-    percentile: float  # by the flag's score
-    beyond: float | None  # the highest calibration row, in their standard deviations
+    percentile: float
+    """By the flag's score."""
+    beyond: float | None
+    """How far it is above the highest calibration row, in their standard deviations."""
 
 
 class FailedRow(TypedDict):
     id: int | str | None
-    error: str  # its kind, as in `errors`
+    error: str
+    """Its kind, as in `errors`."""
 
 
 class Example(Explained):
@@ -245,9 +311,11 @@ class Example(Explained):
     flagged: bool | None
     p_value: float | None
     signal: str
+    """The part of `ood` or `meta` in which the row stands highest, or else the flag's score."""
     scores: dict[str, float | None]
     percentiles: dict[str, float]
-    beyond: dict[str, float]  # as a flagged row's, for the columns in which it is
+    beyond: dict[str, float]
+    """As a flagged row's, for the columns in which it is above every calibration row."""
     doubtful: NotRequired[list[DoubtfulToken]]
     prediction: NotRequired[str]
     confidence: NotRequired[float]
@@ -255,12 +323,20 @@ class Example(Explained):
 
 class Group(TypedDict):
     id: int
+    """The number in the `group` column. A group keeps it while it holds much the same rows as
+    before. The folder remembers the last 200 ids, and gives none out twice.
+    """
     rows: int
     expected: float
+    """How many rows would lie there without drift. It errs low, as the region was chosen."""
     p_value: float
+    """It allows for the search, and is never below 0.001."""
     words: list[str]
-    examples: list[int | str | None]  # rows' ids
-    texts: list[str]  # of those rows
+    """Up to five words that are over five times as common here as among the in-domain rows."""
+    examples: list[int | str | None]
+    """The ids of its most central rows."""
+    texts: list[str]
+    """The texts of those rows."""
 
 
 class Concern(TypedDict):
@@ -271,7 +347,15 @@ class Concern(TypedDict):
 
 class Verdict(TypedDict):
     level: Level
+    """`alert` if an alert fired, or no row of some dataset could be scored.
+
+    `warning` if nothing has arrived, 1% of the rows failed, there is a group, or many rows lie
+    beyond the rated ones. It also warns of more flags, drift, a slice or a mix of classes that
+    chance does not explain, at 1% for the whole run. `info` if there is too little to judge by, or
+    every dataset has a `domain`. Otherwise `ok`.
+    """
     sentence: str
+    """The gravest finding about the datasets that have no `domain`."""
     concerns: list[Concern]
 
 
@@ -280,28 +364,42 @@ class Measurements(TypedDict):
 
     scores: Sequence[str]
     parts: Mapping[str, Sequence[str]]
+    """By score, the columns that it is made of."""
     flag: Flag
     datasets: dict[str, DatasetFigures]
     detection: list[DetectionRow]
     drift: dict[str, Drift]
     alerts: list[Alert]
     notes: list[str]
+    """What a reader should know, such as files that were passed over."""
     quality: dict[str, Quality]
     lost_characters: dict[str, LostCharacters]
     examples: dict[str, list[Example]]
+    """The most unusual rows, flagged or not."""
     flagged_rows: dict[str, list[FlaggedRow]]
+    """The page's table of flagged rows. `raybatch rows --flagged` gives them all."""
     failed_rows: dict[str, list[FailedRow]]
+    """The last five rows of each kind of error."""
     groups: dict[str, list[Group]]
+    """Up to 20, with the largest excess first."""
     roc: list[RocCurve]
     error_prediction: ErrorPrediction | None
-    outside_rated: dict[str, float]  # the share, where it is far more than among the rated rows
+    outside_rated: dict[str, float]
+    """The share of such rows, where it is 10 points more than the rated rows foretell."""
     review: dict[str, list[Example]]
+    """The answers to review first, by `p_error` or `output_nll`."""
     classes: dict[str, ClassMix]
-    limits: dict[str, Any]  # the job's `alert` keys that are set, and `over`
+    limits: dict[str, Any]
+    """The job's `alert` keys that are set, and `over`."""
     arrivals: dict[str, Arrivals]
     timeline: dict[str, list[Day]]
+    """With `time`, the latest 3,660 days in UTC that have rows."""
     slices: dict[str, list[Slice]]
+    """With `by`, the 100 most surprising values of each column. Counts are exact up to 50,000
+    distinct values.
+    """
     model_changes: list[ModelChange]
+    """Each change of the weights or of a setting that shapes the results."""
 
 
 class Findings(Measurements):
@@ -340,13 +438,18 @@ class Cluster(TypedDict):
     executor: str
     gangs: list[Gang]
     rebuilt: int
+    """How many gangs of actors were replaced after a fault."""
     agreement: Agreement | None
+    """With `resources.verify`."""
 
 
 class Timing(TypedDict):
     startup_s: float
+    """All that the others leave out, which includes loading `model`."""
     fit_s: float
+    """Fitting and calibrating."""
     score_s: float
+    """Reading, finding stored results, scoring, writing and finding groups."""
     report_s: float
     total_s: float
 
@@ -356,12 +459,15 @@ class Report(Findings):
 
     format: int
     run: str
-    date: str  # the logical one
+    date: str
+    """The date that the run was for."""
     ended: str
-    model: str | None  # each model's name and fingerprint
+    model: str | None
+    """Each model's name and fingerprint."""
     precision: str
     fit: RowCounts
     calibration: RowCounts
     passes: dict[str, PassCost]
+    """By model pass. A shared encoding counts for each pass that uses it."""
     cluster: Cluster
     timing: Timing

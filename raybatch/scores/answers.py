@@ -1,4 +1,9 @@
-"""Scores of a row's answer: how improbable it is, and how likely to be wrong."""
+"""Scores of a row's answer: how improbable it is, and how likely to be wrong.
+
+Log-probabilities come from the corpus's `logprobs`, which need no model. With `output` alone they
+come from one teacher-forced pass, and with neither from the answer that `model` generates. A
+classifier's answer is its prediction.
+"""
 
 from collections.abc import Collection
 

@@ -1,4 +1,8 @@
-"""`bleuvar`: how much the output changes under dropout (Xiao et al., 2020)."""
+"""`bleuvar`: how much the output changes under dropout (Xiao et al., 2020).
+
+BLEU's tokeniser splits at spaces and punctuation, so the score is coarse for Chinese or Japanese.
+It compares generated answers, and is refused for logged ones.
+"""
 
 from collections import Counter
 from itertools import permutations

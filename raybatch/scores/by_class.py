@@ -6,6 +6,13 @@ One is in `class_ridge`. The other is the relative Mahalanobis distance (Ren et 
 
 What makes a row odd for its class and odd for the corpus alike, such as a rare word, cancels. What
 is left is whether it lies between the classes.
+
+Against 1 for the neighbours, the distance has a weight of 1 and the regression of 2. Not all
+classes are topics, so the fit leaves out a quarter of them in turn, and measures the AUROC with
+which the terms find their rows. The weights rise from nothing at 0.6 to the full values at 0.9.
+
+It takes three classes of five rows each, which together hold 90% of the fit rows. They are the
+`label` that `fit` names, or else a lone classifier's predictions. No scored row's label is read.
 """
 
 from dataclasses import dataclass

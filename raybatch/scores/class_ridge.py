@@ -5,6 +5,9 @@
 
 The regression learns what tells the classes apart, which no distance does, and falls to 0 away
 from the fit rows. Tokens, weighed by their IDF, let it learn the names that mark a class.
+
+γ is 2, w is 0.5 and λ is 0.2. It takes up to 4,096 rows, drawn evenly from the classes, and is left
+out with more than 800 classes.
 """
 
 from dataclasses import dataclass

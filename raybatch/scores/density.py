@@ -1,4 +1,9 @@
-"""A fitted Gaussian, and the directions in which it may measure a distance."""
+"""A fitted Gaussian, and the directions in which it may measure a distance.
+
+States that leave a LayerNorm lie on a hyperplane, so their covariance is singular, and inverting it
+would magnify rounding. A direction is left out if its variance is below 1e-8 of the largest, or
+below what rounding at the job's precision could give.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

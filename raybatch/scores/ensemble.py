@@ -2,6 +2,17 @@
 
 Seven measures, each under two ways to combine the members. Hypotheses are always weighted by the
 product of expectations, since that made the beam.
+
+M members decode one beam from the mean of their next-token distributions p_i. For `pe_`, the
+product of expectations, P(y) = Π_l mean_i p_i(y_l) and each weight w_i is 1/M. For `ep_`, the
+expectation of products, P(y) = mean_i P_i(y), and w_i is proportional to member i's probability of
+the tokens so far. A token measure is averaged over each hypothesis's tokens.
+
+Three formulas differ from those that Vazhentsev et al. print:
+
+- Total uncertainty has a minus sign, so that it grows with uncertainty.
+- Their normaliser for EPKL is 2M/(M − 1) times ours, which keeps `t_rmi` = `t_epkl` − `t_mi`.
+- For `ep_`, the weights are in every token measure, so that `t_mi` cannot be negative.
 """
 
 from enum import IntEnum

@@ -1,6 +1,15 @@
 """What `p_error` reads of a row, by kind of evidence. Only the order of a feature's values counts.
 
 Those of the log-probabilities follow glass-box quality estimation (Fomicheva et al., 2020).
+
+It reads the text's length, the job's other scores, and each of these that all corpora have:
+
+- `logprobs`: their mean, spread, quantiles, ends, and worst three in a row.
+- `words`: lengths, copied and repeated words, numbers and punctuation, in the text and its answer.
+- `entropy`: that of each token's distribution, when `model` gives the log-probabilities.
+- `agreement`: the overlap of a generated answer with the rest of its beam.
+- `likeness`: the cosine and BERTScore of a text and its logged answer, by `sentence_encoder`.
+- `classes`: a classifier's confidence, margin and entropy.
 """
 
 from collections.abc import Callable, Collection

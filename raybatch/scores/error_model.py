@@ -4,6 +4,9 @@ Each feature becomes a normal score by its rank among the rated rows. A kernel r
 with a linear and a Gaussian part, predicts their quality from those. A logistic regression then
 turns that prediction and the model's own doubt into a probability. It learns from predictions for
 rows that the ridge has not seen, and keeps the ridge only if that clearly adds to the doubt.
+
+That takes a weight of two standard errors above zero. The doubt is the mean log-probability, or a
+classifier's confidence.
 """
 
 from collections.abc import Iterator, Mapping

@@ -4,6 +4,9 @@ A few dozen accepted rows barely move a fit on thousands, so their like would st
 is therefore like them if its topic vector is nearer to theirs than to the fit rows', and as near as
 most of them are to each other. Both are needed: the first alone would let any foreign text pass
 after one language is accepted, and the second alone anything at all after a mixed list.
+
+Accepted rows join the fit rows, and they and their like get a p-value of 1. They never join the
+calibration rows, because rows that were chosen for being odd would raise the threshold.
 """
 
 from collections.abc import Mapping, Sequence

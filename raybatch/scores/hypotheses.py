@@ -1,4 +1,13 @@
-"""How a beam's hypotheses are weighed against each other. All of it is in float64."""
+"""How a beam's hypotheses are weighed against each other. All of it is in float64.
+
+A search ends with hypotheses y_1 … y_B, of which y_1 is the output.
+
+- P(y_b) is the product of the model's own probabilities, before any penalty or ban.
+- L_b is its number of tokens. The end token counts. The start token and forced tokens count towards
+  neither L_b nor P(y_b).
+- P̄_b = P(y_b)^(1/L_b) is the probability for each token.
+- π_b = P̄_b / Σ P̄ is the hypothesis's weight.
+"""
 
 import numpy as np
 

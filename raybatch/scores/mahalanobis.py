@@ -1,4 +1,8 @@
-"""`md_enc` and `md_dec`: the distance to one Gaussian over the fit rows (Lee et al., 2018)."""
+"""`md_enc` and `md_dec`: the distance to one Gaussian over the fit rows (Lee et al., 2018).
+
+The distance is squared, and every fit row counts. With fewer than four rows for each dimension, the
+covariance is shrunk by Oracle Approximating Shrinkage, and the report says so.
+"""
 
 import numpy as np
 

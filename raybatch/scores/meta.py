@@ -3,6 +3,14 @@
 A row becomes a point f of seven features. Each class c of the fit rows has a Gaussian there, and
 
     meta = min_c (f − μ_c)ᵀ Σ_c⁻¹ (f − μ_c).
+
+The classes are the fit rows' labels, or their predictions if they have none. The paper's confidence
+features read a row's true label. A scored row has none, so ours read its predicted class ŷ.
+
+The fit takes a seeded sample of at most 10,000 distinct rows. A class of fewer than 28 gets the
+covariance of all the rows, and a constant feature is left out, as `meta_bald` is with one seed. Fit
+on rows that the models were not trained on: training rows look more confident than new ones, so
+their Gaussians are too tight.
 """
 
 import numpy as np

@@ -8,6 +8,20 @@ They are then joined by a soft maximum, so that several weak signs count and so 
 A sentence encoder or the fit rows' classes let one signal see a new topic that the others cannot,
 and their noise would bury it. That signal then leads: it stays out of the sum, and `ood` is a much
 harder maximum of it and of the standardised sum.
+
+T is 2, and w_k is 1.5 for `ood_order` and `ood_vocabulary` and 1 for the others. With a leader, T
+is 0.5 in the last step. The leader is `ood_meaning` if there is one, and otherwise `ood_topic`. Its
+weight against the others' 1 is 2 for a model that is itself a sentence encoder, or 0.5 for a
+`sentence_encoder` beside the model. Reliable classes multiply it by up to 2.5.
+
+The fit takes a seeded sample of at most 32,768 distinct rows, and needs 3. About 2,000 of them are
+cross-fitted to give the scales. With a classifier and no `model`, the classifier's last hidden
+states are read. `pooling` has no effect.
+
+The score is raybatch's own. It takes neighbours from Sun et al. (2022) and energy from Liu et al.
+(2020). Whitening a sentence encoder's space hurts, k-means clusters add next to nothing, and
+weights that are learnt from left-out classes fail with two or three classes, so it uses none of
+those.
 """
 
 from collections.abc import Mapping

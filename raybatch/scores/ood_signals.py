@@ -1,4 +1,25 @@
-"""The signals that `ood` is made of. Each sees a kind of shift that the others miss."""
+"""The signals that `ood` is made of. Each sees a kind of shift that the others miss.
+
+Each is a column, in standard deviations above an in-domain row.
+
+- `ood_distance` is the log of the Mahalanobis distance of the mean state. It sees another language
+  or register.
+- `ood_style` is the same for that state scaled to unit length. It sees the same shifts in long
+  rows, whose means all lie near the centre.
+- `ood_ending` is the same for the last token's state. It sees punctuation, case and sentence form.
+- `ood_order` is the mean of log(p(token) / p(token | the one before)), under a bigram model of the
+  fit rows with absolute discounting. It sees new phrases and broken order.
+- `ood_vocabulary` is the mean of log((N q + 1) / (c + 1)), where c is the token's count among the
+  fit rows' N tokens. It sees everyday words that the fit rows avoid.
+- `ood_topic` is minus the mean cosine to the five nearest fit rows.
+- `ood_meaning` is the same in the space of `sentence_encoder`, if the job names one.
+- `ood_energy` is −log Σ exp(logits), with a classifier alone.
+
+Style, ending, order and vocabulary are judged against rows of the same length, by a parabola in the
+log of the token count. In a row of over 128 tokens, order and vocabulary are also taken over
+passages of 64 tokens, and the column holds the larger value. The worst passage alone would miss a
+faint shift of the whole text.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields

@@ -1,6 +1,8 @@
 """Scores from one model's own probabilities (Vazhentsev et al., 2023).
 
 1 − P is written −expm1(log P) throughout, which keeps its digits when P is close to 1.
+
+`usp` comes with the column `log_p`, and its metrics and p-values order rows by −`log_p`.
 """
 
 import numpy as np

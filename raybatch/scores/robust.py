@@ -1,4 +1,9 @@
-"""`rde_enc` and `rde_dec`: robust density estimation (Yoo et al., 2022)."""
+"""`rde_enc` and `rde_dec`: robust density estimation (Yoo et al., 2022).
+
+The fit takes a seeded sample of at most 4,096 distinct texts. It is a random search that keeps or
+rejects each row whole, so another seed or precision can move `rde` far more than it moves `md`.
+Score with a saved detector when values must be comparable.
+"""
 
 import warnings
 

@@ -2,6 +2,10 @@
 
 Each fit row's cosine is discounted by half of that to its own neighbours, as in CSLS (Conneau et
 al., 2018). Being near a tight topic then takes more than being near a loose one.
+
+Mean states are scaled to unit length and centred. A sentence encoder's largest directions are
+topics, so each is stretched by the fourth root of its variance. Any other model's are length and
+style, so its space is whitened, with 60% shrinkage.
 """
 
 from dataclasses import dataclass

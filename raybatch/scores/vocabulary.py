@@ -1,4 +1,10 @@
-"""`oov_rate`: how much of a row the model cannot read."""
+"""`oov_rate`: how much of a row the model cannot read.
+
+Without `model.vocabulary`, each character makes a round trip through the tokenizer. It is lost if
+it becomes the unknown token, is dropped or loses its accent. It is not lost if it is lower-cased,
+decomposed, given its compatibility form or spelled in bytes. A probe is stricter, and counts a
+character as known only if it comes back exactly.
+"""
 
 import numpy as np
 

@@ -46,7 +46,7 @@ def test_scoring_with_a_saved_density_imports_no_heavy_library():
 
 
 def test_the_reference_page_describes_every_score():
-    page = (ROOT / "docs" / "scores.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "scores.md").read_text(encoding="utf-8")
     names = {name.removeprefix("pe_").removeprefix("ep_") for name in SCORES}
     assert {name for name in names if f"`{name}`" not in page} == set()
 
