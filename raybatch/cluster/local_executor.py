@@ -78,9 +78,9 @@ class LocalExecutor:
 
     def close(self) -> None:
         worker, self._worker = self._worker, None
-        if worker:
-            worker.close()
-        self._threads.close()
+        with self._threads:  # a second Ctrl-C may end the wait
+            if worker:
+                worker.close()
 
     def summary(self) -> Cluster:
         return {"executor": "local", "gangs": self._gangs, "rebuilt": 0, "agreement": None}

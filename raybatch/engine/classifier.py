@@ -64,7 +64,7 @@ class Classifier(PretrainedRunner):
 
     @classmethod
     def check(cls, specs: Sequence[EngineSpec], passes: Collection[Pass]) -> None:
-        configs = {spec.model.location: cls.inspect(spec)[0] for spec in specs}
+        configs = {spec.model.location: cls.checked(spec)[0] for spec in specs}
         _check_same_labels(configs)
         for location, config in configs.items():
             if any(name.dropout for name in passes) and not has_dropout(config):

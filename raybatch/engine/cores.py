@@ -9,8 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import torch
-
+from raybatch.models.device import use_threads
 from raybatch.passes import Outcome
 
 # Every part reads all the weights. With fewer vectors than this to multiply by them, that costs
@@ -22,7 +21,7 @@ class Cores:
     def __init__(self, count: int) -> None:
         self.count = count
         # A thread keeps its own setting, so the caller's operations are still divided.
-        self._threads = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
+        self._threads = ThreadPoolExecutor(count, initializer=use_threads, initargs=(1,))
 
     def run(
         self, work: Callable[[list[Any]], Outcome], rows: list[Any], vectors: int

@@ -32,8 +32,14 @@ class PretrainedRunner(BatchedRunner):
     def check(cls, specs: Sequence[EngineSpec], passes: Collection[Pass]) -> None:
         for spec in specs:
             with checkpoint.reading("settings", spec.model):
-                config, _ = cls.inspect(spec)
-            families.check_precision(spec, config, is_known=config.model_type in _KNOWN)
+                cls.checked(spec)
+
+    @classmethod
+    def checked(cls, spec: EngineSpec) -> tuple[PreTrainedConfig, Reader]:
+        """As `inspect`, and refuses a precision that the model cannot have."""
+        config, reader = cls.inspect(spec)
+        families.check_precision(spec, config, is_known=config.model_type in _KNOWN)
+        return config, reader
 
     def load(self, passes: Collection[Pass]) -> None:
         if self.model is None:
@@ -45,7 +51,7 @@ class PretrainedRunner(BatchedRunner):
                 linear.speed_up(self.model, self.device, dtype, int8=self.is_int8)
 
     def _read_model_info(self) -> None:
-        config, self._reader = self.inspect(self.spec)
+        config, self._reader = self.checked(self.spec)
         self.vocabulary_size = config.get_text_config().vocab_size
         # Another architecture may read its layers' weights itself, or let padding reach a result.
         self.is_known = config.model_type in _KNOWN

@@ -90,6 +90,8 @@ def thread_count() -> int:
 
 
 def use_threads(count: int) -> None:
+    # At a thread's first use, torch gives it the count that any thread set last. This is that use.
+    torch.get_num_threads()
     torch.set_num_threads(count)
 
 

@@ -45,7 +45,7 @@ class Int8Linear(nn.Module):
         self.bias = torch.zeros_like(self.scale)
         if linear.bias is not None:
             self.bias += linear.bias.detach()
-        self._zeros = torch.zeros(len(levels), dtype=torch.long)  # of the weights' levels
+        self._zeros = torch.zeros_like(self.scale, dtype=torch.long)  # of the weights' levels
 
     def forward(self, states: Tensor) -> Tensor:
         rows = states.reshape(-1, states.shape[-1]).float()
@@ -64,7 +64,7 @@ class Int8Linear(nn.Module):
 
 
 def is_quantised(module: nn.Module) -> bool:
-    return any(isinstance(child, Int8Linear) for child in module.children())
+    return any(isinstance(child, Int8Linear) for child in module.modules())
 
 
 def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,10 +130,11 @@ def _onednn_product(levels: Tensor, weight: Tensor, scale: Tensor, zeros: Tensor
 @functools.cache
 def has_onednn() -> bool:
     """Its operators are private to torch, and overflow on a CPU without VNNI, so they are tried."""
-    levels, weight = torch.full((2, 64), 255, dtype=torch.uint8), torch.full((64, 64), 127)
+    ones = torch.ones(64, 64, dtype=torch.float32, device="cpu")
+    levels, zeros = (255 * ones[:2]).to(torch.uint8), 0 * ones[0].long()
     try:
-        product = _onednn_product(levels, _packed(weight), torch.ones(64), torch.zeros(64).long())
-        torch.testing.assert_close(product, torch.full((2, 64), 64 * 255 * 127.0))
+        product = _onednn_product(levels, _packed(127 * ones), ones[0], zeros)
+        torch.testing.assert_close(product, 64 * 255 * 127 * ones[:2])
     except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
         logging.getLogger("raybatch").warning(
             "This CPU cannot multiply int8, so that precision is slower than float32 here: %s",

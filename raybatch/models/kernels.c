@@ -71,9 +71,14 @@ static inline eight half_of(const number *numbers, int half) {
 }
 #endif
 
+#ifdef __clang__
+#define PICK __builtin_shufflevector
+#else  // gcc has that only from release 12
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (eight_words){__VA_ARGS__})
+#endif
+
 static inline four sum_of_each(const eight x[4]) {
-#define PAIRS(a, b) (__builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + \
-                     __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15))
+#define PAIRS(a, b) (PICK(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + PICK(a, b, 1, 3, 9, 11, 5, 7, 13, 15))
     eight first = PAIRS(x[0], x[1]), second = PAIRS(x[2], x[3]), all = PAIRS(first, second);
     return (four){all[0], all[1], all[2], all[3]} + (four){all[4], all[5], all[6], all[7]};
 }

@@ -12,8 +12,9 @@ import logging
 import os
 import shlex
 import subprocess
+import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: flo
         return attend(*wider, mask=mask, scaling=scaling)[..., :width]
     keys = key.shape[2]
     output = query.new_empty(inputs, queries, heads, width).transpose(1, 2)
+    if not query.dtype == key.dtype == value.dtype:  # as under a caller's autocast
+        key, value = key.to(query.dtype), value.to(query.dtype)
     mask = mask.to(query.dtype).expand(inputs, heads, queries, keys)
     tensors = [_by_rows(x) for x in (query, key, value, mask, output)]
     strides = [stride for x in tensors for stride in x.stride()[:3]]
@@ -66,7 +69,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: flo
 def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`scores.topk(count)`, in float32."""
     scores, (rows, size) = _by_rows(scores), scores.shape
-    best, token = torch.empty(rows, count), torch.empty(rows, count, dtype=torch.long)
+    best, token = _empty(rows, count), _empty(rows, count, dtype=torch.long)
     _call(_library(scores.dtype).top_k, scores, rows, scores.stride(0), size, count, best, token)
     return best, token
 
@@ -74,7 +77,7 @@ def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """`logits.log_softmax(-1).topk(count)`, and each row's entropy."""
     logits, (rows, size) = _by_rows(logits), logits.shape
-    found = torch.empty(rows, count), torch.empty(rows, count, dtype=torch.long), torch.empty(rows)
+    found = _empty(rows, count), _empty(rows, count, dtype=torch.long), _empty(rows)
     _call(_library(logits.dtype).likeliest, logits, rows, logits.stride(0), size, count, *found)
     return found
 
@@ -82,7 +85,7 @@ def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
 def mix(logits: Sequence[Tensor], weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """What `reduction.mix` gives."""
     logits, (rows, size), members = list(map(_by_rows, logits)), logits[0].shape, len(logits)
-    found = torch.empty(rows, members), torch.empty(rows, size), torch.empty(rows, 3, 2)
+    found = _empty(rows, members), _empty(rows, size), _empty(rows, 3, 2)
     given = logits, [own.stride(0) for own in logits], rows, members, size, weights.contiguous()
     _call(_library(logits[0].dtype).mix, *given, *found)
     return found
@@ -91,7 +94,7 @@ def mix(logits: Sequence[Tensor], weights: Tensor) -> tuple[Tensor, Tensor, Tens
 def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """What `int8.quantise` gives."""
     rows, width = states.shape
-    found = torch.empty(rows, width, dtype=torch.uint8), torch.empty(rows, 3)
+    found = _empty(rows, width, dtype=torch.uint8), _empty(rows, 3)
     _call(_library(torch.float32).quantise, states.contiguous(), balance, mean, rows, width, *found)
     return found
 
@@ -100,6 +103,11 @@ def rescale(product: Tensor, terms: Tensor, sums: Tensor, bias: Tensor) -> Tenso
     """What `int8.rescale` gives."""
     _call(_library(torch.float32).rescale, product, terms, sums, bias, *product.shape)
     return product
+
+
+def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """What the C writes to, so a caller's default type and device must have no say."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def _by_rows(tensor: Tensor) -> Tensor:
@@ -129,11 +137,29 @@ def _library(dtype: torch.dtype, width: int = 64) -> ctypes.CDLL:
     run = functools.partial(subprocess.run, check=True, capture_output=True, text=True)
     # The macros name the compiler and the CPU's instructions, and machines may share the cache.
     macros = sorted(run([*command, "-E", "-dM"]).stdout.splitlines())
-    name = hashlib.sha256(repr((_FLAGS, macros, _SOURCE.read_bytes())).encode()).hexdigest()[:24]
-    path = copies.cache() / "kernels" / f"{name}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        run([*command, "-o", str(draft), "-lm"])
-        draft.replace(path)
-    return ctypes.CDLL(str(path))
+    name = _digest(repr((_FLAGS, macros, _SOURCE.read_bytes())).encode())
+
+    def build(path: Path) -> object:
+        return run([*command, "-o", str(path), "-lm"])
+
+    try:
+        return _built_in(copies.cache() / "kernels" / name, build)
+    except (OSError, subprocess.CalledProcessError) as error:  # a read-only or full cache
+        logging.getLogger("raybatch").debug("The kernels cannot be cached: %s", error)
+        with tempfile.TemporaryDirectory() as folder:
+            return _built_in(Path(folder), build)
+
+
+def _built_in(folder: Path, build: Callable[[Path], object]) -> ctypes.CDLL:
+    """A library is named by its content, as loading one that was cut short kills the process."""
+    for path in folder.glob("*.so"):
+        if path.stem == _digest(path.read_bytes()):
+            return ctypes.CDLL(str(path))
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".{uuid.uuid4().hex}.tmp"
+    build(draft)
+    return ctypes.CDLL(str(draft.replace(folder / f"{_digest(draft.read_bytes())}.so")))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]

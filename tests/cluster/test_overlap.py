@@ -1,11 +1,15 @@
 """A worker's models go on to the next task while the last one is scored and written."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from raybatch.cluster.worker import Worker
+from raybatch.models.device import threads
+from raybatch.models.spec import Spread
 
 
 @pytest.fixture
@@ -49,3 +53,25 @@ def test_a_task_that_cannot_be_read_does_not_fail_the_one_before(worker):
     assert worker.process(work, 2, 0) == 3
     with pytest.raises(ZeroDivisionError):
         worker.process(work, 0, None)
+
+
+def test_a_rank_of_a_gang_reads_the_next_task_but_waits_to_be_told_to_run_it():
+    worker, read, ran = Worker(None, "cpu", lambda rows: None, spread=Spread(1, 2)), [], []
+    work = SimpleNamespace(
+        read=lambda task, _: read.append(task) or task,
+        run=lambda task, _: ran.append(task),
+        complete=lambda *_: worker._models.submit(ran.copy).result(),  # after all that is queued
+    )
+    assert worker.process(work, "first", "second") == ["first"]
+    assert worker.process(work, "second", None) == read == ["first", "second"]
+
+
+def test_the_models_keep_their_cores_when_another_thread_takes_one():
+    def run(*_):
+        with ThreadPoolExecutor(1) as other:  # as each part of a batch does
+            other.submit(torch.set_num_threads, 1).result()
+        return torch.get_num_threads()
+
+    work = SimpleNamespace(read=lambda *_: None, run=run, complete=lambda count, _: count)
+    with threads():
+        assert Worker(None, "cpu", lambda rows: None, cores=3).process(work, "only", None) == 3

@@ -180,6 +180,17 @@ def test_members_hold_their_base_once_and_equal_merged_ones(checkpoint, tmp_path
     assert held_bytes(shared.members().values()) < 0.42 * held_bytes(apart.members().values())
 
 
+def test_in_int8_a_member_over_a_shared_base_is_the_same_in_any_batch(checkpoint, tmp_path):
+    save_adapter(tmp_path, CAUSAL.from_pretrained(checkpoint("llama")))
+    weights = replace(found(tmp_path), sharing=str(tmp_path))
+    engine = Engine(EngineSpec(weights, generation=SHORT, precision="int8"))
+    texts = [*FEW, "0123456789" * 9]
+    together = engine.run(rows_of(texts), {DECODER}).results[DECODER]
+    for row, text in enumerate(texts):
+        alone = engine.run(rows_of([text]), {DECODER}).results[DECODER]
+        assert_same(alone, together, [row], tolerance=1e-5)
+
+
 @pytest.fixture
 def adapter(checkpoint, tmp_path):
     model = CAUSAL.from_pretrained(checkpoint("llama"))

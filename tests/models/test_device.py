@@ -97,6 +97,8 @@ def cudnn_allowed(monkeypatch):
         return attend(*arguments, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr("raybatch.decoding.attention.scaled_dot_product_attention", watched)
+    monkeypatch.setattr("raybatch.models.kernels.available", lambda: False)  # as on a GPU
     assert torch.backends.cuda.cudnn_sdp_enabled()
     return seen
 

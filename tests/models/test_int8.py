@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
 import raybatch
+from raybatch.engine.classifier import Classifier
 from raybatch.engine.engine import Engine
 from raybatch.engine.language_model import LanguageModel
 from raybatch.errors import JobError
 from raybatch.models import int8, kernels
+from raybatch.runners.classes import CLASSES
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.ensemble import ENSEMBLE
@@ -33,6 +36,8 @@ def test_a_layer_gives_each_row_its_product_to_two_percent(monkeypatch, means, k
     if means == "floats":
         monkeypatch.setattr(int8, "has_onednn", lambda: False)
     if means == "signed":  # as on a GPU
+        if not int8.has_onednn():
+            pytest.skip("this CPU's int8 products overflow")
         monkeypatch.setattr(int8, "_laid_out", int8._signed)
     layer, states = layer_and_states(kind, width)
     quantised, exact = int8.Int8Linear(layer), layer(states)
@@ -82,6 +87,13 @@ def test_a_language_model_is_the_same_in_any_batch(checkpoint):
 def test_an_architecture_whose_layers_stay_is_refused(checkpoint):
     with pytest.raises(JobError, match="cannot run at `precision: int8`"):
         check(spec_of(checkpoint("convbert"), precision="int8"), {ENCODER})
+
+
+def test_such_a_classifier_is_refused_when_checked_and_when_loaded(checkpoint):
+    folder = checkpoint("convbert", loader=AutoModelForSequenceClassification)
+    for attempt in (Classifier, lambda spec: Classifier.check([spec], {CLASSES})):
+        with pytest.raises(JobError, match="cannot run at `precision: int8`"):
+            attempt(spec_of(folder, precision="int8"))
 
 
 def test_a_job_keeps_each_precisions_results_apart(job):

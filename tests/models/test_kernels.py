@@ -90,3 +90,45 @@ def test_without_a_compiler_results_are_the_same(checkpoint, monkeypatch, family
     monkeypatch.delattr(kernels, "_library")
     for name, result in engine.run(rows_of(TEXTS), PASSES).results.items():
         assert_same(result, compiled[name])
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_a_callers_default_type_and_device_change_nothing(default):
+    logits, weights = normal(0, 3, 64), torch.full((3, 2, 2), 0.5)
+
+    def results():
+        tops = *kernels.top_k(logits, 4), *kernels.likeliest(logits, 4)
+        mixed = kernels.mix([logits, -logits], weights)
+        return *tops, *mixed, *kernels.quantise(logits, logits[0], logits[1])
+
+    expected = results()
+    torch.set_default_dtype(default)
+    try:
+        with torch.device("meta"):
+            found = results()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, expected)
+
+
+def test_attention_takes_values_of_another_type():
+    query, key, value = normal(0, 3, 1, 2, 5, 64)
+    value, mask = value.bfloat16(), torch.zeros(5)
+    exact = (query.double() @ key.double().mT).softmax(-1) @ value.double()
+    assert_close(kernels.attend(query, key, value, mask, 1), exact)
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_a_compilation(monkeypatch, tmp_path):
+    source = tmp_path / "quick.c"
+    source.write_text("int answer(void) { return 42; }")
+    monkeypatch.setattr(kernels, "_SOURCE", source)
+    monkeypatch.setattr(kernels, "_library", kernels._library.__wrapped__)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    kernels._library(torch.float32)
+    [whole] = (tmp_path / "first").rglob("*.so")
+    cut = tmp_path / "second" / whole.relative_to(tmp_path / "first")
+    cut.parent.mkdir(parents=True)
+    cut.write_bytes(whole.read_bytes()[:1000])
+    for cache in (tmp_path / "second", source):  # no folder can be made in a file
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+        assert kernels._library(torch.float32).answer() == 42
