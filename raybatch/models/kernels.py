@@ -52,8 +52,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: flo
     """softmax(scaling * query @ key.mT + mask) @ value, on [inputs, heads, rows, width]."""
     inputs, heads, queries, width = query.shape
     if lacking := -width % 16:
-        wider = (torch.nn.functional.pad(x, (0, lacking)) for x in (query, key, value))
-        return attend(*wider, mask=mask, scaling=scaling)[..., :width]
+        query, key, value = (torch.nn.functional.pad(x, (0, lacking)) for x in (query, key, value))
+        return attend(query, key, value, mask, scaling)[..., :width]
     keys = key.shape[2]
     output = query.new_empty(inputs, queries, heads, width).transpose(1, 2)
     if not query.dtype == key.dtype == value.dtype:  # as under a caller's autocast
