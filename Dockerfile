@@ -8,6 +8,10 @@ FROM python:3.11-slim
 ARG TORCH=cpu
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 
+# On a CPU the engine compiles a few loops for the host that it runs on.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists
+
 # torch comes first, so that a change to the source does not download it again.
 COPY constraints.txt /src/
 RUN pip install "$(grep '^torch==' /src/constraints.txt)" \

@@ -25,7 +25,7 @@ def bind(job: Job, settings: ScoringConfig, earlier: Manifest) -> ResolvedConfig
     config = ResolvedConfig(settings, models, evidence, answers.all_logged(corpora, settings))
     if "scores" not in settings.model_fields_set:
         config = config.having(scores=_default_scores(job, config))
-    if settings.precision == "auto":
+    if settings.precision == "auto" and earlier.get("precision") != "int8":
         config = config.having(precision=earlier.get("precision") or "auto")
     if "all" in settings.scores:
         named = [name for name in settings.scores if name != "all"]

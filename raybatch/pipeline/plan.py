@@ -110,7 +110,8 @@ class Plan:
     @property
     def checked(self) -> str:
         """Names what the engine was asked whether it can run."""
-        config = self.config.having(precision="auto")
+        is_int8 = self.config.settings.precision == "int8"  # which not every model can have
+        config = self.config if is_int8 else self.config.having(precision="auto")
         passes = config.fingerprint_fields(self.passes)
         return files.digest(__version__, passes, config.settings.generation.for_transformers())
 

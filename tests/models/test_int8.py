@@ -105,3 +105,9 @@ def test_a_job_keeps_each_precisions_results_apart(job):
         assert report["precision"] == precision
     assert computed == [40, 40, 0]
     assert 0.95 < np.corrcoef(values[:2])[0, 1] < 1
+
+
+def test_auto_does_not_inherit_it_from_an_earlier_run(job):
+    job = locally(job) | {"scores": ["md_enc"]}
+    raybatch.run(job | {"precision": "int8"})
+    assert raybatch.run(job | {"precision": "auto"})["precision"] in ("float32", "bfloat16")
