@@ -48,12 +48,21 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
 
 def parse_date(date: str | datetime.date | None) -> str:
     """As YYYY-MM-DD. None is today in UTC."""
-    if not isinstance(date, str):
-        return (date or datetime.datetime.now(datetime.UTC)).isoformat()[:10]
+    text = date if isinstance(date, str) else (date or today()).isoformat()[:10]
     try:
-        return datetime.date.fromisoformat(date).isoformat()
+        day = datetime.date.fromisoformat(text)
     except ValueError:
         raise JobError(f"{date!r} is not a date. Write YYYY-MM-DD, such as 2026-03-01.") from None
+    if (day - today()).days > 1:  # east of Greenwich it may be tomorrow already
+        raise JobError(
+            f"The date {day} lies in the future, as today is {today()} in UTC. A run for it would "
+            "expire what `retain` keeps, and make every run until then a backfill."
+        )
+    return day.isoformat()
+
+
+def today() -> datetime.date:
+    return datetime.datetime.now(datetime.UTC).date()
 
 
 def named_output(source: JobSource, overrides: Sequence[str], output: str | None) -> str | None:

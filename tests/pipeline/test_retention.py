@@ -269,6 +269,17 @@ def test_a_scheduler_gets_one_document_and_the_last_runs_status(dated):
         assert code == printed["exit_status"] == 2 and wrong[-1] in printed["error"]
 
 
+def test_a_mistyped_future_date_expires_nothing(dated):
+    for night in (1, 2, 4):
+        dated.arrive(night)
+    with patch("raybatch.config.loading.today", lambda: date.fromisoformat(day(1))):
+        dated.run(1)
+        dated.run(2)  # which is the local date in some places
+        with pytest.raises(raybatch.JobError, match="lies in the future"):
+            dated.run(4)
+    assert dated.nights() == {1: 5, 2: 5}
+
+
 def test_a_submitted_job_takes_its_date_and_that_dates_file(dated):
     for night in (1, 2):
         dated.arrive(night)
