@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from raybatch.passes import FloatArray
 
+LABEL = "accepted "  # with its number, the class of an acceptance's rows
 NEIGHBOURS = 3
 LOOSEST = 0.05  # the share of an acceptance's rows that lie too far out to count as its like
 MOST_FIT_ROWS = 4096

@@ -34,7 +34,7 @@ from raybatch.passes import FloatArray, IntArray, Pass
 from raybatch.runners.class_profile import CLASS_PROFILE
 from raybatch.runners.profile import PROFILE
 from raybatch.runners.sentence import SENTENCE
-from raybatch.scores import by_class, ood_v1
+from raybatch.scores import by_class, familiar, ood_v1
 from raybatch.scores import ood_signals as signals
 from raybatch.scores.density import ROWS_A_DIMENSION, FitOptions
 from raybatch.scores.ood_signals import PASSAGE, SIGNALS, Arrays, profile_of, sharpest
@@ -135,7 +135,10 @@ def _classes(rows: Rows) -> tuple[IntArray, float, tuple[str, ...]]:
     else:
         return np.empty(0, int), 0, ()
     classes = by_class.class_numbers(labels)
-    count, share = classes.max() + 1, np.mean(classes != by_class.NO_CLASS)
+    # An acceptance is a class too, but only the user's own decide whether classes are used.
+    own = classes[[not str(label).startswith(familiar.LABEL) for label in labels]]
+    known = own[own != by_class.NO_CLASS]
+    count, share = len(set(known)), len(known) / max(len(own), 1)
     if count < 3 or share < 0.9:
         note = (
             f"The fit rows' {kind} are not used. That takes 3 or more of at least "

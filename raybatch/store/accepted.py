@@ -10,6 +10,7 @@ from typing import Any
 
 from raybatch import files
 from raybatch.errors import JobError
+from raybatch.scores.familiar import LABEL
 from raybatch.store.checksums import verified, with_checksum
 from raybatch.store.output import Output, check_format, now
 from raybatch.store.tables import checksum_of
@@ -85,7 +86,7 @@ def accept(
             "sample, or add the rows to the job's `fit`."
         )
     # Each acceptance is a class of its own, for a fit that uses classes.
-    lines = (json.dumps({**row, "label": f"accepted {number}"}) + "\n" for row in rows)
+    lines = (json.dumps({**row, "label": f"{LABEL}{number}"}) + "\n" for row in rows)
     content = "".join(lines).encode()
     entry = Acceptance(
         number, now(), dataset, group, len(rows), "output" in rows[0], checksum_of(content)
