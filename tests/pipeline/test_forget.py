@@ -11,6 +11,7 @@ import zlib
 from datetime import date, timedelta
 from itertools import count, pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -157,7 +158,8 @@ def test_no_trace_is_left_and_nothing_else_is_computed_again(done, model_calls, 
 
     corpora(folder, name)
     model_calls.clear()
-    report = raybatch.run(job, date=date.today() + timedelta(40))  # which prunes the store
+    with patch("raybatch.config.loading.today", lambda: date.today() + timedelta(40)):
+        report = raybatch.run(job)  # which prunes the store
     assert not model_calls
     assert not any("forgotten" in note for note in report["notes"])
     assert traces(output, text, model) == set()
@@ -324,3 +326,19 @@ def test_retained_scores_and_dated_reports_are_erased(tmp_path, by):
     assert nights[0][0]["text"] in (output / "reports/2025-03-01.html").read_text()
     assert raybatch.run(job, date="2025-03-03")["datasets"]["new"]["new"]["rows"] == 5
     assert sorted(scores(output)["id"].to_pylist()) == [0, 1, 2, 4, *range(10, 15), *range(20, 25)]
+
+
+@pytest.mark.parametrize("nights", [1, 2])
+def test_the_kept_text_of_a_row_that_failed_is_erased(tmp_path, nights):
+    rows = with_secret(logged_rows(5, 2))
+    job = logged_job(tmp_path, [r | {"answer": None} if r["id"] == 3 else r for r in rows])
+    job["datasets"]["new"]["keep"], output = ["text"], tmp_path / "out"
+    job["retain"] = {"scores_days": 30}
+    assert raybatch.run(job)["datasets"]["new"]["failed"] == 1
+    if nights == 2:
+        raybatch.run(job | {"datasets": {"other": job["calibration"]}})
+    assert call("forget", output, "--text", SECRETS["new"], "--check").exit_code == 3
+    call("forget", output, "--text", SECRETS["new"])
+    assert traces(output, SECRETS["new"]) == set()
+    assert scores(output)["id"].to_pylist() == [0, 1, 2, 4]
+    assert call("report", output).exit_code == 0

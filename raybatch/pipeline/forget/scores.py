@@ -51,6 +51,7 @@ class ScoreFile:
     name: str  # within the output folder
     dataset: str
     permutes: str | None
+    texts: list[str]  # the columns of its rows' text and pair, which it has if they are kept
     is_logged: bool  # whether its `output` column may be a part of its rows' keys
     retained: re.Match[str] | None
     listed: int | None  # the number of its identities, where its place among the files tells it
@@ -86,6 +87,11 @@ class ScoreFile:
             is_gone |= identities.holds(traces.hashes)
             if "output" in table.column_names and "text" not in identities.table.column_names:
                 is_gone |= _with_answers(traces, table["output"], identities.contents)
+        # An unreadable row has no hash, and nor has any row of an early release.
+        unhashed = np.flatnonzero(identities.contents == 0) if identities else np.arange(len(table))
+        if len(unhashed) and (kept := self.read(self.texts)).num_columns:
+            for place, row in zip(unhashed, kept.take(unhashed).to_pylist(), strict=True):
+                is_gone[place] |= traces.is_row(joined(*(_said(row.get(n)) for n in self.texts)))
 
         places = np.flatnonzero(table["error"].is_null())
         points, examples = self.sidecar(POINTS), self.sidecar(EXAMPLES)
@@ -115,9 +121,12 @@ def score_files(output: Output) -> list[ScoreFile]:
     for match, retained in matches:
         name = match["dataset"]
         permutes = datasets.get(name, {}).get("permute")
-        is_logged = not retained and bool(datasets.get(permutes or name, {}).get("output"))
+        given = datasets.get(permutes or name, {})
+        texts = [given.get(column) or column for column in ("text", "text_pair")]
+        is_logged = not retained and bool(given.get("output"))
         listed = next(shards[name]) if name in shards and not retained else None
-        found.append(ScoreFile(output, match[0], name, permutes, is_logged, retained, listed))
+        own = ScoreFile(output, match[0], name, permutes, texts, is_logged, retained, listed)
+        found.append(own)
     return found
 
 
@@ -207,6 +216,10 @@ def _positions(examples: pa.Table, ids: pa.ChunkedArray) -> np.ndarray:
 def _texts(examples: pa.Table) -> list[str]:
     names = [name for name in ("text", "text_pair") if name in examples.column_names]
     return [joined(row["text"], row.get("text_pair")) for row in examples.select(names).to_pylist()]
+
+
+def _said(kept: object) -> str | None:
+    return kept if isinstance(kept, str) else None
 
 
 def _with_answers(traces: Traces, answers: pa.ChunkedArray, contents: np.ndarray) -> Mask:
