@@ -87,5 +87,7 @@ def _print(found: dict[str, Any]) -> None:
         for name in (name for name in side["datasets"] if name not in datasets):
             say(f"Only {label} has the dataset {name}, so its rows are not compared.")
     for name, counts in datasets.items():
+        if counts["rows"] and counts["flagged_by_both"] is None:
+            say(f"No row of {name} has a flag on both sides, so its flags are not compared.")
         if changed := counts["changed_content"]:
             say(f"In {counted(changed, 'row')} of {name}, one id stands for different texts.")
