@@ -89,6 +89,6 @@ def test_folders_that_cannot_be_compared_are_refused(tmp_path):
 
 def test_a_side_with_no_flags_is_not_taken_to_agree(tmp_path):
     _, a = run(tmp_path / "a", logged_rows(10, 3))
-    _, b = run(tmp_path / "b", logged_rows(10, 3), flag={"rate": 0.001})
+    _, b = run(tmp_path / "b", logged_rows(10, 3), flag=None)
     assert "its flags are not compared" in call(a, b).stdout
     assert "its flags are not compared" not in call(a, a).stdout
