@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import re
+import sys
 from itertools import pairwise
 from typing import Any
 
@@ -14,13 +15,15 @@ def of(thing: Any) -> str:
 
 @functools.cache
 def of_fields(cls: type) -> dict[str, str]:
-    """By field, for those of the class and of its bases in this project."""
+    """By field, for those of the class and of its bases in the same module."""
     found: dict[str, str] = {}
-    for base in vars(cls).get("__orig_bases__", cls.__bases__):  # a TypedDict's only base is dict
-        if base.__module__ == cls.__module__:
-            found |= of_fields(base)
-    for node in ast.parse(inspect.getsource(inspect.getmodule(cls))).body:
+    module = sys.modules[cls.__module__]
+    for node in ast.parse(inspect.getsource(module)).body:
         if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+            # From the source, because a TypedDict forgets its bases before Python 3.12.
+            for base in (getattr(module, ast.unparse(name), None) for name in node.bases):
+                if getattr(base, "__module__", None) == cls.__module__:
+                    found |= of_fields(base)
             for field, after in pairwise(node.body):
                 if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
                     found[ast.unparse(field.target)] = unwrapped(ast.literal_eval(after.value))

@@ -84,7 +84,7 @@ def _values(field: FieldInfo, kinds: list[Any]) -> str:
     ]
     if len(bounds) > 1:
         facts.append(f"*Range:* {' and '.join(bounds)}.")
-    if field.default is False or (field.default and not field.is_required()):
+    if field.default == 0 or (field.default and not field.is_required()):  # False is 0 too
         shown = json.dumps(field.default).replace('"', "")
         facts.append(f"*Default:* `{shown}`.")
     return " ".join(facts)

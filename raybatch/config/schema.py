@@ -474,7 +474,8 @@ class Corpus(Section):
     logprobs: Text | None = None
     """The column of that answer's token log-probabilities: a list of numbers or of objects with a
     `logprob`, or the JSON text of either. Values under -100 are read as -100, and those up to 0.001
-    as 0. An empty list or any other value makes an error row.
+    as 0. An empty list or any other value makes an error row. Without `output`, the scores that
+    decode are refused. Name both keys alike for all of a job's corpora.
     """
     tokens: Text | None = None
     """The column of the answer's tokens, as a list of strings. The default is the `token` fields of
@@ -653,7 +654,8 @@ class ScoringConfig(Section):
 
     `auto` is `bfloat16` where the hardware has it natively, and otherwise `float32`. The first run
     in an output folder settles it for later ones. `int8` quantises the linear layers, and is never
-    chosen by `auto`. Each precision has its own stored results.
+    chosen by `auto`. It is refused for an architecture that raybatch does not know. Each precision
+    has its own stored results.
     """
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The seed of samples, permutations, dropout, groups, `rde` and the bootstrap."""

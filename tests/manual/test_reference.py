@@ -10,7 +10,8 @@ from jsonschema import Draft202012Validator
 
 from raybatch.config.loading import read_job
 from raybatch.errors import JobError
-from tools import reference
+from raybatch.report.schema import Report
+from tools import docstrings, reference
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads((reference.FOLDER / "job.schema.json").read_text(encoding="utf-8"))
@@ -33,6 +34,10 @@ def test_the_committed_reference_is_that_of_the_code():
     committed = {p.name: p.read_text(encoding="utf-8") for p in reference.FOLDER.iterdir()}
     stale = [name for name, text in reference.contents().items() if committed.pop(name, "") != text]
     assert not stale and not committed, "run `make docs`"
+
+
+def test_a_field_is_described_by_the_base_that_declares_it():
+    assert "columns that it is made of" in docstrings.of_fields(Report)["parts"]
 
 
 def test_the_schema_is_a_valid_one():
