@@ -29,7 +29,10 @@ _MORE = {
     },
     "mahalanobis": {"density": "Directions that hold only rounding"},
     "probability": {"hypotheses": "Notation"},
-    "meta": {"meta_features": "The features that need no fit", "meta_density": "The feature that is fitted"},
+    "meta": {
+        "meta_features": "The features that need no fit",
+        "meta_density": "The feature that is fitted",
+    },
     "answers": {"error_model": "How p_error is fitted", "error_features": "What p_error reads"},
 }
 _METHODS = {
