@@ -55,6 +55,8 @@ class Int8Linear(nn.Module):
             count = len(rows) + -len(rows) % (16 if len(rows) > 32 else 1)
             levels = pad(levels, (0, 0, 0, count - len(rows))) if count > len(rows) else levels
             product = _onednn_product(levels, self.weight, self.scale, self._zeros)[: len(rows)]
+        elif self.weight.ndim > 2:
+            product = kernels.multiply(levels, self.weight, self.scale)
         elif self.weight.dtype == torch.int8:
             product = signed_product(levels, self.weight)[:, : len(self.scale)] * self.scale
             terms[:, 1] -= 128
@@ -107,10 +109,23 @@ def signed_product(levels: Tensor, weight: Tensor) -> Tensor:
 
 
 def _laid_out(levels: Tensor) -> Tensor:
-    """The weights as the device's kernel reads them. A CPU without one multiplies floats."""
+    """The weights as the device's kernel reads them. Every kernel gives the same sums."""
     if not levels.is_cpu:
         return _signed(levels)
-    return _packed(levels) if has_onednn() else levels
+    if has_onednn():
+        return _packed(levels)
+    if kernels.can_multiply():
+        return kernels.panels(levels.to(torch.int8))
+    _warn_of_floats()
+    return levels
+
+
+@functools.cache
+def _warn_of_floats() -> None:
+    logging.getLogger("raybatch").warning(
+        "This CPU cannot multiply int8, so that precision is slower than float32 here."
+        " It needs VNNI instructions, or AVX2 and a C compiler."
+    )
 
 
 def _signed(levels: Tensor) -> Tensor:
@@ -136,9 +151,6 @@ def has_onednn() -> bool:
         product = _onednn_product(levels, _packed(127 * ones), ones[0], zeros)
         torch.testing.assert_close(product, 64 * 255 * 127 * ones[:2])
     except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
-        logging.getLogger("raybatch").warning(
-            "This CPU cannot multiply int8, so that precision is slower than float32 here: %s",
-            str(error).partition("\n")[0],
-        )
+        logging.getLogger("raybatch").debug("oneDNN cannot multiply int8 here: %s", error)
         return False
     return True

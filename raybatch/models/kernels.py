@@ -20,12 +20,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from raybatch.models import copies
 
 MOST_KEYS = 1 << 14  # their weights lie on a thread's stack
 MOST_WANTED = 64  # the best tokens are sorted by insertion
 
+_PANEL = 16  # as in kernels.c
 _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = "-O3 -march=native -fopenmp -fno-trapping-math -fno-math-errno -shared -fPIC -w"
 
@@ -52,7 +54,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: flo
     """softmax(scaling * query @ key.mT + mask) @ value, on [inputs, heads, rows, width]."""
     inputs, heads, queries, width = query.shape
     if lacking := -width % 16:
-        query, key, value = (torch.nn.functional.pad(x, (0, lacking)) for x in (query, key, value))
+        query, key, value = (pad(x, (0, lacking)) for x in (query, key, value))
         return attend(query, key, value, mask, scaling)[..., :width]
     keys = key.shape[2]
     output = query.new_empty(inputs, queries, heads, width).transpose(1, 2)
@@ -97,6 +99,26 @@ def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Ten
     found = _empty(rows, width, dtype=torch.uint8), _empty(rows, 3)
     _call(_library(torch.float32).quantise, states.contiguous(), balance, mean, rows, width, *found)
     return found
+
+
+def can_multiply() -> bool:
+    return available() and hasattr(_library(torch.float32), "multiply")
+
+
+def panels(weight: Tensor) -> Tensor:
+    """An int8 matrix as `multiply` reads it."""
+    weight = pad(weight, (0, weight.shape[1] % 2, 0, -len(weight) % _PANEL))
+    return weight.reshape(len(weight) // _PANEL, _PANEL, -1, 2).transpose(1, 2).contiguous()
+
+
+def multiply(levels: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """levels @ matrix.T * scale, where `weight` is the matrix's `panels`."""
+    rows, width = levels.shape
+    wide = (pad(levels, (0, 1)) if width % 2 else levels).to(torch.int16)
+    product = _empty(rows, len(scale))
+    given = wide, weight, scale, rows, weight.shape[1], len(scale)
+    _call(_library(torch.float32).multiply, *given, product)
+    return product
 
 
 def rescale(product: Tensor, terms: Tensor, sums: Tensor, bias: Tensor) -> Tensor:
