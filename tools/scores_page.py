@@ -35,6 +35,7 @@ _MORE = {
     },
     "answers": {"error_model": "How p_error is fitted", "error_features": "What p_error reads"},
 }
+_INSTEAD = {"output_nll": ", or the dataset's `logprobs`"}
 _METHODS = {
     "P-values": ("scores.conformal",),
     "The search for groups": ("groups.search", "groups.scan"),
@@ -63,8 +64,9 @@ def _family(family: str) -> Iterator[str]:
     for score in own:
         needs = dict.fromkeys("ensemble" if p.ensemble else p.model for p in score.needs)
         keys = [*needs, *["fit"] * bool(score.fit), *["rated"] * score.rated]
-        passes = ", ".join(p.name for p in score.needs)
-        lines.append(f"| `{score.name}` | {score.meaning} | {passes} | `{'`, `'.join(keys)}` |")
+        passes = ", ".join(p.name for p in score.needs) or "those of the other scores"
+        needed = ", ".join(f"`{key}`" for key in keys) + _INSTEAD.get(score.name, "")
+        lines.append(f"| `{score.name}` | {score.meaning} | {passes} | {needed} |")
     yield "\n".join(lines)
     # A formula is a function named as its score is, or as `pe_s_tu` ends or `md_enc` begins.
     names = {w for s in own for w in (s.name, s.name[3:], s.name.split("_")[0])} - {"p_error"}

@@ -19,7 +19,6 @@ from raybatch.scores import ood
 from raybatch.store.output import Output
 from raybatch.store.segments import list_segments
 
-BYTES_A_NUMBER = 2  # of a stored vector
 CHARACTERS_A_TOKEN = 4
 MOST_TOKENS = 512  # unless the job says otherwise
 REPORT_BYTES = 100_000  # of a page and its JSON
@@ -65,7 +64,7 @@ def _stored_bytes(plan: Plan, name: Pass, characters: float) -> float:
     """Of a row: its key, and each field of the result."""
     most = getattr(plan.config.settings, name.model).max_input_tokens or MOST_TOKENS
     tokens = min(most, 2 + characters / CHARACTERS_A_TOKEN)
-    vector = BYTES_A_NUMBER * _width(plan.config.models.checkpoint(name))
+    vector = (2 if name.unrounded else 4) * _width(plan.config.models.checkpoint(name))
     names = [field.name for field in fields(name.result)]
     return 16 + sum(4 + _VECTORS.get(n, 0) * vector + (n in _OF_TOKENS) * 4 * tokens for n in names)
 

@@ -1,6 +1,7 @@
 """The terms that the fit rows' classes add to the topic signal, and how far to rely on them.
 
-One is in `class_ridge`. The other is the relative Mahalanobis distance (Ren et al., 2021):
+One is a regression on the classes. The other is the relative Mahalanobis distance (Ren et al.,
+2021):
 
     min_c (h − μ_c)ᵀ Σ_within⁻¹ (h − μ_c) − (h − μ)ᵀ Σ_total⁻¹ (h − μ)
 

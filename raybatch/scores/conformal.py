@@ -1,12 +1,12 @@
 """Conformal p-values: how a row's score stands among those of in-domain calibration rows.
 
 A row drawn like the calibration rows has p ≤ rate with probability at most `rate`, whatever the
-score. `calibration_sorted` is in rising order and holds no NaN.
+score.
 
 p = (1 + the calibration rows that score at least as high) / (1 + the calibration rows). The rate is
 an average over calibration sets, so with a small set the share flagged can lie well to either side.
 A row ties with a calibration row that has the same text, or that scores lower by less than 1e-5 of
-the calibration scores' interquartile range.
+the calibration scores' interquartile range. For `ood`, whose vectors are rounded, that is 1e-4.
 """
 
 import math

@@ -70,6 +70,8 @@ def test_the_plan_estimates_the_store_before_anything_is_stored_and_after(job, t
     def size():
         return sum(map(len, contents(Path(job["output"], "store")).values()))
 
+    # In a store of a few dozen rows, the files' headers would pass for a part of each row.
+    write(tmp_path / "new.parquet", sentences(200, 5))
     estimate = preview(load_job(job)).added_bytes["store"]
     raybatch.run(job)
     assert 0.5 < estimate / (before := size()) < 2
