@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
-from raybatch.models import kernels, sharing
+from raybatch.models import kernels, products, sharing
 
 _TYPICAL_ROWS = 128  # a hint for oneDNN's layout; any number of rows works
 _TINY = torch.finfo(torch.float32).tiny
@@ -56,7 +56,7 @@ class Int8Linear(nn.Module):
             levels = pad(levels, (0, 0, 0, count - len(rows))) if count > len(rows) else levels
             product = _onednn_product(levels, self.weight, self.scale, self._zeros)[: len(rows)]
         elif self.weight.ndim > 2:
-            product = kernels.multiply(levels, self.weight, self.scale)
+            product = products.of_levels(levels, self.weight, self.scale)
         elif self.weight.dtype == torch.int8:
             product = signed_product(levels, self.weight)[:, : len(self.scale)] * self.scale
             terms[:, 1] -= 128
@@ -114,8 +114,8 @@ def _laid_out(levels: Tensor) -> Tensor:
         return _signed(levels)
     if has_onednn():
         return _packed(levels)
-    if kernels.can_multiply():
-        return kernels.panels(levels.to(torch.int8))
+    if products.available():
+        return products.panels(levels.to(torch.int8))
     _warn_of_floats()
     return levels
 

@@ -244,7 +244,7 @@ void mix(int threads, const number *logits[], const count stride[], count rows, 
     }
 }
 
-// An int8 product and its two sides
+// The two sides of an int8 product
 
 enum { MIXED = 16 };  // the size of the Hadamard matrix
 
@@ -271,39 +271,6 @@ void quantise(int threads, const float *states, const float *balance, const floa
         VECTORS() EACH(d, width) level[d] = (int32_t)(own[d] * (1 / scale) + (zero + 0.5f));
     }
 }
-
-#ifdef __AVX2__
-// Without VNNI, the instruction that multiplies bytes overflows. This one multiplies 16-bit numbers
-// and adds them in pairs, exactly.
-#define PAIR_PRODUCTS __builtin_ia32_pmaddwd256
-typedef int16_t eight_pairs __attribute__((vector_size(32)));
-typedef int32_t eight_sums __attribute__((vector_size(32)));
-enum { PANEL = 16, ROWS = 6 };  // the outputs and rows whose sums fit in the registers
-
-// `levels` are [rows, pairs] of two 16-bit numbers, and `weights` are [panels, pairs, PANEL, 2].
-void multiply(int threads, const int32_t *levels, const int8_t *weights, const float *scale,
-              count rows, count pairs, count outputs, float *product) {
-    IN_PARALLEL(panel, (outputs + PANEL - 1) / PANEL) {
-        eight_pairs wide[pairs][2];
-        const int8_t *own = weights + panel * pairs * PANEL * 2;
-        VECTORS() EACH(i, pairs * PANEL * 2) ((int16_t *)wide)[i] = own[i];
-        for (count row = 0; row < rows; row += ROWS) {
-            eight_sums sum[ROWS][2] = {0};
-            const int32_t *level[ROWS];
-            EACH(r, ROWS) level[r] = levels + LEAST(row + r, rows - 1) * pairs;
-            EACH(d, pairs) EACH(r, ROWS) {
-                eight_pairs repeated = (eight_pairs)((eight_sums){0} + level[r][d]);
-                EACH(h, 2) sum[r][h] += PAIR_PRODUCTS(repeated, wide[d][h]);
-            }
-            union { eight_sums halves[2]; int32_t each[PANEL]; } found[ROWS];
-            EACH(r, ROWS) EACH(h, 2) found[r].halves[h] = sum[r][h];
-            count first = panel * PANEL, n = LEAST(PANEL, outputs - first);
-            EACH(r, LEAST(ROWS, rows - row)) VECTORS() EACH(o, n)
-                product[(row + r) * outputs + first + o] = found[r].each[o] * scale[first + o];
-        }
-    }
-}
-#endif
 
 void rescale(int threads, float *product, const float terms[][3], const float *sums,
              const float *bias, count rows, count width) {

@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN, with weights packed once into the layout its kernels read."""
+"""Linear layers whose weights are packed once, into the layout that a CPU's kernel reads."""
 
 import functools
 import logging
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from raybatch.models import sharing
+from raybatch.models import products, sharing
 from raybatch.models.device import native_precision
 from raybatch.models.int8 import Int8Linear
 
@@ -17,7 +17,7 @@ _TYPICAL_ROWS = 128  # a hint for the layout; any number of rows works
 
 
 class PackedLinear(nn.Module):
-    """A CPU without bfloat16 multiplies the same numbers in float32, and rounds the result.
+    """oneDNN's. A CPU without bfloat16 multiplies the same numbers in float32, and rounds.
 
     That is the arithmetic of a CPU that has it, and faster than oneDNN's own emulation.
     """
@@ -41,6 +41,30 @@ class PackedLinear(nn.Module):
         states = states.to(self.weight.dtype)
         product = torch.ops.mkldnn._linear_pointwise(states, self.weight, self.bias, "none", [], "")
         return product.to(self._dtype)
+
+
+class PanelLinear(nn.Module):
+    """Our own, which multiplies in float32 and rounds in the same way."""
+
+    def __init__(self, linear: nn.Linear | Conv1D) -> None:
+        super().__init__()
+        self._dtype = linear.weight.dtype
+        matrix = linear.weight.detach().T if isinstance(linear, Conv1D) else linear.weight.detach()
+        self.weight = sharing.once(
+            linear.weight, "panels", lambda _: products.panels(matrix.float())
+        )
+        self.bias = matrix.new_zeros(len(matrix), dtype=torch.float32)
+        if linear.bias is not None:
+            self.bias += linear.bias.detach()
+
+    def forward(self, states: Tensor) -> Tensor:
+        product = products.of_floats(states.reshape(-1, states.shape[-1]), self.weight, self.bias)
+        return product.view(*states.shape[:-1], len(self.bias)).to(self._dtype)
+
+
+def prefers_panels(device: torch.device) -> bool:
+    is_narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return device.type == "cpu" and is_narrow and products.available()
 
 
 @functools.cache
@@ -67,6 +91,8 @@ def speed_up(
     """Put the fastest linear layers of this precision in the place of the network's own."""
     if int8:
         _replace_layers(network, Int8Linear)
+    elif prefers_panels(device):
+        _replace_layers(network, PanelLinear)
     elif can_pack(device, dtype):
         _replace_layers(network, PackedLinear)
 

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
@@ -46,20 +44,6 @@ def test_a_layer_gives_each_row_its_product_to_two_percent(monkeypatch, means, k
     errors = (quantised(states) - exact).norm(dim=-1) / (exact - layer.bias).norm(dim=-1)
     assert errors.min() > 1e-4 and errors.max() < 0.02
     assert torch.equal(quantised(states[1, 4:5]), quantised(states)[1, 4:5])
-
-
-@settings(max_examples=40, derandomize=True, deadline=None)
-@given(st.integers(0, 20), st.integers(1, 70), st.integers(1, 40), st.booleans())
-def test_the_product_without_vnni_is_exact(rows, width, outputs, is_extreme):
-    if not kernels.can_multiply():
-        pytest.skip("it needs AVX2")
-    torch.manual_seed(0)
-    levels, weight = torch.randint(256, (rows, width)), torch.randint(-127, 128, (outputs, width))
-    if is_extreme:  # where the instruction for bytes overflows
-        levels, weight = levels | 240, 127 * weight.sign()
-    scale = torch.rand(outputs)
-    found = kernels.multiply(levels.to(torch.uint8), kernels.panels(weight.to(torch.int8)), scale)
-    assert torch.equal(found, levels @ weight.T * scale)
 
 
 @pytest.mark.parametrize("has_compiler", [True, False])

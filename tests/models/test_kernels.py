@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raybatch.engine.engine import Engine
-from raybatch.models import kernels
+from raybatch.models import compiler, kernels
 from tests.models.reference import BEAMS, PASSES, TEXTS, assert_same, rows_of, spec_of
 
 pytestmark = pytest.mark.skipif(not kernels.available(), reason="needs a C compiler")
@@ -71,14 +71,14 @@ def test_a_logit_that_is_not_finite_spoils_its_own_rows_entropy(fault):
     assert entropies.isfinite().flatten(1).all(1).tolist() == [True, False]
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_a_missing_or_failing_compiler_is_reported(monkeypatch, caplog, compiler):
-    monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(kernels, "_library", kernels._library.__wrapped__)
+@pytest.mark.parametrize("command", ["no-such-compiler", "false"])
+def test_a_missing_or_failing_compiler_is_reported(monkeypatch, caplog, command):
+    monkeypatch.setenv("CC", command)
+    monkeypatch.setattr(kernels, "library", kernels.library.__wrapped__)
     monkeypatch.setattr(logging.getLogger("raybatch"), "propagate", True)
     with caplog.at_level(logging.INFO, "raybatch"):
         assert not kernels.available.__wrapped__()
-    assert "C compiler" in caplog.text and compiler in caplog.text
+    assert "C compiler" in caplog.text and command in caplog.text
 
 
 @pytest.mark.parametrize(("family", "bans"), [("t5", {}), ("llama", {"no_repeat_ngram_size": 2})])
@@ -121,14 +121,13 @@ def test_attention_takes_values_of_another_type():
 def test_a_damaged_or_unwritable_cache_only_costs_a_compilation(monkeypatch, tmp_path):
     source = tmp_path / "quick.c"
     source.write_text("int answer(void) { return 42; }")
-    monkeypatch.setattr(kernels, "_SOURCE", source)
-    monkeypatch.setattr(kernels, "_library", kernels._library.__wrapped__)
+    library = compiler.library.__wrapped__
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
-    kernels._library(torch.float32)
+    library(source)
     [whole] = (tmp_path / "first").rglob("*.so")
     cut = tmp_path / "second" / whole.relative_to(tmp_path / "first")
     cut.parent.mkdir(parents=True)
     cut.write_bytes(whole.read_bytes()[:1000])
     for cache in (tmp_path / "second", source):  # no folder can be made in a file
         monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-        assert kernels._library(torch.float32).answer() == 42
+        assert library(source).answer() == 42
