@@ -55,7 +55,7 @@ class Int8Linear(nn.Module):
             count = len(rows) + -len(rows) % (16 if len(rows) > 32 else 1)
             levels = pad(levels, (0, 0, 0, count - len(rows))) if count > len(rows) else levels
             product = _onednn_product(levels, self.weight, self.scale, self._zeros)[: len(rows)]
-        elif self.weight.ndim > 2:
+        elif self.weight.ndim > 2:  # in panels
             product = products.of_levels(levels, self.weight, self.scale)
         elif self.weight.dtype == torch.int8:
             product = signed_product(levels, self.weight)[:, : len(self.scale)] * self.scale
@@ -109,12 +109,12 @@ def signed_product(levels: Tensor, weight: Tensor) -> Tensor:
 
 
 def _laid_out(levels: Tensor) -> Tensor:
-    """The weights as the device's kernel reads them. Every kernel gives the same sums."""
+    """The weights as the device's kernel reads them. All give the same sums, up to rounding."""
     if not levels.is_cpu:
         return _signed(levels)
     if has_onednn():
         return _packed(levels)
-    if products.available():
+    if products.available() and levels.shape[1] <= products.MOST_LEVELS:
         return products.panels(levels.to(torch.int8))
     _warn_of_floats()
     return levels

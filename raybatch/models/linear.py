@@ -44,7 +44,7 @@ class PackedLinear(nn.Module):
 
 
 class PanelLinear(nn.Module):
-    """Our own, which multiplies in float32 and rounds in the same way."""
+    """By `products`, which multiplies in float32. The result is rounded to the layer's type."""
 
     def __init__(self, linear: nn.Linear | Conv1D) -> None:
         super().__init__()

@@ -8,6 +8,10 @@
 
 #include <stdint.h>
 
+#ifndef __AVX2__
+#error The compiler does not target AVX2.
+#endif
+
 typedef int64_t count;
 #define EACH(i, n) for (count i = 0; i < (n); i++)
 
@@ -34,7 +38,7 @@ tile(count rows, const step *states, const eight *panel, count steps, const char
     EACH(d, steps) {
         __builtin_prefetch(ahead + d * pace, 0, 2);
         EACH(r, rows) {
-            eight state = states[r * steps + d] - (eight){0};
+            eight state = states[r * steps + d] - (eight){0};  // in all eight places
             EACH(h, 2) sum[r][h] += TIMES(state, panel[2 * d + h]);
         }
     }
@@ -59,7 +63,7 @@ void multiply(int threads, const step *states, const stored *weights, const floa
         for (count row = 0, n; row < rows; row += n, ahead += pace * steps) {
             step sums[ROWS][PANEL];
 #define TILE(size) tile(n = size, states + row * steps, panel, steps, ahead, pace, sums)
-            if (rows - row >= ROWS && rows - row != 8) TILE(ROWS);
+            if (rows - row >= ROWS && rows - row != 8) TILE(ROWS);  // 4 + 4 is faster than 6 + 2
             else if (rows - row >= 4) TILE(4);
             else if (rows - row >= 2) TILE(2);
             else TILE(1);

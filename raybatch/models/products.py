@@ -3,6 +3,9 @@
 Without AVX-512, oneDNN leaves float32 weights unpacked. Without VNNI, its int8 sums overflow.
 """
 
+import functools
+import logging
+import subprocess
 from pathlib import Path
 
 import torch
@@ -11,12 +14,25 @@ from torch.nn.functional import pad
 
 from raybatch.models import compiler, kernels
 
+MOST_LEVELS = 1 << 16  # in a row: their sum must fit in 32 bits, and their panel on the stack
+
 _SOURCE = Path(__file__).with_suffix(".c")
 _PANEL = 16  # as in products.c
 
 
 def available() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx2")) and kernels.available()
+    return bool(torch.cpu.get_capabilities().get("avx2")) and kernels.available() and _compiles()
+
+
+@functools.cache
+def _compiles() -> bool:
+    try:
+        compiler.library(_SOURCE, INTEGERS=0)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", "") or str(error)
+        logging.getLogger("raybatch").info("The model would run faster with AVX2: %s", cause)
+        return False
+    return True
 
 
 def panels(matrix: Tensor) -> Tensor:
@@ -39,8 +55,9 @@ def of_levels(levels: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 
 def _multiply(rows: Tensor, weight: Tensor, last: Tensor) -> Tensor:
     _panels, steps, _outputs, step = weight.shape
-    if rows.shape[1] != steps * step:
-        raise ValueError(f"A layer of width {steps * step} got states of width {rows.shape[1]}.")
+    if rows.shape[1] != steps * step or not rows.is_cpu:
+        got = f"{rows.shape[1]} on {rows.device}"
+        raise ValueError(f"A CPU's layer of width {steps * step} got states of width {got}.")
     product = compiler.empty(len(rows), len(last))
     given = rows.contiguous(), weight, last, len(rows), steps, len(last)
     compiler.call(compiler.library(_SOURCE, INTEGERS=step - 1).multiply, *given, product)

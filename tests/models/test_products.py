@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.pytorch_utils import Conv1D
 
-from raybatch.models import products
+from raybatch.models import compiler, products
 from raybatch.models.linear import PanelLinear
 
 pytestmark = pytest.mark.skipif(not products.available(), reason="needs AVX2 and a C compiler")
@@ -49,6 +49,14 @@ def test_a_layer_gives_the_exact_product_rounded(kind, dtype):
     torch.testing.assert_close(found, layer.double()(states.double()).to(dtype))
 
 
-def test_states_of_another_width_are_refused():
+@pytest.mark.parametrize("states", [torch.ones(2, 7), torch.ones(2, 8, device="meta")])
+def test_states_of_another_width_or_device_are_refused(states):
     with pytest.raises(ValueError, match="width 8"):
-        PanelLinear(torch.nn.Linear(8, 4))(torch.ones(2, 7))
+        PanelLinear(torch.nn.Linear(8, 4))(states)
+
+
+def test_a_compiler_that_does_not_target_avx2_is_passed_over(monkeypatch):
+    monkeypatch.setattr(compiler, "_FLAGS", compiler._FLAGS + " -mno-avx2")
+    monkeypatch.setattr(compiler, "library", compiler.library.__wrapped__)
+    monkeypatch.setattr(products, "_compiles", products._compiles.__wrapped__)
+    assert not products.available()
