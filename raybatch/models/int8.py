@@ -149,8 +149,7 @@ def has_onednn() -> bool:
     levels, zeros = (255 * ones[:2]).to(torch.uint8), 0 * ones[0].long()
     try:
         product = _onednn_product(levels, _packed(127 * ones), ones[0], zeros)
-        torch.testing.assert_close(product, 64 * 255 * 127 * ones[:2])
-    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+    except (AttributeError, RuntimeError, TypeError) as error:
         logging.getLogger("raybatch").debug("oneDNN cannot multiply int8 here: %s", error)
         return False
-    return True
+    return torch.equal(product, 64 * 255 * 127 * ones[:2])

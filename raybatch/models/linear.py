@@ -1,5 +1,6 @@
 """Linear layers whose weights are packed once, into the layout that a CPU's kernel reads."""
 
+import ctypes
 import functools
 import logging
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from raybatch.models.device import native_precision
 from raybatch.models.int8 import Int8Linear
 
 _TYPICAL_ROWS = 128  # a hint for the layout; any number of rows works
+_LAYERS_A_TRIM = 32
 
 
 class PackedLinear(nn.Module):
@@ -98,10 +100,22 @@ def speed_up(
 
 
 def _replace_layers(network: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
-    for module in list(network.modules()):
-        for name, child in module.named_children():
-            if isinstance(child, nn.Linear | Conv1D):
-                setattr(module, name, replacement(child))
+    places = [
+        (module, name)
+        for module in network.modules()
+        for name, child in module.named_children()
+        if isinstance(child, nn.Linear | Conv1D)
+    ]
+    for number, (module, name) in enumerate(places):
+        setattr(module, name, replacement(getattr(module, name)))
+        if (len(places) - number) % _LAYERS_A_TRIM == 1:
+            _trim_heap()
     # While any tensor points into the checkpoint's mapped file, all that was read stays in memory.
     for tensor in (*network.parameters(), *network.buffers()):
         tensor.data = tensor.data.clone()
+
+
+def _trim_heap() -> None:
+    """glibc keeps the gaps that temporaries leave among the new weights, which can be gigabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -38,8 +38,13 @@ def _compiles() -> bool:
 def panels(matrix: Tensor) -> Tensor:
     """Weights in float32 or int8, [outputs, width], as the products read them."""
     step = 2 if matrix.dtype == torch.int8 else 1
-    matrix = pad(matrix, (0, matrix.shape[1] % step, 0, -len(matrix) % _PANEL))
-    return matrix.reshape(len(matrix) // _PANEL, _PANEL, -1, step).transpose(1, 2).contiguous()
+    if any(lacking := (0, matrix.shape[1] % step, 0, -len(matrix) % _PANEL)):
+        matrix = pad(matrix, lacking)
+    return (
+        matrix.reshape(len(matrix) // _PANEL, _PANEL, -1, step)
+        .transpose(1, 2)
+        .clone(memory_format=torch.contiguous_format)
+    )
 
 
 def of_floats(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
