@@ -53,6 +53,21 @@ class Entry:
         self.trials.append(best)
 
 
+@dataclass(frozen=True)
+class Heats:
+    """How each heat is held. What is left empty narrows nothing."""
+
+    turns: int = 2
+    contenders: Sequence[str] = ()
+    precisions: Sequence[str] = ()
+    batch_sizes: Sequence[int] = ()
+    rows: int | None = None
+
+    def has(self, contender: str, precision: str) -> bool:
+        is_named = not self.contenders or contender.lower() in self.contenders
+        return is_named and (not self.precisions or precision in self.precisions)
+
+
 def compared(ours: Entry, theirs: Entry) -> str:
     ratios = [b.seconds / a.seconds for a, b in zip(ours.trials, theirs.trials, strict=True)]
     memory = ours.peak_gb / theirs.peak_gb
@@ -63,6 +78,8 @@ def compared(ours: Entry, theirs: Entry) -> str:
 
 
 def hold_heat(entries: Sequence[Entry], rows: int, turns: int) -> None:
+    if not entries:
+        return
     for _ in range(turns):
         for entry in entries:
             entry.take_turn()

@@ -1,6 +1,7 @@
 """raybatch against `generate`, CTranslate2 and the machine's limit. This is `make bench`.
 
     python -m benchmarks.race --data DIR [--parts short long encoder default ensemble start]
+    python -m benchmarks.race --data DIR --parts short --only raybatch ctranslate2 --precisions int8
     python -m benchmarks.race --random
 
 DIR holds wmt_en_de and cnn_dailymail, and raybatch is timed by the `score_s` of its command.
@@ -10,15 +11,17 @@ DIR holds wmt_en_de and cnn_dailymail, and raybatch is timed by the `score_s` of
 import argparse
 import importlib.util
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import get_args
 
 import torch
 
 from benchmarks import limit, rivals, trials
-from benchmarks.heat import Entry, compared, hold_heat
+from benchmarks.heat import Entry, Heats, compared, hold_heat
 from benchmarks.trials import apart
 from benchmarks.workloads import LONG, SENTENCES, SHORT, Bench, Workload
 from raybatch.models.device import default_device, native_precision
@@ -27,28 +30,31 @@ from raybatch.runners.encoder import ENCODER
 from raybatch.runners.profile import PROFILE
 
 MEMBERS = 5
+CONTENDERS = ("raybatch", "transformers", "ctranslate2", "torch", "onnx", "openvino", "limit")
 SCALE = {"cpu": 1, "cuda": 8}  # of the rows, and of the smallest batch that a rival tries
 # Enough to keep a GPU busy for some seconds, and to let a rival find its best batch size.
 DECODED_ROWS, ENCODED_ROWS = {"cpu": 256, "cuda": 8192}, {"cpu": 3000, "cuda": 300_000}
 
 
-def short(bench: Bench, turns: int) -> None:
+def short(bench: Bench, heats: Heats) -> None:
     """Eight scores of sentences, with t5-small"""
-    _race(bench, bench.workload(SHORT, DECODED_ROWS[bench.device]), turns, smallest_batch=16)
+    work = bench.workload(SHORT, heats.rows or DECODED_ROWS[bench.device])
+    _race(bench, work, heats, smallest_batch=16)
 
 
-def long(bench: Bench, turns: int) -> None:
+def long(bench: Bench, heats: Heats) -> None:
     """Eight scores of news articles, with bart-large-cnn"""
-    _race(bench, bench.workload(LONG, 4 * SCALE[bench.device]), turns, smallest_batch=2)
+    work = bench.workload(LONG, heats.rows or 4 * SCALE[bench.device])
+    _race(bench, work, heats, smallest_batch=2)
 
 
-def encoder(bench: Bench, turns: int) -> None:
+def encoder(bench: Bench, heats: Heats) -> None:
     """`md_enc` alone, with t5-small"""
-    work = bench.workload(SHORT, 1024 * SCALE[bench.device])
-    _race(bench, replace(work, passes=(ENCODER,)), turns, smallest_batch=16)
+    work = bench.workload(SHORT, heats.rows or 1024 * SCALE[bench.device])
+    _race(bench, replace(work, passes=(ENCODER,)), heats, smallest_batch=16)
 
 
-def default(bench: Bench, turns: int) -> None:
+def default(bench: Bench, heats: Heats) -> None:
     """`ood` with all-MiniLM-L6-v2 and 3,000 fit rows, against sentence-transformers' `encode`"""
     if not (bench.data and importlib.util.find_spec("sentence_transformers")):
         print("  Skipped: it needs --data, and the `bench` extra.")
@@ -63,21 +69,21 @@ def default(bench: Bench, turns: int) -> None:
         for p in _rivals_precisions(bench)
     }
     ours = {precision: _ours(f"raybatch, {precision}", bench, w) for precision, w in works.items()}
-    hold_heat([*theirs.values(), *ours.values()], len(work.texts), turns)
+    hold_heat([*theirs.values(), *ours.values()], len(work.texts), heats.turns)
     for precision, rival in theirs.items():
         print(f"  {compared(ours[precision], rival)}")
 
 
-def ensemble(bench: Bench, turns: int) -> None:
+def ensemble(bench: Bench, heats: Heats) -> None:
     """Fourteen scores of five members on one device, against one model's eight"""
-    work = bench.workload(SHORT, 128 * SCALE[bench.device])
+    work = bench.workload(SHORT, heats.rows or 128 * SCALE[bench.device])
     one = _ours("one model", bench, work)
     several = _ours(f"{MEMBERS} members", bench, bench.ensemble(work, MEMBERS))
-    hold_heat([one, several], len(work.texts), turns)
+    hold_heat([one, several], len(work.texts), heats.turns)
     print(f"  {MEMBERS} members take {several.seconds / one.seconds:.2f} times one model's time")
 
 
-def start(bench: Bench, turns: int) -> None:
+def start(bench: Bench, heats: Heats) -> None:
     """From the command to its first shard of scores, against a script that only encodes it"""
     if not bench.data:
         print("  Skipped: it needs --data.")
@@ -85,7 +91,7 @@ def start(bench: Bench, turns: int) -> None:
     from benchmarks import command
 
     work = replace(bench.workload(SHORT, 16), passes=(ENCODER,))
-    for _ in range(turns):
+    for _ in range(heats.turns):
         first_shard = command.score(work, bench).first_shard_s
         bare = command.bare_shard_s(work)
         print(
@@ -98,24 +104,25 @@ def start(bench: Bench, turns: int) -> None:
 PARTS = {part.__name__: part for part in (short, long, encoder, default, ensemble, start)}
 
 
-def _race(bench: Bench, work: Workload, turns: int, smallest_batch: int) -> None:
+def _race(bench: Bench, work: Workload, heats: Heats, smallest_batch: int) -> None:
     rows, first = len(work.texts), smallest_batch * SCALE[bench.device]
     sizes = [first << n for n in range(10) if first << n <= rows]
     works = {precision: replace(work, precision=precision) for precision in _precisions(bench)}
-    floats = [precision for precision in works if precision != "int8"]
+    sizes, larger = heats.batch_sizes or sizes, heats.batch_sizes or sizes[1:] or sizes
     name = "generate" if work.decodes else "encoder"
     plain = {
         p: Entry(f"{name}, {p}, batches of {{}}", partial(apart, rivals.plain, works[p]), sizes)
         for p in _rivals_precisions(bench)
+        if heats.has("transformers", p)
     }
-    ours = {precision: _ours(f"raybatch, {precision}", bench, w) for precision, w in works.items()}
-    others = _ctranslate2(bench, work, sizes[1:])  # it gains from larger batches
+    ours = _our_entries(bench, work, heats)
+    others = _ctranslate2(bench, work, heats, larger)  # it gains from larger batches
     # Each of ours runs next to its rival, as a shared machine's speed drifts.
-    entries = [own[p] for p in works for own in (plain, ours, others) if p in own]
-    hold_heat(entries, rows, turns)
+    entries = [side[p] for p in works for side in (plain, ours, others) if p in side]
+    hold_heat(entries, rows, heats.turns)
 
-    operations = limit.operations(work, entries[0].trials[0].outputs)
-    for precision in floats:
+    for precision in (p for p in ours if p != "int8" and heats.has("limit", p)):
+        operations = limit.operations(work, entries[0].trials[0].outputs)
         rate = apart(limit.best_rate, works[precision])
         least = operations / rate
         print(
@@ -124,7 +131,8 @@ def _race(bench: Bench, work: Workload, turns: int, smallest_batch: int) -> None
             f" raybatch reaches {least / ours[precision].seconds:.0%} of it"
         )
     for precision, rival in (*plain.items(), *others.items()):
-        print(f"  {compared(ours[precision], rival)}")
+        if precision in ours:
+            print(f"  {compared(ours[precision], rival)}")
 
 
 def _precisions(bench: Bench) -> list[Precision]:
@@ -137,6 +145,14 @@ def _rivals_precisions(bench: Bench) -> list[Precision]:
     return ["float32"] if bench.device == "cpu" else _precisions(bench)
 
 
+def _our_entries(bench: Bench, work: Workload, heats: Heats) -> dict[str, Entry]:
+    return {
+        precision: _ours(f"raybatch, {precision}", bench, replace(work, precision=precision))
+        for precision in _precisions(bench)
+        if heats.has("raybatch", precision)
+    }
+
+
 def _ours(name: str, bench: Bench, work: Workload) -> Entry:
     if not bench.data:
         return Entry(name, lambda _: apart(trials.engine, work))
@@ -145,8 +161,12 @@ def _ours(name: str, bench: Bench, work: Workload) -> Entry:
     return Entry(name, lambda _: command.trial(work, bench))
 
 
-def _ctranslate2(bench: Bench, work: Workload, sizes: list[int]) -> dict[str, Entry]:
-    if not work.decodes:
+def _ctranslate2(
+    bench: Bench, work: Workload, heats: Heats, sizes: Sequence[int]
+) -> dict[str, Entry]:
+    kinds = ("float32", "int8") if bench.device == "cpu" else _precisions(bench)
+    kinds = [kind for kind in kinds if heats.has("ctranslate2", kind)]
+    if not (work.decodes and kinds):
         return {}
     if not importlib.util.find_spec("ctranslate2"):
         print("  CTranslate2 is skipped: install the `bench` extra.")
@@ -159,7 +179,7 @@ def _ctranslate2(bench: Bench, work: Workload, sizes: list[int]) -> dict[str, En
             partial(apart, rivals.ctranslate2, work, folder, kind),
             sizes,
         )
-        for kind in (("float32", "int8") if bench.device == "cpu" else _precisions(bench))
+        for kind in kinds
     }
 
 
@@ -172,7 +192,14 @@ def main() -> None:
     source.add_argument("--random", action="store_true")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=())
+    parser.add_argument("--precisions", nargs="+", choices=get_args(Precision), default=())
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=(), help="The rivals'.")
+    parser.add_argument("--rows", type=int, help="In the place of each part's own number.")
     options = parser.parse_args()
+    heats = Heats(
+        options.turns, options.only, options.precisions, options.batch_sizes, options.rows
+    )
 
     device, threads = default_device(), torch.get_num_threads()
     name = (
@@ -186,7 +213,7 @@ def main() -> None:
     for name in options.parts:
         print(PARTS[name].__doc__, flush=True)
         with tempfile.TemporaryDirectory() as scratch:
-            PARTS[name](Bench(options.data, Path(scratch), device, threads), options.turns)
+            PARTS[name](Bench(options.data, Path(scratch), device, threads), heats)
 
 
 if __name__ == "__main__":
