@@ -22,29 +22,46 @@ dataset_option = click.option("--dataset", metavar="NAME", help="Only this datas
 @click.option("--flagged", is_flag=True, help="Only the flagged rows.")
 @click.option("--new", is_flag=True, help="Only the rows that the run before did not hold.")
 @click.option("--group", metavar="ID", type=int, help="Only the rows of this group.")
-@click.option("--top", metavar="N", type=click.IntRange(min=1), help="Only the N most unusual.")
+@click.option("--failed", is_flag=True, help="Only the rows that could not be scored.")
+@click.option(
+    "--slice",
+    "slices",
+    metavar="COLUMN=VALUE",
+    multiple=True,
+    help="Only the rows with this value, in a column of `by` or any other. May be repeated: rows "
+    "must match in every column, and there with any of its values.",
+)
+@click.option("--day", metavar="DATE", help="Only the rows whose `time` is on this day in UTC.")
+@click.option("--since", metavar="DATE", help="Only the rows of this day and later ones.")
+@click.option("--until", metavar="DATE", help="Only the rows of this day and earlier ones.")
+@click.option("--sort", metavar="COLUMN", help="Put this column's highest values first.")
+@click.option("--ascending", is_flag=True, help="Put the lowest values first instead.")
+@click.option("--top", metavar="N", type=click.IntRange(min=1), help="Only the first N rows.")
 @click.option(
     "--retained",
     is_flag=True,
     help="Give the rows that have left the corpus instead, each with the date it was last seen.",
 )
-@click.option("-o", "--output", "file", metavar="FILE", help=".csv, .jsonl or .parquet")
+@click.option(
+    "-o", "--output", "file", metavar="FILE", help="Write a .csv, .jsonl or .parquet file."
+)
 def rows(output: str, file: str | None, **options: Any) -> None:
     """Give the last run's rows in OUT with their text, scores and reason, most unusual first.
 
     Needs no corpus and no models, starts no Ray, and works while another run holds the folder.
     Sorts in TMPDIR, which needs room for the selected rows. A text that has expired is null.
 
-    In CSV, a text that a spreadsheet would run as a formula gets an apostrophe before it. The file
-    is UTF-8 with no byte-order mark. A kept column whose name is taken gets the prefix `kept_`.
-    """
-    if options["retained"] and (options["new"] or options["group"] is not None):
-        raise click.UsageError("--new and --group are of the last run, so not with --retained.")
+    The filters combine. A DATE is YYYY-MM-DD. A VALUE is a text, a number, `true`, `false` or
+    `null`, and may be shortened with `…` as in the report. A text in double quotes is read as JSON.
 
+    A CSV file is UTF-8 with a byte order mark, for Excel. A text that a spreadsheet would run as a
+    formula gets an apostrophe before it. A kept column whose name is taken gets the prefix `kept_`.
+    """
     from raybatch import files
     from raybatch.commands.last_run import last_run
     from raybatch.commands.rows import check_target, row_tables
     from raybatch.commands.selection import Selection
+    from raybatch.corpus.layout import KEPT_BY
     from raybatch.opening import reading
     from raybatch.report.render import export
     from raybatch.report.wording import counted
@@ -70,6 +87,8 @@ def rows(output: str, file: str | None, **options: Any) -> None:
             else:
                 figures = ["date"] * selection.retained + column_names(run.context.flag_score)[:1]
                 figures += ["p_value", "p_error", "prediction", "group", "raybatch_group"]
+                figures += [name for name in schema.names if name.startswith(KEPT_BY)]
+                figures += ["time", *filter(None, [selection.sort])]
                 for paragraph in export.readable(map(counting, tables), figures):
                     click.echo(paragraph)
     count = counted(sum(sizes), "row")

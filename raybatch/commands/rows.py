@@ -2,32 +2,53 @@
 
 import datetime
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from itertools import chain, islice
 from pathlib import PurePosixPath
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch import columns, files
-from raybatch.commands.last_run import LastRun
+from raybatch.commands.filters import Columns, Days, Slices, sort_field, sort_keys
+from raybatch.commands.last_run import LastRun, last_run
 from raybatch.commands.selection import Selection, selected_files, selected_rows
-from raybatch.commands.sorting import sorted_rows
+from raybatch.commands.sorting import Order, sorted_rows
 from raybatch.errors import JobError
+from raybatch.opening import reading
 from raybatch.report.explain.reasons import ORDINARY, SHUFFLED, reasons
 from raybatch.report.explain.unsupported import BESIDE_SPANS, sentence_texts
 from raybatch.report.render.export import BATCH_ROWS, spelled
+from raybatch.report.stats.slice_values import slice_option
 from raybatch.report.wording import counted
 from raybatch.scores import column_names, ranking
 from raybatch.store.data_files import DataFile
+from raybatch.store.output import Output
 from raybatch.store.tables import TABLES
 
 log = logging.getLogger("raybatch")
 
 _TEXTS = ("text", "text_pair", "messages", "passage")
-_LARGEST = np.finfo(float).max
+
+
+def read_rows(
+    output: str, *, slice: str | Iterable[str] | Mapping[str, Any] = (), **filters: Any
+) -> pa.Table:
+    """The rows that `raybatch rows` gives. `filters` are the fields of `Selection`.
+
+    `slice` is `COLUMN=VALUE`, several of those, or a mapping from columns to a value or a list.
+    """
+    if isinstance(slice, Mapping):
+        lists = {c: v if isinstance(v, list | tuple | set) else [v] for c, v in slice.items()}
+        slice = [slice_option(column, v) for column, values in lists.items() for v in values]
+    selection = Selection(slices=[slice] if isinstance(slice, str) else list(slice), **filters)
+    with (
+        reading(Output(files.absolute(output, "."))) as catalog,
+        row_tables(last_run(catalog), selection) as (schema, tables),
+    ):
+        return pa.concat_tables([schema.empty_table(), *tables])
 
 
 @contextmanager
@@ -46,13 +67,25 @@ def row_tables(
     if len(run.job.datasets) == 1 and not selection.retained:
         unused.add("dataset")
 
+    slices, days = Slices(selection, schema), Days(selection)
+    by = None if selection.sort is None else sort_field(selection.sort, schema)
+    orders: list[Order] = ["ascending" if selection.ascending else "descending"]
+    orders += ["descending"] * bool(by)  # among equals, the most unusual come first
+
     def ranked() -> Iterator[pa.Table]:
         for file, rows in selected_rows(run, selection, stored):
-            table = _as_schema(schema, file, rows, selection)
+            rows = rows.filter(days.hold(file.partition, rows))
+            named = _named(file, rows, selection)
+            is_held = slices.hold(named, len(rows))
+            table = _as_schema(schema, named, len(rows)).filter(is_held)
             unused.difference_update(n for n in _TEXTS if table[n].null_count < len(table))
-            yield table.add_column(0, "rank", pa.array(_ranks(run.context.flag_score, rows)))
+            keys = [sort_keys(table[by.name])] if by else []
+            keys.append(_unusualness(run.context.flag_score, rows).filter(is_held))
+            yield pa.table([*keys, *table.columns], names=[""] * len(keys) + table.column_names)
+        days.check()
+        slices.warn_of_unmatched()
 
-    with closing(sorted_rows(ranked(), selection.top)) as in_order:
+    with closing(sorted_rows(ranked(), selection.top, orders)) as in_order:
         # Once the first rows have come, the sort has read them all.
         tables = chain(list(islice(in_order, 1)), in_order)
         shown = schema.insert(len(schema) - len(scores), pa.field("reason", pa.string()))
@@ -105,17 +138,21 @@ def _common_fields(schemas: Iterable[pa.Schema]) -> list[pa.Field]:
     return list(pa.schema({"id": types.pop("id", pa.string()), **types}))
 
 
-def _as_schema(schema: pa.Schema, file: DataFile, rows: pa.Table, selection: Selection) -> pa.Table:
+def _named(file: DataFile, rows: pa.Table, selection: Selection) -> Columns:
+    """The columns that users see, with the types that they have in this file."""
     public = _public(rows, selection)
     values = dict(zip(public.column_names, public.columns, strict=True))
     values |= {name: rows[name] for name in _present(rows, _TEXTS)}
     values["dataset"] = pa.repeat(file.partition, len(rows))
     if file.last_seen:
         values["date"] = pa.repeat(datetime.date.fromisoformat(file.last_seen), len(rows))
+    return values
 
+
+def _as_schema(schema: pa.Schema, values: Columns, rows: int) -> pa.Table:
     def column(field: pa.Field) -> pa.Array | pa.ChunkedArray:
         if field.name not in values:
-            return pa.nulls(len(rows), field.type)
+            return pa.nulls(rows, field.type)
         if values[field.name].type == field.type:
             return values[field.name]
         return pa.array(map(spelled, values[field.name].to_pylist()), pa.string())
@@ -123,12 +160,11 @@ def _as_schema(schema: pa.Schema, file: DataFile, rows: pa.Table, selection: Sel
     return pa.table(list(map(column, schema)), schema=schema)
 
 
-def _ranks(score: str, rows: pa.Table) -> np.ndarray:
+def _unusualness(score: str, rows: pa.Table) -> pa.Array:
     """A row with an error, or of an earlier job with other scores, has none and comes last."""
     if score not in rows.column_names:
-        return np.full(len(rows), np.inf)
-    ranks = -np.clip(ranking(score, rows), -_LARGEST, _LARGEST)
-    return np.where(np.isnan(ranks), np.inf, ranks)
+        return pa.nulls(len(rows), pa.float64())
+    return pa.array(ranking(score, rows), from_pandas=True)
 
 
 def _explained(

@@ -1,7 +1,8 @@
 """Which of the stored rows a user asks for."""
 
+import datetime
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -26,6 +27,20 @@ class Selection:
     group: int | None = None
     top: int | None = None
     retained: bool = False  # the rows that have left, in place of the last run's
+    failed: bool = False
+    # The rest are for `raybatch rows` alone, and `filters.py` applies them.
+    slices: Sequence[str] = ()  # each is COLUMN=VALUE
+    day: str | datetime.date | None = None
+    since: str | datetime.date | None = None
+    until: str | datetime.date | None = None
+    sort: str | None = None
+    ascending: bool = False
+
+    def __post_init__(self) -> None:
+        if self.retained and (self.new or self.group is not None):
+            raise JobError("--new and --group are of the last run, so not with --retained.")
+        if self.top is not None and self.top < 1:
+            raise JobError(f"--top must be at least 1, not {self.top}.")
 
 
 def selected_files(run: LastRun, selection: Selection) -> list[DataFile]:
@@ -89,6 +104,8 @@ def selected_rows(
         rows = run.read(file, columns)
         if selection.flagged:
             rows = rows.filter(rows["flagged"])
+        if selection.failed:
+            rows = rows.filter(rows["error"].is_valid())
         if selection.group is not None:
             rows = rows.filter(pc.equal(rows["group"], selection.group))
         if selection.new and file.partition in arrivals:

@@ -48,13 +48,16 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
     return job.map_paths(resolve)
 
 
-def parse_date(date: str | datetime.date | None) -> str:
-    """As YYYY-MM-DD. None is today in UTC."""
-    text = date if isinstance(date, str) else (date or today()).isoformat()[:10]
+def parse_day(date: str | datetime.date) -> datetime.date:
     try:
-        day = datetime.date.fromisoformat(text)
+        return datetime.date.fromisoformat(date if isinstance(date, str) else date.isoformat()[:10])
     except ValueError:
         raise JobError(f"{date!r} is not a date. Write YYYY-MM-DD, such as 2026-03-01.") from None
+
+
+def parse_date(date: str | datetime.date | None) -> str:
+    """The date of a run, as YYYY-MM-DD. None is today in UTC."""
+    day = parse_day(today() if date is None else date)
     if (day - today()).days > 1:  # east of Greenwich it may be tomorrow already
         raise JobError(
             f"The date {day} lies in the future, as today is {today()} in UTC. A run for it would "

@@ -55,7 +55,7 @@ def write(path: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
 
 def readable(tables: Iterable[pa.Table], figures: Iterable[str]) -> Iterator[str]:
     """A paragraph for each row. No text can pass for another line, or steer the terminal."""
-    shown = ["dataset", "id", *figures]
+    shown = [name for name in ("dataset", "id", *figures) if name not in (*_TEXTS, "flagged")]
     for row in _rows(tables):
         values = {name: row[name] for name in shown if row.get(name) is not None}
         words = (f"{n} {number(v) if isinstance(v, float) else v}" for n, v in values.items())

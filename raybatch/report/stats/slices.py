@@ -1,21 +1,18 @@
 """Flags by the values of a column, and whether a value has more than its share."""
 
 import heapq
-import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raybatch.report.schema import Slice
 from raybatch.report.stats.drift import hypergeometric_cdf
-from raybatch.text import shortened
+from raybatch.report.stats.slice_values import shown, whole_values
 
 MOST_COUNTED = 50_000  # values of a column; beyond that, the rarest are dropped as the count goes
 MOST_SHOWN = 100  # of a column
-CHARACTERS = 100
 
 Counts = dict[Any, np.ndarray]  # rows, scored rows and flagged rows, by value
 
@@ -23,10 +20,8 @@ Counts = dict[Any, np.ndarray]  # rows, scored rows and flagged rows, by value
 def count_by(values: pa.ChunkedArray, scores: pa.Table) -> Counts:
     """Values are numbers, booleans, null or short texts, so that JSON can hold them."""
     flags = [np.ones(len(scores)), scores["error"].is_null(), scores["flagged"].fill_null(False)]
-    if pa.types.is_temporal(values.type) and not pa.types.is_interval(values.type):
-        values = pc.cast(values, pa.string())
     places: dict[Any, int] = {}
-    place = [places.setdefault(_shown(value), len(places)) for value in values.to_pylist()]
+    place = [places.setdefault(shown(value), len(places)) for value in whole_values(values)]
     sums = [np.bincount(np.array(place, int), np.asarray(f), len(places)) for f in flags]
     return dict(zip(places, np.array(sums, int).T, strict=True))
 
@@ -46,7 +41,7 @@ def slices(columns: Mapping[str, Counts], scored: int, flagged: int) -> list[Sli
     """The most surprising first. Each is tested against the other rows, by Fisher's exact test,
     and its p-value is multiplied by the number of slices.
     """
-    tests, shown = sum(map(len, columns.values())), []
+    tests, listed = sum(map(len, columns.values())), []
 
     def p_value(rows: int, its_flagged: int) -> float:
         if its_flagged * scored <= rows * flagged:
@@ -62,8 +57,8 @@ def slices(columns: Mapping[str, Counts], scored: int, flagged: int) -> list[Sli
             Slice(column=column, value=value, rows=n, flagged=k, p_value=p_value(m, k))
             for value, (n, m, k) in ((value, row.tolist()) for value, row in counts.items())
         )
-        shown += heapq.nsmallest(MOST_SHOWN, of_column, order)
-    return sorted(shown, key=order)
+        listed += heapq.nsmallest(MOST_SHOWN, of_column, order)
+    return sorted(listed, key=order)
 
 
 def notes(dataset: str, columns: Mapping[str, Counts], pruned: Collection[str]) -> Iterator[str]:
@@ -75,9 +70,3 @@ def notes(dataset: str, columns: Mapping[str, Counts], pruned: Collection[str]) 
                 f"`{column}` has {many} values in {dataset}, so its slices are capped at the "
                 f"{MOST_SHOWN} that stand out most.{doubt}"
             )
-
-
-def _shown(value: Any) -> Any:
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, int) else shortened(str(value), CHARACTERS)
