@@ -3,6 +3,12 @@
     python -m benchmarks.answers --data DIR [--cases logs encoder classifier sampling]
 
 DIR holds the corpora of docs/results.md. A gap is `expected_wrong` less the true share, in points.
+
+`logs` and `encoder` learn from the 1,000 rows of each MLQE pair's `dev`, on which the method was
+chosen, and score the 1,000 of `test`. For the gap, the even rows are rated and the odd ones scored.
+`encoder` adds paraphrase-multilingual-MiniLM-L12-v2. `sampling` counts the lowest 17% of a pair's
+ratings as wrong, draws 100, 300 or 1,000 rated rows from one half of it, and scores the other half.
+Thumbs are drawn with replacement.
 """
 
 import argparse

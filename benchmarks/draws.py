@@ -5,6 +5,7 @@
 An answer is right if it holds one of the references, whatever its case, punctuation and articles.
 Few are, so samples are drawn for every right answer and for N random wrong ones, which leaves an
 AUROC unbiased. Each row's `p_error` is fitted on the other four fifths. OUT keeps the results.
+The manual's figures are from `--precision int8 --wrong 100`.
 """
 
 import argparse

@@ -3,6 +3,8 @@
     python -m benchmarks.unsupported --data DIR [--cases context samples ratings speed]
 
 DIR holds the corpora of docs/results.md. Each AUROC is of the test rows, with its standard error.
+The weights were chosen once, on the `dev` splits, which `ratings` also learns from. The manual's
+figure for EVOUNA needs `--rows 600`. `speed` compares with a float32 loop over the same pairs.
 """
 
 import argparse

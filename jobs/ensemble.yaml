@@ -1,5 +1,12 @@
-# Three fine-tuned members decode together; docs/results.md has the command that trains them
-# into runs/members. Name the corpora's folder: --set data=DIR
+# Three fine-tuned members decode together. With the corpora of docs/results.md in DIR:
+#
+#   raybatch train --kind seq2seq --model google-t5/t5-small --data DIR/wmt_en_de/train.parquet \
+#       --rows 400 --prompt "translate English to German: {text}" --seeds 3 -o runs/members
+#   raybatch run jobs/ensemble.yaml --set data=DIR
+#
+# This gives four of the 13 shifts on which all scores were compared. The others are those of
+# simplequestions.yaml (cut to 500 fit rows), rubq.yaml and aeslc.yaml (300 rows of 128 tokens),
+# with `scores=all`, `ensemble.dropout=3`, `bleuvar.samples=3`, 20 calibration rows and 50 test rows.
 model:
   name: ../runs/members/seed0
   prompt: "translate English to German: {text}"

@@ -1,6 +1,12 @@
 # A sentiment classifier against reviews that people edited to flip their label.
-# docs/results.md has the commands that train the two models into runs/imdb.
-# Name the corpora's folder: --set data=DIR
+# With the corpora of docs/results.md in DIR:
+#
+#   raybatch train --kind classifier --model FacebookAI/roberta-base --data DIR/imdb/train.parquet \
+#       --sample 480 --max-tokens 128 --epochs 2 --batch-size 8 --learning-rate 2e-5 \
+#       -o runs/imdb/classifier
+#   raybatch train --kind lm --model distilbert/distilgpt2 --data DIR/imdb/train.parquet \
+#       --sample 120 --max-tokens 128 --batch-size 8 -o runs/imdb/lm
+#   raybatch run jobs/meta_imdb.yaml --set data=DIR
 classifier: ../runs/imdb/classifier
 language_model: ../runs/imdb/lm
 sentence_encoder: {name: sentence-transformers/all-MiniLM-L6-v2, max_input_tokens: 128}

@@ -1,5 +1,14 @@
-# An entailment classifier against HANS and four stress tests. docs/results.md has the
-# commands that prepare the corpora and train the two models into runs/mnli.
+# An entailment classifier against HANS and four stress tests.
+# With the corpora of docs/results.md in DIR:
+#
+#   python jobs/prepare_mnli.py DIR runs/mnli/data
+#   raybatch train --kind classifier --model FacebookAI/roberta-base --rows 4200 --epochs 2 \
+#       --data runs/mnli/data/train.parquet --learning-rate 3e-5 -o runs/mnli/classifier
+#   raybatch train --kind lm --model distilbert/distilgpt2 --data runs/mnli/data/train.parquet \
+#       --rows 600 -o runs/mnli/lm
+#   raybatch run jobs/meta_mnli.yaml
+#
+# HANS has only the labels entailment and non-entailment. `meta_labelled` reads the second as neutral.
 classifier: ../runs/mnli/classifier
 language_model: ../runs/mnli/lm
 sentence_encoder: sentence-transformers/all-MiniLM-L6-v2

@@ -9,7 +9,7 @@ calibration: {path: calibration.jsonl}  # more of the same, for the threshold
 datasets:
   traffic:
     path: "tonight*.jsonl"              # a file, a glob or a folder that grows
-    # path: "logs/{date}.jsonl"         # or a file for each date; see docs/retention.md
+    # path: "logs/{date}.jsonl"         # or a file for each date; see docs/nightly.md
     # time: created_at                  # for a timeline by day
     # by: [country, app_version]        # for slices
 scores: [ood]

@@ -51,7 +51,7 @@ def page() -> Iterator[str]:
     yield (
         "Every score grows as a row gets less familiar, or its answer more doubtful. Logarithms "
         "are natural, and scores are computed in float64. Scores that need the same model pass "
-        "share it. [Choosing a score and a model](../choosing.md) says which to use."
+        "share it. [Choosing a score](../choosing.md) says which to use."
     )
     for family in scores._FAMILIES:
         yield f"## {_TITLES.get(family, family)}"
