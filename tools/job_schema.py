@@ -66,6 +66,7 @@ class _AsLoaded(GenerateJsonSchema):
             keys["score"] = {"enum": [*SCORES, None]}
         for name, key in keys.items():
             key["description"] = docstrings.of_fields(cls)[name]
+            key["examples"] = cls.model_fields[name].examples
             if "$ref" in key or key.get("default") is None:
                 key.pop("default", None)
         made.pop("description", None)

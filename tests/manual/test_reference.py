@@ -94,8 +94,26 @@ def test_the_schema_refuses_the_mistakes_that_the_loader_does(text, tmp_path):
     assert verdicts(text, tmp_path) == (False, False)
 
 
+def test_every_key_has_an_example_that_sets_it():
+    """The next test loads each of them."""
+    page = (reference.FOLDER / "job.md").read_text(encoding="utf-8")
+    entries = re.findall(r"^####? `(\S+)`\n(.*?)(?=^##|\Z)", page, re.M | re.S)
+    assert len(entries) > 100
+    lacking = [
+        key
+        for key, entry in entries
+        if not re.search(rf"^```yaml\n.*\b{key.split('.')[-1]}: ", entry, re.M)
+    ]
+    assert lacking == ["table"], "give the key's `Field` its `examples`"  # it is for Python only
+
+
+def test_the_schema_has_the_examples():
+    keys = SCHEMA["properties"]
+    assert (keys["seed"]["examples"], keys["scores"]["examples"]) == ([1], [["ood", "msp"]])
+
+
 def test_the_manuals_pieces_of_jobs_are_valid(tmp_path):
     for page in ROOT.glob("docs/**/*.md"):
         for text in re.findall(r"^```yaml\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
             if isinstance(yaml.safe_load(text), dict):
-                assert verdicts(text, tmp_path) == (True, True), page.name
+                assert verdicts(text, tmp_path) == (True, True), f"{page.name}: {text}"

@@ -1,6 +1,7 @@
 """Every key of a job file, with its type, its default and the rules between keys.
 
-The docstrings are the manual's reference of job keys: `make docs` writes it from them.
+`make docs` writes the manual's reference of job keys from the docstrings and the `examples`. Start
+a key's docstring with a sentence that says what it does, and give the key an example.
 """
 
 from raybatch.config.schema.corpora import Corpus, Dataset, Rated

@@ -42,73 +42,94 @@ def _folder_name(name: str) -> str:
 class ScoringConfig(Section):
     """The keys that decide how a text is scored. A detector keeps them."""
 
-    model: Model | None = None
-    """The text model to watch. A job with another kind of model, or with logged `logprobs`, may
-    leave it out.
+    model: Model | None = Field(default=None, examples=["my-org/my-model"])
+    """Names the text model to watch. A job may leave it out if it has another kind of model, or if
+    its log has all that the scores need, such as `logprobs`.
     """
-    ensemble: Ensemble | None = None
-    """The members that decode together for the `pe_*` and `ep_*` scores. They use the tokenizer and
-    generation settings of `model`.
+    ensemble: Ensemble | None = Field(default=None, examples=[{"dropout": 5}])
+    """Names several versions of `model` that decode together, for the `pe_*` and `ep_*` scores.
+    They use its tokenizer and generation settings.
     """
-    classifier: NamedModel | None = None
-    """A sequence classification checkpoint, or a folder from `raybatch train --kind classifier`.
-    Regression and multi-label heads are refused.
+    classifier: NamedModel | None = Field(default=None, examples=["./classifier"])
+    """Names the classifier to watch. It is a sequence classification checkpoint, or a folder from
+    `raybatch train --kind classifier`, of which `ood` and the predictions use the first seed's last
+    epoch. Regression and multi-label heads are refused.
 
-    Of a folder, `ood` and the predictions use the first seed's last epoch. PEFT does not save the
-    names of an adapter's classes, so call `model.config.save_pretrained` on its folder too.
+    If it is a LoRA adapter, call `model.config.save_pretrained` on its folder too, because PEFT
+    does not save the names of the classes.
     """
-    language_model: NamedModel | None = None
-    """A causal language model, or a folder from `raybatch train --kind lm`. It serves `ppl`,
-    `meta` and, in a job with a classifier, `ood`.
+    language_model: NamedModel | None = Field(default=None, examples=["distilbert/distilgpt2"])
+    """Names a causal language model that measures how surprising a text is. It may be a folder from
+    `raybatch train --kind lm`. The scores `ppl` and `meta` need it, and `ood` uses it in a job with
+    a classifier.
     """
-    sentence_encoder: SentenceEncoder | None = None
-    """An encoder that `ood`, `meta` and `p_error` use to compare meanings. A
-    sentence-transformers checkpoint gives that library's vectors, scaled to unit length. If no
-    `model` or `classifier` gives hidden states, `ood` reads this encoder alone.
+    sentence_encoder: SentenceEncoder | None = Field(
+        default=None, examples=["sentence-transformers/all-MiniLM-L6-v2"]
+    )
+    """Names a model that turns a text's meaning into a vector, which helps `ood` to see new topics.
+    `meta` and `p_error` use it too. If no `model` or `classifier` gives hidden states, `ood` reads
+    this encoder alone.
     """
-    nli_model: NliModel | None = None
-    """The entailment model of `ungrounded`, `disagreement` and `semantic_entropy`: a sequence
-    classifier with a class for entailment, or a checker with two classes. A job that needs one and
-    names none gets the default.
+    nli_model: NliModel | None = Field(
+        default=None, examples=["cross-encoder/nli-deberta-v3-small"]
+    )
+    """Names the model that judges whether one text follows from another, for `ungrounded`,
+    `disagreement` and `semantic_entropy`. It is a sequence classifier with a class for entailment,
+    or a checker with two classes such as MiniCheck's RoBERTa, though no trained checker of that
+    kind has been tried.
     """
-    trust_remote_code: bool = False
-    """Lets all of the job's checkpoints run their own Python code, on the driver and on every
-    worker. Pin each `revision` to the code that you read. Such a model decodes through `generate`,
-    and a saved detector does not pass the permission on.
+    trust_remote_code: bool = Field(default=False, examples=[True])
+    """Lets the job's checkpoints run their own Python code, on every machine of the run. Pin each
+    `revision` to the code that you have read. Such a model decodes through `generate`, and a saved
+    detector does not pass the permission on.
     """
-    generation: Generation = Generation()
-    """How `model` decodes."""
-    pooling: Pooling | None = None
-    """How states become one vector a row, for the `md_*` and `rde_*` scores. Those that end in
-    `_enc` pool the prompted input, and those in `_dec` the steps of the best output.
+    generation: Generation = Field(
+        default=Generation(), examples=[{"beams": 2, "no_repeat_ngram_size": 3}]
+    )
+    """Sets how `model` writes its outputs."""
+    pooling: Pooling | None = Field(default=None, examples=[{"tokens": "max", "layers": "all"}])
+    """Sets how a model's hidden states become one vector a row, for the `md_*` and `rde_*` scores.
+    Those that end in `_enc` pool the input with its prompt, and those in `_dec` the best output.
 
-    The default is the mean of the last layer, or a sentence-transformers checkpoint's own modules.
-    Any `pooling` replaces those modules, and `ood` then reads the mean of the last layer.
+    The default, which did best in our runs, is the mean of the last layer, or a
+    sentence-transformers checkpoint's own modules. Any `pooling` replaces those modules, and `ood`
+    then reads the mean of the last layer.
     """
-    rde: Rde = Rde()
-    """Options of `rde_enc` and `rde_dec`."""
-    bleuvar: Bleuvar = Bleuvar()
-    """Options of `bleuvar`."""
-    scores: Annotated[Texts, Field(min_length=1)] = ["ood"]
-    """The scores to compute, or `all` for every one that the job's models and corpora allow.
+    rde: Rde = Field(default=Rde(), examples=[{"components": 50}])
+    """Holds the options of the scores `rde_enc` and `rde_dec`."""
+    bleuvar: Bleuvar = Field(default=Bleuvar(), examples=[{"samples": 5}])
+    """Holds the options of the score `bleuvar`."""
+    scores: Annotated[Texts, Field(min_length=1)] = Field(
+        default=["ood"], examples=[["ood", "msp"]]
+    )
+    """Lists the [scores](scores.md) to compute. `all` stands for every one that the job's models
+    and corpora allow. Without this key, the job's other keys decide:
 
-    With no `model`, a job with a `classifier` and `fit` gets `ood` and `class_msp`, and any other
-    gets the first that can run of `class_msp`, `meta_density` and `ppl`. A job with `rated` also
-    gets `p_error` by default, and one with logged answers gets `output_nll`. If every dataset has a
-    `context` it gets `ungrounded`, and if every one has `samples`, `disagreement`.
+    - A `model` gives `ood`, and a `classifier` with `fit` and no `model` gives `ood` and
+      `class_msp`.
+    - Any other job with no `model` gets the first that can run of `class_msp`, `meta_density` and
+      `ppl`.
+    - `rated` adds `p_error`, and logged answers add `output_nll`.
+    - A `context` in every dataset adds `ungrounded`, and `samples` in every one adds
+      `disagreement`.
     """
-    flag: Flag | None = None
-    """Which rows are flagged as unfamiliar."""
-    precision: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
-    """The number type in which the models compute.
+    flag: Flag | None = Field(default=None, examples=[{"score": "ood", "rate": 0.02}])
+    """Sets which rows are flagged as unfamiliar."""
+    precision: Literal["auto", "float32", "bfloat16", "int8"] = Field(
+        default="auto", examples=["int8"]
+    )
+    """Sets the number type in which the models compute. A lower one is faster, and changes the
+    results slightly.
 
     `auto` is `bfloat16` where the hardware has it natively, and otherwise `float32`. The first run
-    in an output folder settles it for later ones. `int8` quantises the linear layers, and is never
-    chosen by `auto`. It is refused on a GPU, and for an architecture that raybatch does not know.
-    Each precision has its own stored results.
+    in an output folder settles it for later ones. `int8` quantises the linear layers. It is refused
+    on a GPU, and for an architecture that raybatch does not know. Each precision has its own stored
+    results.
     """
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """The seed of samples, the split, permutations, dropout, groups, `rde` and the bootstrap."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(default=0, examples=[1])
+    """Seeds all of the job's random choices, such as its samples, its dropout and the rows that are
+    held out of `fit`.
+    """
 
     @field_validator("scores")
     @classmethod
@@ -146,60 +167,76 @@ class ScoringConfig(Section):
 
 
 class Job(ScoringConfig):
-    detector: Text | None = None
-    """The folder of a saved detector, in place of `model`, `fit`, `calibration` and `rated`. The
-    job may set another `flag` or fewer `scores`, and may name the new place of a model that has
-    moved. Other weights or settings than the detector's are refused.
+    detector: Text | None = Field(default=None, examples=["runs/watch/detector"])
+    """Scores with what an earlier run has fitted, in place of `model`, `fit`, `calibration` and
+    `rated`. The job may set another `flag` or fewer `scores`, and may name the new place of a model
+    that has moved. Other weights or settings than the detector's are refused.
     """
-    data: Text | None = None
-    """The folder at which relative corpus paths start. The default is the job file's folder."""
-    fit: Corpus | None = None
-    """In-domain rows, such as the model's training data, from which scores learn what is familiar.
+    data: Text | None = Field(default=None, examples=["/mnt/corpora"])
+    """Names the folder at which the corpora's relative paths start. The default is the job file's
+    folder.
     """
-    calibration: Corpus | None = None
-    """In-domain rows that set the threshold for flags. The model should not have been trained on
-    them. Any that are also fit rows are left out, and copies of a text count once. By default a
-    fifth of the texts of `fit` are held out by their hashes, up to 2,000.
+    fit: Corpus | None = Field(default=None, examples=["train.csv"])
+    """Names the in-domain rows from which scores learn what is familiar, such as the model's
+    training data.
     """
-    rated: Rated | None = None
-    """Rows whose answers were judged, from which `p_error` learns. It needs 50 rows, of which 10
-    are right and 10 are wrong, and it samples 20,000 at most.
+    calibration: Corpus | None = Field(default=None, examples=["dev.csv"])
+    """Names the in-domain rows that set the threshold for flags. The model should not have been
+    trained on them. Any that are also fit rows are left out, and copies of a text count once.
+    Without this key, a fifth of the texts of `fit` are held out for it, up to 2,000.
     """
-    datasets: dict[Annotated[str, AfterValidator(_folder_name)], Dataset] = {}
-    """The corpora to score, by name. A name may hold no path separator, no leading dot, and no line
-    break or other control character.
+    rated: Rated | None = Field(default=None, examples=["rated.csv"])
+    """Names rows whose answers were judged right or wrong, from which `p_error` learns. It needs 50
+    rows, of which 10 are right and 10 are wrong, and it samples 20,000 at most.
     """
-    alert: Alert | None = None
-    """Limits beyond which the run exits with status 3."""
-    groups: bool | None = None
-    """Whether to look for groups of rows of a new kind. It is on by default if `scores` has `ood`.
+    datasets: dict[Annotated[str, AfterValidator(_folder_name)], Dataset] = Field(
+        default={}, examples=[{"tonight": "logs/"}]
+    )
+    """Lists the corpora to score, each under a name of your choice. The name becomes a folder's, so
+    it may hold no path separator, no leading dot and no control character.
     """
-    report: Report = Report()
-    """What the reports show."""
-    retain: Retain | None = None
-    """How long the output folder keeps what the corpus no longer holds."""
-    metric: Literal["bleu", "rouge2", "exact_match"] = "bleu"
-    """How outputs are compared with a `reference`, from 0 to 100. It needs a score that decodes.
+    alert: Alert | None = Field(default=None, examples=[{}])
+    """Makes the run exit with status 3 when its rows look wrong."""
+    groups: bool | None = Field(default=None, examples=[False])
+    """Turns the search for groups of rows of a new kind on or off. It is on by default if `scores`
+    has `ood`.
+    """
+    report: Report = Field(default=Report(), examples=[{"examples": 25}])
+    """Sets what the reports show."""
+    retain: Retain | None = Field(default=None, examples=[{"scores_days": 90, "store_days": 30}])
+    """Limits how long the output folder keeps the rows that have left the corpus. Without it they
+    stay for good. [Retention](../retention.md) lists what each limit covers.
+    """
+    metric: Literal["bleu", "rouge2", "exact_match"] = Field(
+        default="bleu", examples=["exact_match"]
+    )
+    """Chooses how outputs are compared with a corpus's `reference`, on a scale from 0 to 100. It
+    needs a score that decodes.
 
     `bleu` is sacreBLEU's corpus BLEU, with 13a tokens and exponential smoothing. `rouge2` is the
-    mean F1 on lower-case, unstemmed words. `exact_match` ignores case, punctuation and English
-    articles. The last two take the best of several references. Scripts without spaces, such as
-    Chinese and Thai, are compared character by character.
+    mean F1 on lower-case, unstemmed words, and needs the package `rouge-score`. `exact_match`
+    ignores case, punctuation and English articles. The last two take the best of several
+    references. Scripts without spaces, such as Chinese and Thai, are compared character by
+    character.
     """
-    repeats: Annotated[int, Field(ge=1, le=100)] = 1
-    """Runs the job from this many consecutive seeds, and reports each AUROC's mean and deviation.
+    repeats: Annotated[int, Field(ge=1, le=100)] = Field(default=1, examples=[5])
+    """Runs the job with this many consecutive seeds, and reports each AUROC's mean and deviation.
     The output holds the first seed's scores.
     """
-    embeddings: bool = False
-    """Adds the pooled vectors to the output, as `embedding_enc` and, if a score decodes with
-    `model`, `embedding_dec`.
+    embeddings: bool = Field(default=False, examples=[True])
+    """Adds each row's pooled vector to the output, as the column `embedding_enc`. If a score
+    decodes with `model`, it also adds `embedding_dec`.
     """
-    shard_rows: Annotated[int, Field(ge=1, le=1_000_000)] = 1024
-    """The rows in a shard, which is the unit of work, of retry and of output."""
-    resources: Resources = Resources()
-    """Where the work is done."""
-    output: Text | None = None
-    """A new or empty folder, the folder of an earlier run, or an `s3://` URI."""
+    shard_rows: Annotated[int, Field(ge=1, le=1_000_000)] = Field(default=1024, examples=[65536])
+    """Sets how many rows a worker takes at a time. Such a *shard* is also what is tried again after
+    a fault, and what one output file holds.
+    """
+    resources: Resources = Field(default=Resources(), examples=[{"device": "gpu", "actors": 4}])
+    """Sets where the work is done. An *actor* is one of Ray's worker processes."""
+    output: Text | None = Field(default=None, examples=["runs/watch"])
+    """Names the folder or `s3://` URI that the run writes to. It must be new, empty or the folder
+    of an earlier run.
+    """
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

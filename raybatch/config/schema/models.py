@@ -25,30 +25,33 @@ _OF_WEIGHTS = ("adapter", "source_language", "target_language", "max_input_token
 class Servable(Section):
     shorthand = "name"
 
-    name: Text | None = None
-    """A hub id, a folder or an `s3://` URI, or the name by which `endpoint` knows the model. A job
-    that has a `detector` may leave it out.
+    name: Text | None = Field(default=None, examples=["s3://bucket/models/v3"])
+    """Says where the model is, as a hub id, a folder or an `s3://` URI. With `endpoint`, it is the
+    name by which the server knows the model. A job that has a `detector` may leave it out.
     """
-    revision: Text | None = None
-    """The hub's commit, branch or tag. Pin a commit, or a new upload is picked up and every row is
-    computed again. With `endpoint` it is any label: change it when the model behind `name` changes.
+    revision: Text | None = Field(default=None, examples=["df1b051"])
+    """Pins the model to a commit, branch or tag on the hub. Without a commit, a new upload is
+    picked up and every row is computed again. With `endpoint` it is a label of your own, which you
+    change when other weights answer under `name`.
     """
-    endpoint: Annotated[str, AfterValidator(checked_url)] | None = None
-    """The URL of an OpenAI-compatible server, such as `http://127.0.0.1:8000/v1`, which then runs
-    the model. Results are stored under `name` and `revision`, so the server may move.
+    endpoint: Annotated[str, AfterValidator(checked_url)] | None = Field(
+        default=None, examples=["http://127.0.0.1:8000/v1"]
+    )
+    """Has the OpenAI-compatible server at this URL run the model. Results are stored under `name`
+    and `revision`, so the server may move.
     """
-    key_variable: str | None = None
-    """The environment variable that holds the server's key. Only the process that runs the job
-    reads it, and no file holds the key. Without it, OpenAI's own server and one on this machine
-    get any key in `OPENAI_API_KEY`, and other servers get none.
+    key_variable: str | None = Field(default=None, examples=["MY_KEY"])
+    """Names the environment variable that holds the server's key. Only the process that runs the
+    job reads it, and no file holds the key. Without it, `OPENAI_API_KEY` goes to OpenAI's own
+    server or to one on this machine, and other servers get no key.
     """
-    concurrency: Annotated[int, Field(ge=1, le=512)] = 8
-    """The most requests that the whole run has under way at the server."""
-    timeout_s: Annotated[float, Field(gt=0, le=86400)] = 120
-    """How long the server may take over one request."""
-    request: dict[str, Any] = {}
-    """Further fields of every request to the server. Null leaves one out, as in `{max_tokens: null,
-    max_completion_tokens: 2000}`. A draw keeps its own `temperature` and `seed`.
+    concurrency: Annotated[int, Field(ge=1, le=512)] = Field(default=8, examples=[16])
+    """Limits how many requests the whole run has under way at the server."""
+    timeout_s: Annotated[float, Field(gt=0, le=86400)] = Field(default=120, examples=[300])
+    """Limits how many seconds the server may take over one request."""
+    request: dict[str, Any] = Field(default={}, examples=[{"user": "audit"}])
+    """Adds fields to every request to the server. Null leaves one out, as in `{max_tokens: null,
+    max_completion_tokens: 2000}`. A request for samples keeps its own `temperature` and `seed`.
     """
 
     @field_validator("key_variable")
@@ -77,50 +80,51 @@ class Servable(Section):
 
 
 class Model(Servable):
-    adapter: Text | None = None
-    """A LoRA adapter to apply over `name` at `revision`, as PEFT's `save_pretrained` writes it.
+    adapter: Text | None = Field(default=None, examples=["./adapter"])
+    """Applies a LoRA adapter to the model, from a folder that PEFT's `save_pretrained` wrote. The
+    adapter's own tokenizer, chat template and generation settings apply if it has them.
 
     Any key that names a model may also name an adapter alone. Its base is then the one in
-    `adapter_config.json`, where a relative path starts at the working folder. The adapter's own
-    tokenizer, chat template and generation settings apply if it has them. A folder that holds both
-    a whole model and an adapter counts as the whole model.
+    `adapter_config.json`, where a relative path starts at the working folder. A folder that holds
+    both a whole model and an adapter counts as the whole model.
 
     Other kinds of PEFT adapter are refused, as are LoRA that cannot be merged, an adapter over
     another adapter, and a resized BART. DeBERTa's `pooler` must be among `modules_to_save`. A wrong
     base of the very same shape cannot be detected.
     """
-    prompt: str = "{text}"
-    """The model's input, in which each row's text takes the place of `{text}`. Nothing in the text
-    is interpreted, and a cut never removes a word of the prompt. With a sentence-transformers
-    checkpoint, `{text}` alone stands for that checkpoint's default prompt.
+    prompt: str = Field(default="{text}", examples=["translate English to German: {text}"])
+    """Puts each row's text into this prompt, in the place of `{text}`. Nothing in the text is
+    interpreted, so `{}` and `</s>` stay text, and each window of a long text gets the whole prompt.
+    A sentence-transformers checkpoint uses its own default prompt unless you give another.
     """
-    chat: bool = False
-    """Sends the prompt as a user's message through the tokenizer's chat template.
+    chat: bool = Field(default=False, examples=[True])
+    """Sends the prompt as a user's message, through the tokenizer's chat template.
 
     The template's default system message applies. For one of your own, leave this off and write the
     template's words in `prompt`. A template that prints today's date always prints 26 July 2024, so
     that a row scores the same on any day.
 
-    With `endpoint` it is on by default, and chooses the route `chat/completions` over
-    `completions`.
+    With `endpoint` it is on by default, and `false` uses the route `completions` in place of
+    `chat/completions`.
     """
-    chat_template_kwargs: dict[str, Any] = {}
-    """Arguments of the chat template, such as `{enable_thinking: false}` or `{reasoning_effort:
-    low}`. They apply with `chat`, and to rows that are conversations. One that the template does
-    not read is refused.
+    chat_template_kwargs: dict[str, Any] = Field(default={}, examples=[{"enable_thinking": False}])
+    """Passes arguments to the chat template. They apply with `chat`, and to rows that are
+    conversations. One that the template does not read is refused.
     """
-    source_language: Text | None = None
-    """The input's language, as the model spells it: `de_DE` for mBART, `de` for M2M-100 and
-    `deu_Latn` for NLLB. The default is the tokenizer's, which is usually English.
+    source_language: Text | None = Field(default=None, examples=["de_DE"])
+    """Tells a multilingual model the input's language. Spell it as the model does: `de_DE` for
+    mBART, `de` for M2M-100 and `deu_Latn` for NLLB. The default is the tokenizer's, which is
+    usually English.
     """
-    target_language: Text | None = None
-    """The output's language, spelled in the same way, or as `deu` for a Marian model with several
-    targets. Without it, a many-to-many model writes whichever language it likes. A language token
-    that is forced counts in no probability, entropy or length.
+    target_language: Text | None = Field(default=None, examples=["en_XX"])
+    """Tells a multilingual model which language to write. Spell it like `source_language`, or as
+    `deu` for a Marian model with several targets. Without it, a many-to-many model writes whichever
+    language it likes.
     """
-    max_input_tokens: PositiveInt | None = None
-    """The longest input, with its prompt and special tokens. A longer row is read in windows of
-    this length, as `long_inputs` says. It is marked `truncated` if a model left some of it unread.
+    max_input_tokens: PositiveInt | None = Field(default=None, examples=[256])
+    """Limits how many tokens the model reads at a time, with the prompt and special tokens. A
+    longer row is read as `long_inputs` says, and is marked `truncated` if a model left some of it
+    unread.
 
     The default is the lower of the tokenizer's limit and the model's positions, up to 4,096, or 512
     if the model has no limit. A decoder-only model also leaves 256 positions for its output, or
@@ -128,19 +132,21 @@ class Model(Servable):
     past which a row's states would depend on its batch. A sentence-transformers checkpoint's
     `max_seq_length` takes the place of the tokenizer's limit.
     """
-    long_inputs: Literal["head", "windows"] = "windows"
-    """With `windows`, the scores `ood`, `md_enc`, `rde_enc` and `meta_density` read the whole of a
-    long row and every user message of a chat, as they do in a job with no `model`. With `head`,
-    they read only the start of the text or of the last user message.
+    long_inputs: Literal["head", "windows"] = Field(default="windows", examples=["head"])
+    """Chooses whether a long row is read whole, in `windows`, or only by its `head`. Of a chat,
+    `windows` reads every user message, and `head` only the start of the last. It applies to `ood`,
+    `md_enc`, `rde_enc` and `meta_density`, and a job with no `model` always reads windows.
 
-    A text is cut into as few overlapping windows as cover it, up to 256, and a row gets the scores
-    of its most unfamiliar window. Each window takes as long as a row. Calibration rows are scored
-    alike, so the false-alarm rate holds, but long rows take more than their share of it. A fit text
-    or message contributes one window. Answers, predictions, their scores, `embeddings` and
-    `n_tokens` are those of the head. A saved detector keeps the setting that it was fitted with.
+    A text is cut into as few overlapping windows as cover it, up to 256, and the row gets the
+    scores of its most unfamiliar one. Calibration rows are scored alike, so the false-alarm rate
+    holds, but long rows are flagged more often than short ones. The fit takes one window of each
+    text or message. Answers, predictions, their scores, `embeddings` and `n_tokens` are those of
+    the head. A saved detector keeps the setting that it was fitted with.
     """
-    vocabulary: Text | None = None
-    """A file from `raybatch oov probe`. Each input is then patched, and each output restored."""
+    vocabulary: Text | None = Field(default=None, examples=["vocabulary.json"])
+    """Patches the characters that the model loses in each input, and restores them in each output.
+    It names a file from `raybatch oov probe`.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -178,9 +184,9 @@ class Model(Servable):
 
 
 class SentenceEncoder(Servable):
-    max_input_tokens: PositiveInt | None = None
-    """The longest input, and so the length of a window. The default is the model's own limit. With
-    `endpoint` it is 256, and a word counts as a token for every four bytes.
+    max_input_tokens: PositiveInt | None = Field(default=None, examples=[128])
+    """Limits how many tokens the encoder reads at a time. The default is the model's own limit.
+    With `endpoint` it is 256, and a word counts as a token for every four bytes.
     """
 
 
@@ -192,35 +198,39 @@ def names_a_served_model(section: Any) -> bool:
 class NamedModel(Section):
     shorthand = "name"
 
-    name: Text
-    """A hub id, a folder or an `s3://` URI."""
-    revision: Text | None = None
-    """The hub's commit, branch or tag."""
-    max_input_tokens: PositiveInt | None = None
-    """The longest input, and so the length of a window. The default is the model's own limit."""
+    name: Text = Field(examples=["s3://bucket/models/v3"])
+    """Says where the model is, as a hub id, a folder or an `s3://` URI."""
+    revision: Text | None = Field(default=None, examples=["df1b051"])
+    """Pins the model to a commit, branch or tag on the hub."""
+    max_input_tokens: PositiveInt | None = Field(default=None, examples=[128])
+    """Limits how many tokens the model reads at a time. The default is the model's own limit."""
 
 
 class NliModel(NamedModel):
-    name: Text = "cross-encoder/nli-MiniLM2-L6-H768"
-    """A hub id, a folder or an `s3://` URI. The default knows only English."""
-    label: Text | None = None
-    """The class that means entailment. By default it is the one with a name such as `entailment`
-    or `supported`, or class 1 of two that have no names, as in MiniCheck's RoBERTa and DeBERTa.
+    name: Text = Field(default="cross-encoder/nli-MiniLM2-L6-H768", examples=["./entailment"])
+    """Says where the model is, as a hub id, a folder or an `s3://` URI. The default knows only
+    English.
     """
-    sentences: PositiveInt = 4
-    """How many of an answer's sentences it judges for `ungrounded`, the most doubtful first. The
-    others are scored by their words. `disagreement` judges three times as many pairs a row.
+    label: Text | None = Field(default=None, examples=["LABEL_0"])
+    """Names the class that means entailment. The default is the one with a name such as
+    `entailment` or `supported`, or class 1 of two that have no names. A model that was trained on
+    GLUE's RTE needs `LABEL_0`.
+    """
+    sentences: PositiveInt = Field(default=4, examples=[8])
+    """Sets how many of an answer's sentences the model judges for `ungrounded`, the most doubtful
+    first. The others are scored by their words alone. `disagreement` judges three times as many
+    pairs of texts a row.
     """
 
 
 class Ensemble(Section):
-    members: list[Text] = []
-    """Checkpoints or LoRA adapters of the same kind as `model`, with its vocabulary. Adapters over
-    one base share its weights within a process.
+    members: list[Text] = Field(default=[], examples=[["members/seed0", "members/seed1"]])
+    """Lists the members' checkpoints or LoRA adapters. They must be of the same kind as `model`,
+    and have its vocabulary. Adapters over one base share its weights within a process.
     """
-    dropout: int = 0
-    """In place of `members`, this many copies of `model` with dropout on. The model needs a dropout
-    rate above 0, which most of the Llama family lack.
+    dropout: int = Field(default=0, examples=[3])
+    """Makes this many members from `model` with dropout on, in place of `members`. The model needs
+    a dropout rate above 0, which most of the Llama family lack.
     """
 
     @model_validator(mode="after")
@@ -237,33 +247,36 @@ class Ensemble(Section):
 
 
 class Generation(BaseModel):
-    """Further keys go by transformers' names and override the model's own, and null unsets one.
+    """Beside the keys below, it takes transformers' own, which override the checkpoint's settings.
 
-    These are supported: `length_penalty`, `early_stopping`, `max_length`, `min_new_tokens`,
-    `min_length`, `exponential_decay_length_penalty`, `repetition_penalty`, `no_repeat_ngram_size`,
-    `decoder_start_token_id`, `eos_token_id`, `forced_bos_token_id`, `forced_eos_token_id`,
-    `bad_words_ids`, `suppress_tokens`, `begin_suppress_tokens`, `sequence_bias`,
-    `renormalize_logits` and `remove_invalid_values`. Any other is refused by name, and a
-    checkpoint's own sampling is switched off. A decoder-only model takes no `max_length`,
+    Null unsets one. These are supported: `length_penalty`, `early_stopping`, `max_length`,
+    `min_new_tokens`, `min_length`, `exponential_decay_length_penalty`, `repetition_penalty`,
+    `no_repeat_ngram_size`, `decoder_start_token_id`, `eos_token_id`, `forced_bos_token_id`,
+    `forced_eos_token_id`, `bad_words_ids`, `suppress_tokens`, `begin_suppress_tokens`,
+    `sequence_bias`, `renormalize_logits` and `remove_invalid_values`. Any other is refused by name,
+    and a checkpoint's own sampling is switched off. A decoder-only model takes no `max_length`,
     `forced_bos_token_id` or `decoder_start_token_id`, and its penalties and `min_length` count the
     prompt.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    beams: PositiveInt = 4
-    """The width of the beam search, up to 1,000. One beam is greedy decoding, which is all that a
-    served model has.
+    beams: PositiveInt = Field(default=4, examples=[1])
+    """Sets the width of the beam search, up to 1,000. One beam is greedy decoding, which is all
+    that a served model has.
     """
-    max_new_tokens: PositiveInt | None = 64
-    """The longest output. It does not apply to logged answers."""
-    samples: Annotated[int, Field(ge=0, le=100)] = 0
-    """How many other answers to draw for each row, in place of a corpus's `samples`. Each draw is
-    seeded by `seed` and the row's input, so it depends on neither the batch nor the shard.
+    max_new_tokens: PositiveInt | None = Field(default=64, examples=[256])
+    """Limits how many tokens the model writes for a row, with any reasoning. It does not apply to
+    logged answers.
     """
-    temperature: Annotated[float, Field(gt=0, le=100)] | None = 1.0
-    """The temperature of those draws. A local model draws from its whole vocabulary, after any
-    penalties. The answer itself is never drawn.
+    samples: Annotated[int, Field(ge=0, le=100)] = Field(default=0, examples=[10])
+    """Draws this many other answers for each row, in place of a corpus's `samples`. Each draw is
+    seeded by `seed` and the row's input, so a local model's draws depend on neither the batch nor
+    the shard.
+    """
+    temperature: Annotated[float, Field(gt=0, le=100)] | None = Field(default=1.0, examples=[0.7])
+    """Sets the temperature at which `samples` are drawn. A local model draws from its whole
+    vocabulary, after any penalties. It has no effect on the answer itself.
     """
 
     @model_validator(mode="before")
@@ -297,17 +310,17 @@ def _typed(value: Any) -> Any:
 
 
 class Pooling(Section):
-    tokens: Literal["mean", "max"] = "mean"
-    """Takes the mean over the tokens, or each coordinate's largest value."""
-    layers: Literal["last", "all"] = "last"
-    """Takes the last layer's states, or the mean of all layers."""
+    tokens: Literal["mean", "max"] = Field(default="mean", examples=["max"])
+    """Chooses between the mean over the tokens and each coordinate's largest value."""
+    layers: Literal["last", "all"] = Field(default="last", examples=["all"])
+    """Chooses between the last layer's states and the mean of all layers."""
 
 
 class Rde(Section):
-    components: PositiveInt = 100
-    """The most principal components to keep. Each takes four distinct fit rows."""
+    components: PositiveInt = Field(default=100, examples=[20])
+    """Limits how many principal components are kept. Each needs four different fit rows."""
 
 
 class Bleuvar(Section):
-    samples: Annotated[int, Field(ge=2)] = 10
-    """How many times each row is decoded."""
+    samples: Annotated[int, Field(ge=2)] = Field(default=10, examples=[3])
+    """Sets how many times each row is decoded with dropout."""

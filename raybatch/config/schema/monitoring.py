@@ -19,14 +19,17 @@ def _variable_name(name: str) -> str:
 
 
 class Flag(Section):
-    score: Annotated[str, AfterValidator(known_score)] | None = None
-    """The score to flag by. The default is the first that the calibration rows can be given. With
-    a `classifier` and no `calibration`, `ood_independent` is added and takes the place of `ood`.
+    score: Annotated[str, AfterValidator(known_score)] | None = Field(
+        default=None, examples=["md_enc"]
+    )
+    """Chooses the score by which rows are flagged. The default is the first of `scores` that can be
+    computed for the calibration rows. With a `classifier` and no `calibration`, `ood_independent`
+    is added and takes the place of `ood`.
     """
-    rate: Annotated[float, Field(gt=0, lt=1)] = 0.01
-    """The share of in-domain rows that may be flagged. A rate of 0.01 needs 99 calibration rows,
-    and 0.05 needs 19, not counting copies. With fewer, nothing is flagged, and a job that sets
-    `flag` or an alert on flags, groups or drift is refused.
+    rate: Annotated[float, Field(gt=0, lt=1)] = Field(default=0.01, examples=[0.05])
+    """Sets the false-alarm rate, which is the share of in-domain rows that may be flagged. A rate
+    of 0.01 needs 99 different calibration rows, and 0.05 needs 19. With fewer, nothing is flagged,
+    and a job that sets `flag` or an alert on flags, groups or drift is refused.
     """
 
 
@@ -36,45 +39,54 @@ def _as_share(percentile: float) -> float:
 
 class Alert(Section):
     """Any `alert` section, even `{}`, turns the [standard checks](../nightly.md#alerts) from
-    warnings into alerts. The limits are for alerts of your own beside them.
+    warnings into alerts. The limits below add alerts of your own.
     """
 
-    standard: bool = True
-    """Set it to false to alert only on the limits that you name. The standard checks then warn."""
-    over: Literal["all", "new"] = "new"
-    """The rows that the limits apply to. `new` means those that the last finished run's corpus did
-    not hold, and `all` the whole corpus. The standard checks always judge the new rows.
+    standard: bool = Field(default=True, examples=[False])
+    """Says whether the standard checks fire alerts. With `false` they only warn, and only the
+    limits that you name fire.
     """
-    flagged_share: Share | None = None
-    """Fires when more than this share of the scored rows is flagged."""
-    failed_share: Share | None = None
-    """Fires when more than this share of the rows could not be scored."""
-    group_share: Share | None = None
-    """Fires when one group holds more than this share of the scored rows."""
-    truncated_share: Share | None = None
-    """Fires when more than this share of the scored rows was cut."""
-    expected_wrong: Share | None = None
-    """Fires when more than this share of the answers is probably wrong, or when the ratings cannot
-    tell. It needs `p_error`, and ratings that are not `feedback`.
+    over: Literal["all", "new"] = Field(default="new", examples=["all"])
+    """Chooses the rows that your limits apply to. `new` means those that the last finished run did
+    not have, and `all` the whole corpus. The standard checks always judge the new rows.
     """
-    mean_percentile: Annotated[float, Field(ge=0, le=100), AfterValidator(_as_share)] | None = None
-    """Fires when the mean percentile of the flag's score is above this, written as 0.8 or as 80.
-    Without drift the mean is 0.5.
+    flagged_share: Share | None = Field(default=None, examples=[0.05])
+    """Fires an alert when more than this share of the scored rows is flagged."""
+    failed_share: Share | None = Field(default=None, examples=[0.01])
+    """Fires an alert when more than this share of the rows could not be scored."""
+    group_share: Share | None = Field(default=None, examples=[0.02])
+    """Fires an alert when one group holds more than this share of the scored rows."""
+    truncated_share: Share | None = Field(default=None, examples=[0.1])
+    """Fires an alert when more than this share of the scored rows was too long for a model to read
+    whole.
     """
-    min_rows: NonNegativeInt | None = None
-    """Fires when there are fewer rows."""
-    min_flagged: NonNegativeInt = 0
-    """Holds `flagged_share` back until this many rows are flagged, and `mean_percentile` until this
-    many are scored.
+    expected_wrong: Share | None = Field(default=None, examples=[0.2])
+    """Fires an alert when more than this share of the answers is probably wrong. It also fires when
+    the ratings cannot give that share. It needs `p_error`, and ratings that are not `feedback`.
     """
-    webhook_env: Annotated[str, AfterValidator(_variable_name)] | None = None
-    """The name of an environment variable that holds an `http` or `https` URL.
+    mean_percentile: Annotated[float, Field(ge=0, le=100), AfterValidator(_as_share)] | None = (
+        Field(default=None, examples=[70])
+    )
+    """Fires an alert when the rows' scores have drifted upwards, even if few are flagged. It is the
+    limit on their mean percentile among the calibration rows, which is 50 without drift. You may
+    write 70 or 0.7.
+    """
+    min_rows: NonNegativeInt | None = Field(default=None, examples=[5000])
+    """Fires an alert when a dataset has fewer rows than this."""
+    min_flagged: NonNegativeInt = Field(default=0, examples=[10])
+    """Keeps a handful of rows from firing an alert. `flagged_share` fires only once this many rows
+    are flagged, and `mean_percentile` once this many are scored.
+    """
+    webhook_env: Annotated[str, AfterValidator(_variable_name)] | None = Field(
+        default=None, examples=["RAYBATCH_WEBHOOK"]
+    )
+    """Names an environment variable that holds the URL of a webhook. A run posts to it once when an
+    alert fires, or when the run fails, is interrupted or is refused. Set the variable where the job
+    runs, because `submit` does not send its value.
 
-    A run posts to it once when an alert fires, or when the run fails, is interrupted or is refused.
     The body is JSON in the form of Slack's incoming webhooks, with the verdict or the error. The
     URL is never stored or shown. An answer of 429 or 5xx is tried again, up to three times. A post
-    that still fails, is redirected or takes over 5 seconds in all gives a warning. Set the variable
-    where the driver runs, because `submit` does not send its value.
+    that still fails, is redirected or takes over 5 seconds in all gives a warning.
     """
 
 
@@ -84,15 +96,21 @@ def limits_of(alert: Alert | None) -> dict[str, Any]:
 
 
 class Report(Section):
-    examples: Annotated[int, Field(ge=0, le=100)] = 10
-    """How many of each dataset's most unusual rows the reports show. The page's table of flagged
-    rows holds 20 times as many. With 0, no row's text, output or id is in the reports, `examples/`
-    or `groups/`. The values of `by` columns still are, and `rows/` holds the texts in any case.
+    examples: Annotated[int, Field(ge=0, le=100)] = Field(default=10, examples=[0])
+    """Sets how many of each dataset's most unusual rows the reports show. The page's table of
+    flagged rows holds 20 times as many. With 0, no row's text, output or id is in the reports,
+    `examples/` or `groups/`. The values of `by` columns still are, and `rows/` and `store/` hold
+    the texts in any case.
     """
 
 
 class Retain(Section):
-    scores_days: PositiveInt | None = None
-    """For how many days dated reports, logs and the scores of departed rows are kept."""
-    store_days: PositiveInt | None = None
-    """For how many days stored results are kept after the last run that held their rows."""
+    scores_days: PositiveInt | None = Field(default=None, examples=[90])
+    """Keeps a row's id and scores for this many days after the last run that held it. Dated reports
+    and logs are kept as long. A dataset with an `id` or a `time` reads the keys of these rows in
+    each run, so the limit also keeps runs quick.
+    """
+    store_days: PositiveInt | None = Field(default=None, examples=[30])
+    """Keeps a row's text, answer and model results for this many days after the last run that held
+    it.
+    """
