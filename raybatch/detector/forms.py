@@ -10,7 +10,10 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 
+import regex
+
 GIBBERISH, REPETITION, LANGUAGE = "gibberish", "repetition", "another language"
+SYMBOLS = "mostly digits or symbols"
 ENGLISH, LATIN = f"{LANGUAGE} (English)", "another script (Latin)"
 
 # The first that matches counts, since a traceback also holds code, and HTML may hold JSON.
@@ -32,20 +35,9 @@ SYNTAX = {name: re.compile(pattern, re.DOTALL) for name, pattern in _SYNTAX.item
 # Few texts have any of these, which spares the others the patterns above.
 _MAY_HAVE_SYNTAX = re.compile(r"[<{(=`*]|[:;] |://|[A-Z]{4}|line \d|import |(?i:select )")
 
-# Words that are frequent in one language, and rare in the others.
-_FUNCTION_WORDS = {
-    "English": "the of and to it you that what how my with for this are can have be from which who",
-    "German": "der die das und ist nicht ich ein eine mit von zu den dem auf für wie mein meine "
-    "sich sie wir bitte kann wird auch",
-    "French": "le les des du et est une je vous pas pour dans qui sur avec mon au ce il quel "
-    "quelle nous sont où à de la un que en",
-    "Spanish": "el los las y es una por para con del mi qué cómo cuál está puedo se su al fue "
-    "cuántos de la un que en",
-    "Italian": "il di che è non per della sono gli mio questo nel una con un la del",
-    "Portuguese": "não uma os do da em é para com meu minha você como de que por",
-    "Dutch": "het een van ik niet dat voor mijn zijn hoe wat op je de en",
-}
-_LANGUAGES = {name: frozenset(words.split()) for name, words in _FUNCTION_WORDS.items()}
+# Where CLD2's own name is not the usual one.
+_LANGUAGES = {"Chineset": "Chinese", "Norwegian N": "Norwegian", "Laothian": "Lao"}
+_NO_WORDS = regex.compile(r"[\p{C}\d]+")  # CLD2 refuses control characters
 _SCRIPTS = dict.fromkeys(["CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA"], "CJK")
 
 # Consonants that seldom meet, six in a row, no vowel at all, or digits between letters.
@@ -63,12 +55,14 @@ def forms_of(text: str, words: Sequence[str]) -> Iterator[str]:
         yield REPETITION
     letters = "".join(filter(str.isalpha, text))
     if len(letters) < 0.4 * len("".join(text.split())):
-        yield "mostly digits or symbols"
+        yield SYMBOLS
     elif letters:
         script = "Latin" if letters.isascii() else _script(letters)
         yield f"another script ({script})"
-        if script == "Latin":
-            yield from _language(words)
+        if language := language_of(text):
+            yield f"{LANGUAGE} ({language})"
+        elif _is_noise(words):
+            yield GIBBERISH
     if len(letters) >= 12 and letters.isupper():
         yield "all capitals"
 
@@ -77,14 +71,18 @@ def is_unspeakable(word: str) -> bool:
     return word.isascii() and bool(_UNSPEAKABLE.search(word))
 
 
-def _language(words: Sequence[str]) -> Iterator[str]:
-    distinct = set(words)
-    hits = {name: len(distinct & frequent) for name, frequent in _LANGUAGES.items()}
-    best = max(hits, key=hits.__getitem__)
-    if hits[best] >= 2 and hits[best] >= 0.1 * len(distinct):
-        yield f"{LANGUAGE} ({best})"
-    elif 2 * sum(len(word) for word in words if is_unspeakable(word)) > sum(map(len, words)):
-        yield GIBBERISH
+def language_of(text: str) -> str | None:
+    """By Compact Language Detector 2, if it is sure, and most of the text is in that language."""
+    import pycld2
+
+    is_sure, _, ((name, _, percent, _), *_) = pycld2.detect(_NO_WORDS.sub(" ", text), True)
+    name = name.replace("_", " ").title()
+    is_language = name != "Unknown" and not name.startswith("X ")  # such as Klingon
+    return _LANGUAGES.get(name, name) if is_sure and is_language and percent >= 70 else None
+
+
+def _is_noise(words: Sequence[str]) -> bool:
+    return 2 * sum(len(word) for word in words if is_unspeakable(word)) > sum(map(len, words))
 
 
 def _repeats(text: str, words: Sequence[str]) -> bool:

@@ -8,20 +8,24 @@ from typing import Self
 
 import numpy as np
 
-from raybatch.detector.forms import forms_of
+from raybatch.detector.forms import GIBBERISH, LANGUAGE, SYMBOLS, SYNTAX, forms_of, language_of
 from raybatch.groups.words import hash_of, words_of
 
-VERSION = 1  # raise it whenever the same rows would give other arrays
+VERSION = 2  # raise it whenever the same rows would give other arrays
 USUAL_SHARE = 0.002  # of the fit rows, from which a form is theirs, and no pattern's misfire
+LANGUAGE_SHARE = 0.02  # from which a language is theirs: short texts are often taken for another
+TOLD_SHARE = 0.3  # of the fit rows must have a language that can be told, for another to be new
+FOREIGN_WORDS = 0.4  # the least share of a foreign text's words that the fit rows lack
 EDGE = 0  # stands for the word before a text's first, and after its last
 _FORM = "form."
+_NO_PROSE = {*SYNTAX, SYMBOLS, GIBBERISH}
 
 
 @dataclass(frozen=True)
 class Usage:
     words: frozenset[int]
     pairs: frozenset[int]
-    forms: frozenset[str]
+    forms: Mapping[str, float]  # the share of the rows that has each, if it is usual
     lengths: tuple[float, float]  # in words: few rows are shorter than one or longer than the other
 
     @classmethod
@@ -29,9 +33,29 @@ class Usage:
         if "words" not in arrays:
             return None
         shares = {n.removeprefix(_FORM): v for n, v in arrays.items() if n.startswith(_FORM)}
-        forms = frozenset(name for name, share in shares.items() if share >= USUAL_SHARE)
+        forms = {name: share.item() for name, share in shares.items() if share >= USUAL_SHARE}
         words, pairs = (frozenset(arrays[name].tolist()) for name in ("words", "pairs"))
         return cls(words, pairs, forms, tuple(arrays["lengths"].tolist()))
+
+    def unknown_share(self, words: Sequence[str]) -> float:
+        return sum(hash_of(word) not in self.words for word in words) / max(1, len(words))
+
+    def foreign_language(self, texts: Sequence[str]) -> str | None:
+        """The language of most of these texts, if it is none of the fit rows'.
+
+        Code, numbers and noise have no language, and neither have keywords that the fit rows use.
+        """
+        forms = [set(forms_of(text, words_of(text))) for text in texts]
+        prose = [t for t, of in zip(texts, forms, strict=True) if of.isdisjoint(_NO_PROSE)]
+        text = "\n".join(prose)
+        if 2 * len(prose) <= len(texts) or not (language := language_of(text)):
+            return None
+        is_usual = self.forms.get(f"{LANGUAGE} ({language})", 0) >= LANGUAGE_SHARE
+        told = sum(share for form, share in self.forms.items() if form.startswith(LANGUAGE))
+        scripts = {form for form in forms_of(text, []) if form.startswith("another script")}
+        is_told_apart = told >= TOLD_SHARE or scripts - self.forms.keys()
+        is_unknown = self.unknown_share(words_of(text)) >= FOREIGN_WORDS
+        return language if is_told_apart and is_unknown and not is_usual else None
 
 
 def learn(texts: Sequence[str]) -> dict[str, np.ndarray]:

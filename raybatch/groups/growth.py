@@ -4,9 +4,9 @@ import numpy as np
 
 from raybatch.groups.regions import Region
 from raybatch.groups.scan import LEAST_ROWS, Pool
+from raybatch.groups.words import MOST_WORDS
 from raybatch.passes import FloatArray
 
-MOST_WORDS = 5
 _ROUNDS = 3
 _ABOVE_ANY_COSINE = 2.0
 _AXIS_ROWS = 512

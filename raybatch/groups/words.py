@@ -1,7 +1,8 @@
 """A text's words. Rows are compared by their words' hashes, so that no text need be kept."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from itertools import repeat
 
 import numpy as np
@@ -9,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 
+MOST_WORDS = 5  # that name a group
+LONG_WORD, LONGEST_COUNTED = 6, 10  # letters
 # In Chinese and Japanese, which have no spaces, each character stands for a word.
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|[^\W\p{Han}\p{Hiragana}\p{Katakana}]+")
 
@@ -55,6 +58,19 @@ def distinct_hashes(words: pa.LargeListArray) -> pa.LargeListArray:
 
 def hash_of(word: str) -> int:
     return zlib.crc32(word.encode())
+
+
+def long_words(texts: Iterable[str], known: Container[int]) -> list[int]:
+    """The hashes of the words that say what texts in a foreign language are about.
+
+    Their commonest words only tell the language, and in most languages those are short. So these
+    are the long words that several texts have and that are not `known`, the longer the better.
+    """
+    counts = Counter(word for text in texts for word in dict.fromkeys(words_of(text)))
+    shared = (word for word in counts if counts[word] > 1 and hash_of(word) not in known)
+    words = [word for word in shared if len(word) >= LONG_WORD and word.isalpha()]
+    words.sort(key=lambda word: -counts[word] * min(len(word), LONGEST_COUNTED) ** 2)
+    return list(map(hash_of, words[:MOST_WORDS]))
 
 
 def spelled(hashes: Sequence[int], texts: Iterable[str]) -> list[str]:

@@ -105,6 +105,7 @@ def _first_night(run: Run, work: WorkPlan, name: str) -> Arrivals:
         told_by=sources[0].told_by if sources else [],
         settings=files.digest(run.plan.job.as_json(), work.identity),
         seen=now(),
+        seen_date=run.plan.night.date,
         since=None,
         compared=[],
         is_blank=not work.readable_rows(*sources),

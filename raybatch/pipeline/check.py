@@ -29,6 +29,11 @@ def check(run: Run, work: WorkPlan, detector: FittedDetector) -> Report:
     plan, config = run.plan, run.plan.config
     run.notes[:0] = _notes(plan, detector)
     measured = measure_run(run, detector)
+    if later := {night["latest_date"] for night in measured["arrivals"].values()} - {None}:
+        run.notes.append(
+            f"This is a backfill of {plan.night.date}, after a run for {max(map(str, later))}. "
+            "All of its rows count as new, whatever their own times."
+        )
     measured["notes"] = run.notes + measured["notes"]
     costs = cost_totals(config, run.scheduler.computed, plan.earlier.get("costs", {}))
     run.lease.check()

@@ -13,10 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch import columns, files, groups
-from raybatch.detector.fitted import FittedDetector
+from raybatch.detector.fitted import USAGE, FittedDetector
+from raybatch.detector.usage import Usage
 from raybatch.errors import DamagedError
 from raybatch.groups.points import sample
 from raybatch.groups.regions import Region, earlier_ids, labels
+from raybatch.groups.words import long_words
 from raybatch.pipeline.context import Run
 from raybatch.report.explain.examples import shown_ids
 from raybatch.store.arrivals import read_arrivals
@@ -30,6 +32,8 @@ from raybatch.text import excerpt
 log = logging.getLogger("raybatch")
 
 MOST_EARLIER_FILES = 64
+LANGUAGE_TEXTS = 200  # of a group, by which its language is told
+SHORT_WORDS = ("Chinese", "Japanese", "Korean", "Vietnamese")  # have hardly any long ones
 MOST_REMEMBERED = 200  # ids, of which those not seen for longest are forgotten
 
 
@@ -115,11 +119,19 @@ def _search(
     labelled = sampled(~is_searched & pc.field("group").is_valid())
     ids = earlier_ids([one.region for one in new], dict(earlier.regions), points, labelled)
     numbered, members, last_id = [], [], earlier.last_id
+    usage = Usage.from_arrays(detector.fits[USAGE].arrays) if USAGE in detector.fits else None
     for one, earlier_id in zip(new, ids, strict=True):
         last_id += earlier_id is None
         number, rows = earlier_id or last_id, points.take(one.rows)
-        words = list(map(int, one.words))
-        numbered.append(FoundGroup(number, one.region, one.p_value, one.expected_share, words))
+        words, texts = list(map(int, one.words)), rows["text"].to_pylist()
+        language = (
+            usage.foreign_language(texts[:: 1 + len(texts) // LANGUAGE_TEXTS]) if usage else None
+        )
+        if usage and language and language not in SHORT_WORDS:
+            words = long_words(texts, usage.words)
+        numbered.append(
+            FoundGroup(number, one.region, one.p_value, one.expected_share, words, language)
+        )
         shown = {"id": shown_ids(rows["id"]), "text": rows["text"]}
         members.append(pa.table({"key": rows["row"], "group": [number] * len(rows), **shown}))
     return numbered, members

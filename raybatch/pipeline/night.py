@@ -51,10 +51,10 @@ def night_if_changed(night: Night, first: Arrivals, last: Arrivals) -> Arrivals:
         return replace(first, latest=last)
     both = [*dict.fromkeys([last.night, *last.compared])]
     if last.is_open or (night.is_named and night.date == last.date):  # a second try
-        return replace(
-            first, night=last.night, since=last.since, compared=both, is_open=last.is_open
-        )
-    return replace(first, since=last.seen, compared=both if last.is_blank else [last.night])
+        first = replace(first, since=last.since, since_date=last.since_date)
+        return replace(first, night=last.night, compared=both, is_open=last.is_open)
+    compared = both if last.is_blank else [last.night]
+    return replace(first, since=last.seen, since_date=last.seen_date, compared=compared)
 
 
 def night_if_unchanged(night: Night, tonight: Arrivals, last: Arrivals, is_done: bool) -> Arrivals:
@@ -65,9 +65,8 @@ def night_if_unchanged(night: Night, tonight: Arrivals, last: Arrivals, is_done:
     """
     if tonight.night != last.night and not _is_same_night(night, last, tonight.seen):
         is_static = last.is_static or not last.since
-        return replace(
-            tonight, seen=last.seen, is_unchanged=True, is_idle=True, is_static=is_static
-        )
+        tonight = replace(tonight, seen=last.seen, seen_date=last.seen_date)
+        return replace(tonight, is_unchanged=True, is_idle=True, is_static=is_static)
     is_repeat = is_done and last.settings == tonight.settings and not night.is_named
     last = replace(last, date=tonight.date, settings=tonight.settings, told_by=tonight.told_by)
     is_early = not last.is_unchanged and _is_early(last, tonight.seen)

@@ -6,15 +6,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
-from typing import cast
+from typing import Any, cast
+
+import pyarrow as pa
 
 from raybatch.config import Dataset, Job
 from raybatch.config.schema.monitoring import limits_of
 from raybatch.passes import FloatArray
 from raybatch.report import schema
+from raybatch.report.checks.rows import bad_slices, judged_rows, least_excess, level
 from raybatch.report.context import ReportContext
 from raybatch.report.explain import examples
 from raybatch.report.explain.explanations import Explainer
+from raybatch.report.onsets import add_onsets
 from raybatch.report.stats import (
     distinct,
     drift,
@@ -41,6 +45,7 @@ from raybatch.store.data_files import DataFile, read_file
 from raybatch.store.groups import read_groups
 from raybatch.store.shuffle import Mapper, in_tasks
 from raybatch.store.tables import FIT_EXAMPLES, GROUP_ROWS, ROWS
+from raybatch.text import EXCERPT_CHARACTERS
 
 # Whatever needs rows in order (AUROC, curves, histograms) works on an evenly spaced sample.
 MOST_SAMPLED_ROWS = 1_000_000  # of a dataset
@@ -60,7 +65,7 @@ def measure(
 ) -> schema.Measurements:
     """`same_runs` are those in the history that are this run, or earlier tries of it."""
     searches, arrivals, rated = read_groups(catalog).searches, read_arrivals(catalog), context.rated
-    summaries, notes = _summarise(job, context, catalog, run)
+    summarisers, summaries, notes = _summarise(job, context, catalog, run)
     datasets = {
         name: _figures(job.datasets[name], s, catalog.state["computed"][name], context)
         for name, s in summaries.items()
@@ -93,6 +98,7 @@ def measure(
         "threshold": context.threshold,
         "calibration_rows": context.calibration_rows,
     }
+    criteria = slices.Criteria(flag, level(datasets), least_excess(flag))
     runs = history.earlier_runs(catalog, date, same_runs)
     earlier = {name: history.trend(name, flag, runs) for name in summaries}
     new = {name: summary.new or Summary() for name, summary in summaries.items()}
@@ -113,11 +119,15 @@ def measure(
     )
     explain = {name: permuted if job.datasets[name].permute else plain for name in summaries}
 
-    def highest(score: str) -> dict[str, list[schema.Example]]:
-        stored = {name: s.examples for name, s in summaries.items() if s.examples}
-        return {n: explain[n].examples(stored[n], score, job.report.examples) for n in stored}
+    def to_review(score: str) -> dict[str, list[schema.Example]]:
+        """Of the new rows if any was scored. A dataset with a domain is judged as a whole."""
+        return {
+            name: explain[name].examples(stored, score, job.report.examples)
+            for name, summary in summaries.items()
+            if (stored := (not datasets[name]["domain"] and new[name].examples) or summary.examples)
+        }
 
-    return {
+    report: schema.Measurements = {
         "output": without_secrets(catalog.output.root),
         "scores": context.scores,
         "parts": context.parts,
@@ -135,10 +145,14 @@ def measure(
             if summary.quality is not None
         },
         "lost_characters": {name: _lost(s) for name, s in summaries.items() if s.lost},
-        "examples": highest(context.flag_score),
-        "flagged_rows": {
-            n: explain[n].flagged_rows(s.flagged) for n, s in summaries.items() if s.flagged
+        "examples": {
+            n: explain[n].examples(
+                s.examples, flag["score"], job.report.examples, EXCERPT_CHARACTERS
+            )
+            for n, s in summaries.items()
+            if s.examples
         },
+        "flagged_rows": {},
         "failed_rows": {name: rows for name, s in summaries.items() if (rows := _failed_rows(s))},
         "groups": groups,
         "roc": _roc(pairs, context, summaries),
@@ -151,26 +165,52 @@ def measure(
                 datasets[name],
                 expected_wrong(name, new[name]),
                 context,
+                criteria,
             )
             for name in summaries
         },
         "timeline": {
             n: timeline.timeline(_dated(s)) for n, s in summaries.items() if job.datasets[n].time
         },
-        "slices": {name: _slices(s) for name, s in summaries.items() if job.datasets[name].by},
+        "slices": {n: _slices(s, criteria) for n, s in summaries.items() if job.datasets[n].by},
         "model_changes": cast(list[schema.ModelChange], catalog.state.get("model_changes", [])),
         "error_prediction": errors.error_prediction(rated) if rated else None,
         "outside_rated": errors.far_outside(latest, rated) if rated else {},
-        "review": highest(context.review_score) if context.review_score else {},
-        "least_supported": highest(WORST_SENTENCE) if "ungrounded" in context.scores else {},
+        "review": to_review(context.review_score) if context.review_score else {},
+        "least_supported": to_review(WORST_SENTENCE) if "ungrounded" in context.scores else {},
         "classes": {n: mix for n, s in summaries.items() if (mix := _class_mix(s, context))},
     }
+    add_onsets(report, {name: s.by for name, s in summarisers.items()}, catalog, run, date)
+    for name, summary in summaries.items():
+        if listed := summary.flagged:
+            bad, stored = bad_slices(judged_rows(report, name)), catalog.current(ROWS, name)
+            if bad and summary.counts["flagged"] > len(listed):
+                listed = _with_rows_of(bad, listed, summarisers[name], stored, run)
+            report["flagged_rows"][name] = explain[name].flagged_rows(listed)
+    return report
+
+
+def _with_rows_of(
+    bad: Sequence[schema.Slice],
+    listed: pa.Table,
+    summariser: Summariser,
+    stored: Sequence[DataFile],
+    run: Mapper,
+) -> pa.Table:
+    """The list of flagged rows, of which up to half is shared among the bad slices."""
+    score, most = summariser.context.flag_score, summariser.flagged
+    names = [(slices.stored(one["column"]), one["value"]) for one in bad[:most]]
+    each = max(1, most // (2 * len(names)))
+    first: dict[tuple[str, Any], pa.Table | None] = dict.fromkeys(names)
+    for of_task in run(partial(summariser.flagged_in, names, each), list(in_tasks(stored))):
+        first |= {n: examples.merge_flagged([first[n], of_task[n]], score, each) for n in of_task}
+    return examples.with_rows_of_slices(listed, list(filter(None, first.values())), score, most)
 
 
 def _summarise(
     job: Job, context: ReportContext, catalog: Catalog, run: Mapper
-) -> tuple[dict[str, Summary], list[str]]:
-    """Each dataset's summary, and notes on what they lack."""
+) -> tuple[dict[str, Summariser], dict[str, Summary], list[str]]:
+    """Each dataset's summariser and summary, and notes on what they lack."""
     read = {name: job.datasets[dataset.permute or name] for name, dataset in job.datasets.items()}
     compared = [name for name in read if job.datasets[name].known_domain or read[name].reference]
     sampled = {name: context.scores if name in compared else [context.flag_score] for name in read}
@@ -212,7 +252,7 @@ def _summarise(
                 "are not in its timeline. If they are spelt in an unusual way, set `time_format`."
             )
         notes += slices.notes(name, total.slices, total.pruned)
-    return summaries, notes
+    return summarisers, summaries, notes
 
 
 def _summarise_files(
@@ -314,6 +354,7 @@ def _drift(
         ),
         "earlier": earlier,
         "since": timeline.rise_began(_dated(summary), flag),
+        "onset": None,
     }
 
 
@@ -324,6 +365,7 @@ def _arrivals(
     dataset: schema.DatasetFigures,
     expected_wrong: schema.ExpectedWrong | None,
     context: ReportContext,
+    criteria: slices.Criteria,
 ) -> schema.Arrivals:
     shifts, is_idle = _shifts(new, context), bool(night and night.is_idle)
     grew = bool(night and night.since and new.counts["rows"])
@@ -332,7 +374,10 @@ def _arrivals(
     is_missed = not grew or (is_idle and is_due)
     return {
         "since": night.since if night else None,
+        "since_date": night.since_date if night else None,
         "idle_since": night.seen if night and is_idle else None,
+        "idle_date": night.seen_date if night and is_idle else None,
+        "latest_date": night.latest.date if night and night.latest else None,
         "overdue": is_missed and history.has_been_growing(earlier, grew_tonight=grew),
         "static": bool(night and night.is_static),
         "failed": new.counts["failed"],
@@ -346,7 +391,7 @@ def _arrivals(
         "compared_rows": _compared_rows(new, context),
         "expected_wrong": expected_wrong,
         "groups": _group_sizes(new),
-        "slices": _slices(new),
+        "slices": _slices(new, criteria),
         "classes": _class_mix(new, context),
     }
 
@@ -375,9 +420,11 @@ def _class_mix(summary: Summary, context: ReportContext) -> schema.ClassMix | No
     return class_mix(summary.classes, of_texts, context.usual_classes)
 
 
-def _slices(summary: Summary) -> list[schema.Slice]:
-    counts = summary.counts
-    return slices.slices(summary.slices, counts["rows"] - counts["failed"], counts["flagged"])
+def _slices(summary: Summary, criteria: slices.Criteria) -> list[schema.Slice]:
+    pieces = {column: summary.distinct.get(slices.stored(column)) for column in summary.slices}
+    texts = {column: distinct.merged(sample) for column, sample in pieces.items() if sample}
+    scored, flagged = summary.counts["rows"] - summary.counts["failed"], summary.counts["flagged"]
+    return slices.slices(summary.slices, texts, scored, flagged, criteria)
 
 
 def _dated(summary: Summary) -> timeline.Counts:

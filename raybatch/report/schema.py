@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
+Basis = Literal["time", "nights"]
 Level = Literal["alert", "warning", "ok", "info"]
 NoEstimate = Literal["feedback", "unlike_rated"]
 Severity = Literal["note", "warning", "alert"]
+Value = str | float | bool | None
 Pair = TypedDict("Pair", {"in": str, "out": str, "score": str})  # `in` is a keyword
 
 
@@ -110,13 +112,57 @@ class Day(TypedDict):
     flagged: int
 
 
-class Slice(TypedDict):
-    column: str
-    value: str | float | bool | None
-    rows: int
+class Onset(TypedDict):
+    """When the present run of bad days began. It also counts rows that left the corpus in the last
+    90 days, as long as their scores are kept.
+    """
+
+    day: str
+    basis: Basis
+    """`time` if the days are the rows' own, in UTC. Else they are the dates of the `nights` on
+    which the rows were new.
+    """
+    scored: int
+    """The scored rows from that day on."""
     flagged: int
+    scored_before: int
+    """If it is 0, nothing earlier is on record."""
+    flagged_before: int
+
+
+class SliceName(TypedDict):
+    column: str
+    value: Value
+
+
+class SliceRows(SliceName):
+    rows: int
+
+
+class Slice(SliceRows):
+    """The rows with one value in a column of `by`. It is bad if it is `above_rate` or `stands_out`.
+
+    For either, its flagged share must be three times the flag rate, or five points above it.
+    """
+
+    scored: int
+    flagged: int
+    rate_p_value: float
+    """The chance of so many flagged texts at the flag rate, corrected for the number of slices.
+    It counts a repeated text once, and allows for the threshold being drawn from a sample.
+    """
+    above_rate: bool
+    """Whether that chance is too small to be the explanation."""
     p_value: float
     """Of Fisher's exact test for more flags than the other rows have, times the slices."""
+    stands_out: bool
+    """Whether its share is at least half as high again as the other rows', and by that test on the
+    distinct texts more so than chance explains.
+    """
+    onset: NotRequired[Onset | None]
+    """Of the first 20 bad slices of the rows that the checks judge."""
+    days: NotRequired[list[Day]]
+    """With `onset`, its last 60 days on the same basis."""
 
 
 class DatasetFigures(RowCounts):
@@ -248,6 +294,8 @@ class Drift(TypedDict):
     """With `time`, the first day of the current rise. That is a last stretch of days whose flagged
     share is at least twice the calmest stretch's and twice the false-alarm rate.
     """
+    onset: Onset | None
+    """The same with its evidence, also without `time`, if too many rows are flagged."""
 
 
 class Arrivals(TypedDict):
@@ -255,8 +303,14 @@ class Arrivals(TypedDict):
 
     since: str | None
     """When the rows that they are compared with were first seen. It is null in the first run."""
+    since_date: str | None
+    """The date that that run was for, which with `--date` need not be the day that it ran."""
     idle_since: str | None
     """When they were first seen themselves, if no file has arrived since."""
+    idle_date: str | None
+    """The date that that run was for."""
+    latest_date: str | None
+    """In a backfill, the later date that has been run already."""
     overdue: bool
     """Whether nothing has arrived, although in the last 30 runs new rows mostly came run after run.
     A rerun that comes well before the next rows are due is not overdue.
@@ -292,11 +346,16 @@ class Finding(TypedDict):
     """Only an alert changes the exit status."""
     sentence: str
     figures: dict[str, float]
-    """What the check measured, such as `share`, and the `limit` that it passed. A finding about
-    the new rows has their number as `new_rows`.
+    """What the check measured, such as `share`, and the `limit` or the flag `rate` that it passed.
+    `count` is the number of rows that it speaks of, and `of` the number that they are among. A
+    finding about the new rows has their number as `new_rows`.
     """
     next_command: str | None
-    """A shell command that shows more."""
+    """A shell command to run next. If there is a `count`, it exports just those rows."""
+    slice: NotRequired[SliceName]
+    """The slice that it is about."""
+    since: NotRequired[str]
+    """The first day of the trouble, where that is known."""
 
 
 class Alert(TypedDict):
@@ -368,10 +427,14 @@ class Explained(TypedDict):
     """Up to six words that the fit rows lack."""
     nearest: str | None
     """The nearest of up to 8,192 fit rows. It needs `ood`, and a job with no `detector`."""
+    new: bool
+    slices: dict[str, Value]
+    """Its value in each column of `by`."""
+    day: str | None
+    """Of its `time`, in UTC."""
 
 
 class FlaggedRow(Explained):
-    new: bool
     group: int | None
     percentile: float
     """By the flag's score."""
@@ -387,6 +450,7 @@ class FailedRow(TypedDict):
 
 class Example(Explained):
     output: str | None
+    """Up to 8,000 characters in `review` and `least_supported`, and 400 in `examples`."""
     lost: str | None
     truncated: bool
     flagged: bool | None
@@ -400,7 +464,7 @@ class Example(Explained):
     doubtful: NotRequired[list[DoubtfulToken]]
     unsupported: NotRequired[list[UnsupportedSentence]]
     samples: NotRequired[list[str]]
-    """The first three logged samples."""
+    """The first three logged samples, cut as `output` is."""
     prediction: NotRequired[str]
     confidence: NotRequired[float]
 
@@ -412,12 +476,24 @@ class Group(TypedDict):
     """
     rows: int
     """Its rows among the new ones."""
+    flagged: int
+    """How many of those are flagged."""
     expected: float
     """How many rows would lie there without drift. It errs low, as the region was chosen."""
     p_value: float
     """It allows for the search, and is never below 0.001."""
     words: list[str]
-    """Up to five words that are over five times as common here as among the in-domain rows."""
+    """Up to five words that are over five times as common here as among the in-domain rows.
+    In another language they are long ones, as its commonest words only tell the language.
+    """
+    language: str | None
+    """Its language, such as `French`, if that is not a language of the fit rows."""
+    since: str | None
+    """The day on which it appeared, if the folder has rows from before then."""
+    slices: list[SliceRows]
+    """Its 20 commonest values in each column of `by`."""
+    days: list[Day]
+    """With `time`, its last 60 days."""
     examples: list[int | str | None]
     """The ids of its most central rows."""
     texts: list[str]
@@ -472,7 +548,9 @@ class Measurements(TypedDict):
     examples: dict[str, list[Example]]
     """The most unusual rows, flagged or not."""
     flagged_rows: dict[str, list[FlaggedRow]]
-    """The page's table of flagged rows. `raybatch rows --flagged` gives them all."""
+    """The page's table of flagged rows, in which every bad slice has some. The new rows come first.
+    `raybatch rows --flagged` gives them all.
+    """
     failed_rows: dict[str, list[FailedRow]]
     """The last five rows of each kind of error."""
     groups: dict[str, list[Group]]
@@ -482,9 +560,11 @@ class Measurements(TypedDict):
     outside_rated: dict[str, float]
     """Their share of the new rows, where it is 10 points more than the rated rows foretell."""
     review: dict[str, list[Example]]
-    """The answers to review first, by `p_error` or else by another score of answers."""
+    """The answers to review first, by `p_error` or else by another score of answers. They are
+    taken from the new rows, if there are any.
+    """
     least_supported: dict[str, list[Example]]
-    """With `ungrounded`, the answers that have the least supported sentences."""
+    """With `ungrounded`, likewise the answers that have the least supported sentences."""
     classes: dict[str, ClassMix]
     limits: dict[str, Any]
     """The job's `alert` keys that are set, `over`, and whether the `standard` checks alert."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from raybatch.report.schema import DoubtfulToken, ErrorPrediction, ExpectedWrong, Quality
+from raybatch.report.schema import DoubtfulToken, ErrorPrediction, ExpectedWrong, Onset, Quality
 
 METRICS = {"bleu": "BLEU", "rouge2": "ROUGE-2", "exact_match": "Exact match"}
 
@@ -43,6 +43,16 @@ def size(count: float) -> str:
 
 def moment(timestamp: str) -> str:
     return f"{timestamp[:10]} {timestamp[11:16]} UTC"
+
+
+def run_moment(timestamp: str, date: str | None) -> str:
+    """When a run took place. One that was for another date goes by that, as its rows do."""
+    return moment(timestamp) if date in (None, timestamp[:10]) else f"the run for {date}"
+
+
+def since_clause(onset: Onset) -> str:
+    night = "the night of " * (onset["basis"] == "nights")
+    return f"since {night}{onset['day']}{', the first on record' * (not onset['scored_before'])}"
 
 
 def without_secrets(text: str) -> str:

@@ -31,6 +31,9 @@ class Arrivals:
     is_static: bool = False  # whether it has just the rows of the dataset's first night
     is_blank: bool = False  # whether it has no readable row, as after a failed export
     is_open: bool = False  # whether its run failed, so that the next run continues it
+    # The logical dates of the runs of `seen` and `since`. An earlier release did not record them.
+    seen_date: str | None = None
+    since_date: str | None = None
     latest: "Arrivals | None" = None  # after a backfill, the night that the next one follows
 
     def is_new(self, rows: pa.Table) -> NDArray[np.bool_]:

@@ -13,6 +13,7 @@ class FoundGroup:
     p_value: float
     expected_share: float
     words: list[int]  # their hashes, the most telling first
+    language: str | None = None  # if it is none of the fit rows'
 
 
 @dataclass(frozen=True)

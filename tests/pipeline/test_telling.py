@@ -169,7 +169,7 @@ def test_the_next_command_is_the_findings_and_survives_a_shell(hook, tmp_path):
     webhook.post_alert("HOOK", str(out), report)
     command = hook.posts[0].rpartition("\nNext: ")[2]
     assert command == report["findings"][0]["next_command"]
-    options = ["--dataset", "a b", "--top", "20", "--flagged"]
+    options = ["--dataset", "a b", "--flagged", "-o", "flagged.csv"]
     assert shlex.split(command) == ["raybatch", "rows", str(out), *options]
 
 

@@ -3,12 +3,13 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from scipy.stats import fisher_exact
+from scipy.stats import betabinom, fisher_exact
 
 from raybatch.report.stats import slices
-from raybatch.report.stats.timeline import rise_began
+from raybatch.report.stats.timeline import onset, rise_began
 
 FLAG = {"score": "ood", "rate": 0.01, "threshold": 1, "calibration_rows": 1000}
+CRITERIA = slices.Criteria(FLAG, level=0.005, least_share=0.03)
 
 
 def since(shares, seed=0, rows=300):
@@ -36,9 +37,40 @@ def test_months_with_no_rise_seldom_show_one():
     assert sum(since([0.01] * 30, seed) is not None for seed in range(200)) <= 3
 
 
+def test_a_bad_night_too_small_to_be_a_stretch_of_its_own_is_still_dated():
+    counts = {n: np.array([100, 100, k]) for n, k in enumerate([1, 0, 2, 1, 0, 1, 5])}
+    assert rise_began(counts, FLAG) is None
+    assert onset(counts, "time", 0.01)["day"] == "1970-01-07"
+
+
+def judged(counts):
+    scored, flagged = np.sum(list(counts.values()), axis=0)[1:].tolist()
+    columns = {"app": {value: np.array(of_value) for value, of_value in counts.items()}}
+    return slices.slices(columns, {}, scored, flagged, CRITERIA)
+
+
+def test_a_slice_is_tested_against_a_rate_that_is_itself_drawn():
+    # The share of ordinary rows above the 10th highest of 1,000 is Beta(10, 991).
+    worse, bad = judged({"a": [100, 100, 40], "b": [100, 100, 13]})
+    assert bad["rate_p_value"] == pytest.approx(2 * betabinom.sf(12, 100, 10, 991), rel=1e-3)
+    assert [(s["above_rate"], s["stands_out"]) for s in (worse, bad)] == [
+        (True, True),
+        (True, False),
+    ]
+
+
+@pytest.mark.parametrize("sizes", [[250] * 4, [700, 200, 50, 30, 10, 10]])
+def test_ordinary_nights_seldom_have_a_bad_slice(sizes):
+    random, bad_nights = np.random.default_rng(0), 0
+    for share in random.beta(10, 991, 1000):
+        counts = {n: [size, size, random.binomial(size, share)] for n, size in enumerate(sizes)}
+        bad_nights += any(s["above_rate"] or s["stands_out"] for s in judged(counts))
+    assert bad_nights <= 5
+
+
 def test_a_slice_has_fishers_p_value_times_the_number_of_slices():
     counts = {"a": [50, 50, 9], "b": [500, 500, 11], None: [3, 0, 0]}
-    first, *others = slices.slices({"app": {k: np.array(v) for k, v in counts.items()}}, 550, 20)
+    first, *others = judged(counts)
     expected = fisher_exact([[9, 41], [11, 489]], alternative="greater").pvalue
     assert (first["value"], first["p_value"]) == ("a", pytest.approx(3 * expected))
     assert [other["p_value"] for other in others] == [1, 1]

@@ -8,6 +8,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import jinja2
@@ -32,7 +33,7 @@ log = logging.getLogger("raybatch")
 
 SliceRows = Counter[tuple[str, Any]]  # erased rows, by a `by` column and their value in it
 # Among the fields of a listed row.
-_OF_THE_USER = ("id", "text", "text_pair", "output", "error", "unsupported", "samples")
+_OF_THE_USER = ("id", "text", "text_pair", "output", "error", "unsupported", "samples", "slices")
 
 
 def slices_of(rows: pa.Table) -> SliceRows:
@@ -117,7 +118,8 @@ def _erase_from(report: Any, erased: Erased, erased_rows: SliceRows, words: set[
     named = 0  # what a finding may name
     for dataset, groups in report["groups"].items():
         named += sum(_erase_from_group(group, dataset, erased, words) for group in groups)
-    for slices in (*report["slices"].values(), *(n["slices"] for n in report["arrivals"].values())):
+    holders = chain(report["arrivals"].values(), *report["groups"].values())
+    for slices in (*report["slices"].values(), *(one.get("slices", []) for one in holders)):
         kept = [s for s in slices if s["rows"] > erased_rows[s["column"], s["value"]]]
         named, slices[:] = named + len(slices) - len(kept), kept
     if named:

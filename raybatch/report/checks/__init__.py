@@ -45,7 +45,7 @@ def judge(report: schema.Measurements) -> schema.Judgement:
     findings += _notes_of_run(report, findings)
     return {
         "verdict": verdict(report, findings),
-        "findings": [cast(schema.Finding, asdict(finding)) for finding in findings],
+        "findings": list(map(_as_json, findings)),
         "alerts": [
             _as_alert(finding)
             for finding in findings
@@ -93,6 +93,12 @@ def _notes_of_run(report: schema.Measurements, findings: list[Finding]) -> Itera
 
 def _fails_run(name: str) -> bool:
     return any(check.fails_run for check in CHECKS if check.name == name)
+
+
+def _as_json(finding: Finding) -> schema.Finding:
+    optional = schema.Finding.__optional_keys__
+    fields = {name: v for name, v in asdict(finding).items() if v or name not in optional}
+    return cast(schema.Finding, fields)
 
 
 def _as_alert(finding: Finding) -> schema.Alert:

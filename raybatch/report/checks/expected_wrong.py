@@ -20,10 +20,14 @@ def alert(report: Measurements, rows: Rows) -> Finding | None:
             all_rows(report, rows.dataset).sampling(report),
             limit=limit,
         )
-    if not rows.expected_wrong:
+    if not (wrong := rows.expected_wrong):
         return None
-    share = rows.expected_wrong["share"]
-    return rows.over_limit(report, CHECK.name, share, rows.wrong_clause(), rows.listing(report))
+    answers = wrong.get("rows", rows.scored)
+    count = max(1, round(wrong["share"] * answers))  # which are taken to be the most doubtful
+    export = rows.export(report, "review", "--sort", "p_error", "--top", str(count))
+    figures = {"count": count, "of": answers, "share": wrong["share"]}
+    figures |= {"low": wrong["low"], "high": wrong["high"]}
+    return rows.over_limit(report, CHECK.name, rows.wrong_clause(), export, **figures)
 
 
 CHECK = Check("expected_wrong", on_rows(alert))

@@ -1,7 +1,7 @@
 """More rows could not be scored than the job's limit allows, or a noticeable share of them."""
 
-from raybatch.report.checks.finding import Check, Finding, command
-from raybatch.report.checks.rows import Rows, commonest_error, on_rows
+from raybatch.report.checks.finding import Check, Finding
+from raybatch.report.checks.rows import Rows, commonest_error, on_rows, share_of
 from raybatch.report.schema import Measurements
 
 # Most logs hold a few failed requests, so those get a warning and the standard check asks for more.
@@ -10,8 +10,8 @@ GRAVE_ROWS = 3
 
 
 def alert(report: Measurements, rows: Rows) -> Finding | None:
-    share = rows.failed / rows.rows
-    return rows.over_limit(report, CHECK.name, share, _clause(rows), command(report, "report"))
+    export, figures = rows.export(report, "failed", "--failed"), share_of(rows.failed, rows.rows)
+    return rows.over_limit(report, CHECK.name, _clause(rows), export, **figures)
 
 
 def standard(report: Measurements, rows: Rows) -> Finding | None:
@@ -23,8 +23,8 @@ def warning(report: Measurements, rows: Rows) -> Finding | None:
     if rows.failed < NOTABLE_SHARE * rows.rows:
         return None
     sentence = f"{_clause(rows)}. Most often: {commonest_error(report, rows)}."
-    share = rows.failed / rows.rows
-    return rows.finding(CHECK.name, "warning", sentence, command(report, "report"), share=share)
+    export, figures = rows.export(report, "failed", "--failed"), share_of(rows.failed, rows.rows)
+    return rows.finding(CHECK.name, "warning", sentence, export, **figures)
 
 
 def _clause(rows: Rows) -> str:

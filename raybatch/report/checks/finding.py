@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from raybatch.report.schema import Measurements, Severity
+from raybatch.report.schema import Measurements, Severity, SliceName
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Finding:
     sentence: str
     figures: Mapping[str, float] = field(default_factory=dict)
     next_command: str | None = None
+    slice: SliceName | None = None
+    since: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,19 @@
 """More rows are flagged than the job's limit allows, or than is normal."""
 
+from dataclasses import replace
+
 from raybatch.report.checks.finding import Check, Finding
-from raybatch.report.checks.rows import Rows, is_surprising, least_excess, on_rows
+from raybatch.report.checks.rows import (
+    Rows,
+    is_surprising,
+    least_excess,
+    on_rows,
+    share_of,
+    since_figures,
+)
 from raybatch.report.schema import Measurements
 from raybatch.report.stats.drift import flagged_p_value
-from raybatch.report.wording import counted, rate
+from raybatch.report.wording import counted, rate, since_clause
 
 # Copies of one odd text are no evidence of drift, but so many of them are a fault in themselves.
 NOTABLE_FLOOD, GRAVE_FLOOD = 0.1, 0.5  # as shares of the rows
@@ -13,8 +22,9 @@ NOTABLE_FLOOD, GRAVE_FLOOD = 0.1, 0.5  # as shares of the rows
 def alert(report: Measurements, rows: Rows) -> Finding | None:
     if not _has_enough_flags(report, rows):
         return None
-    clause, listing = f"{rows.flagged_clause()} as unfamiliar", rows.listing(report, "--flagged")
-    return rows.over_limit(report, CHECK.name, rows.flagged_share, clause, listing)
+    clause, export = f"{rows.flagged_clause()} as unfamiliar", _export(report, rows)
+    finding = rows.over_limit(report, CHECK.name, clause, export, **_figures(report, rows))
+    return finding and _dated(report, rows, finding)
 
 
 def standard(report: Measurements, rows: Rows) -> Finding | None:
@@ -27,14 +37,35 @@ def warning(report: Measurements, rows: Rows) -> Finding | None:
 
 
 def _excess(report: Measurements, rows: Rows) -> Finding | None:
-    share, normal = rows.flagged_share, rate(report["flag"]["rate"])
-    if rows.domain == "out" or not _has_enough_flags(report, rows) or share < least_excess(report):
+    normal, is_slight = (
+        rate(report["flag"]["rate"]),
+        rows.flagged_share < least_excess(report["flag"]),
+    )
+    if rows.domain == "out" or not _has_enough_flags(report, rows) or is_slight:
         return None
     sentence = f"{rows.flagged_clause()} as unfamiliar, where up to {normal} is normal."
     if rows.distinct["copies"] >= 2 and not is_surprising(report, rows.p_value):
         sentence += f" They are copies of {counted(max(1, rows.distinct['flagged']), 'text')}."
-    listing = rows.listing(report, "--flagged")
-    return rows.finding(CHECK.name, "warning", sentence, listing, share=share)
+    export, figures = _export(report, rows), _figures(report, rows)
+    return _dated(report, rows, rows.finding(CHECK.name, "warning", sentence, export, **figures))
+
+
+def _export(report: Measurements, rows: Rows) -> str:
+    return rows.export(report, "flagged", "--flagged")
+
+
+def _figures(report: Measurements, rows: Rows) -> dict[str, float]:
+    chance = {} if rows.p_value is None else {"p_value": rows.p_value}
+    return share_of(rows.flagged or 0, rows.scored) | {"rate": report["flag"]["rate"]} | chance
+
+
+def _dated(report: Measurements, rows: Rows, finding: Finding) -> Finding:
+    """With `time`, the check `rise` says since when."""
+    if not (onset := report["drift"][rows.dataset].get("onset")):
+        return finding
+    since = f" The share has been high {since_clause(onset)}." * (onset["basis"] == "nights")
+    figures = {**finding.figures, **since_figures(onset)}
+    return replace(finding, sentence=finding.sentence + since, figures=figures, since=onset["day"])
 
 
 def _has_enough_flags(report: Measurements, rows: Rows) -> bool:

@@ -1,10 +1,11 @@
 """There is a group of rows of a new kind, perhaps larger than the job's limit allows."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from raybatch.groups import PERMUTATIONS
 from raybatch.report.checks.finding import Check, Finding
-from raybatch.report.checks.rows import Rows, level, on_rows
+from raybatch.report.checks.rows import Rows, level, on_rows, share_of
 from raybatch.report.schema import Measurements
 from raybatch.report.stats.groups import named
 from raybatch.report.wording import percent
@@ -15,34 +16,43 @@ LEVEL_FACTOR = 2  # a group must also be large, so the check fires less often th
 def alert(report: Measurements, rows: Rows) -> Finding | None:
     if not any(rows.groups.values()):
         return None
-    return rows.over_limit(report, CHECK.name, *_largest(report, rows, rows.groups))
+    clause, export, figures, since = _largest(report, rows, rows.groups)
+    finding = rows.over_limit(report, CHECK.name, clause, export, **figures)
+    return finding and _dated(finding, since)
 
 
 def standard(report: Measurements, rows: Rows) -> Finding | None:
     """The search lists groups on weaker evidence than a check may fire on."""
-    least = max(
-        LEVEL_FACTOR * level(report), 1 / (1 + PERMUTATIONS)
-    )  # no p-value of the search is lower
+    lowest = 1 / (1 + PERMUTATIONS)  # that the search can give
+    least = max(LEVEL_FACTOR * level(report["datasets"]), lowest)
     groups = report["groups"].get(rows.dataset, ())
     ids = [g["id"] for g in groups if g["p_value"] <= least and rows.groups.get(g["id"])]
     if rows.domain == "out" or not ids:
         return None
-    share, clause, listing = _largest(report, rows, ids)
-    figures = {"share": share, "group": max(ids, key=rows.groups.__getitem__)}
-    return rows.finding(CHECK.name, "warning", f"{clause}.", listing, **figures)
+    clause, export, figures, since = _largest(report, rows, ids)
+    return _dated(rows.finding(CHECK.name, "warning", f"{clause}.", export, **figures), since)
 
 
-def _largest(report: Measurements, rows: Rows, ids: Collection[int]) -> tuple[float, str, str]:
-    """Its share of the scored rows, a clause about it, and the command that lists it."""
+def _largest(
+    report: Measurements, rows: Rows, ids: Collection[int]
+) -> tuple[str, str, dict[str, float], str | None]:
+    """A clause about it, the command that exports it, its figures, and when it appeared."""
     largest = max(ids, key=rows.groups.__getitem__)
-    share = rows.groups[largest] / rows.scored
-    names = {group["id"]: named(group) for group in report["groups"].get(rows.dataset, ())}
+    figures = share_of(rows.groups[largest], rows.scored) | {"group": largest}
+    group = next((g for g in report["groups"].get(rows.dataset, ()) if g["id"] == largest), None)
     kinds = "a new kind of row:"
     if len(ids) > 1:
         kinds = f"{len(ids)} new kinds of rows. The largest is"
-    name, size = names.get(largest, f"group {largest}"), f"{percent(share)} of its {rows.new}rows"
-    clause = f"{rows.dataset} has {kinds} {name}, with {size}"
-    return share, clause, rows.listing(report, "--group", str(largest))
+    name = named(group) if group else f"group {largest}"
+    size = f"{percent(figures['share'])} of its {rows.new}rows"
+    export = rows.export(report, f"group-{largest}", "--group", str(largest))
+    since = group.get("since") if group else None
+    return f"{rows.dataset} has {kinds} {name}, with {size}", export, figures, since
+
+
+def _dated(finding: Finding, since: str | None) -> Finding:
+    sentence = f"{finding.sentence} It appeared on {since}."
+    return replace(finding, sentence=sentence, since=since) if since else finding
 
 
 CHECK = Check("group_share", on_rows(alert, standard))

@@ -16,8 +16,10 @@ def alert(report: Measurements, rows: Rows) -> Finding | None:
     if (mean := rows.shifts[score]["mean_percentile"]) <= limit:
         return None
     sentence = f"{_drifted(rows, score)}, above the limit of {100 * limit:g}."
-    listing = rows.listing(report)
-    return rows.finding(CHECK.name, "alert", sentence, listing, share=mean, limit=limit)
+    export = rows.export(report, "drifted")
+    return rows.finding(
+        CHECK.name, "alert", sentence, export, count=rows.rows, share=mean, limit=limit
+    )
 
 
 def warning(report: Measurements, rows: Rows) -> Finding | None:
@@ -34,10 +36,10 @@ def warning(report: Measurements, rows: Rows) -> Finding | None:
         return None
     score = max(shifted, key=lambda name: (name == report["flag"]["score"], shifted[name]["ks"]))
     sentence, mean = f"{_drifted(rows, score)}.", shifted[score]["mean_percentile"]
-    listing = rows.listing(report)
-    return rows.finding(
-        CHECK.name, "warning", sentence, listing, share=mean, ks=shifted[score]["ks"]
-    )
+    order = [] if score == report["flag"]["score"] else ["--sort", score]
+    figures = {"count": rows.rows, "share": mean, "ks": shifted[score]["ks"]}
+    export = rows.export(report, "drifted", *order)
+    return rows.finding(CHECK.name, "warning", sentence, export, **figures)
 
 
 def _can_be_drift(name: str, mean_percentile: float, flag_score: str) -> bool:

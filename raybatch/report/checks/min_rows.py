@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from raybatch.report.checks.finding import Check, Finding, command
 from raybatch.report.checks.rows import as_standard, watched_rows
 from raybatch.report.schema import Measurements
-from raybatch.report.wording import counted, moment
+from raybatch.report.wording import counted, run_moment
 
 
 def find(report: Measurements, dataset: str) -> Iterator[Finding]:
     rows, limit = watched_rows(report, dataset), report["limits"].get(CHECK.name)
-    outage, next_command = _outage(report, dataset), command(report, "report")
+    outage, next_command = _outage(report, dataset), command(report, "status")
     over_new = report["limits"]["over"] == "new"
     arrived = 0 if over_new and report["arrivals"][dataset]["idle_since"] else rows.rows
     if limit and arrived < limit and not rows.domain:
@@ -38,7 +38,8 @@ def _outage(report: Measurements, dataset: str) -> str | None:
     if figures["domain"] or not figures["rows"]:
         return None
     if arrivals["idle_since"]:
-        return f"No new rows have arrived in {dataset} since {moment(arrivals['idle_since'])}"
+        since = run_moment(arrivals["idle_since"], arrivals.get("idle_date"))
+        return f"No new rows have arrived in {dataset} since {since}"
     if arrivals["since"] and not figures["new"]["rows"]:
         return f"{dataset} has no new rows: the last run had all that it holds"
     return None

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from raybatch.report.checks.failed_share import GRAVE_ROWS, GRAVE_SHARE, NOTABLE_SHARE
-from raybatch.report.checks.finding import Check, Finding, command
-from raybatch.report.checks.rows import Rows, latest_rows, on_rows
+from raybatch.report.checks.finding import Check, Finding
+from raybatch.report.checks.rows import Rows, latest_rows, on_rows, share_of
 from raybatch.report.schema import Measurements, MissingScores, Severity
 from raybatch.report.wording import listed
 
@@ -27,8 +27,9 @@ def warning(report: Measurements, rows: Rows) -> Finding | None:
         f"Most often: {next(iter(missing['reasons']))}."
     )
     severity: Severity = "warning" if count >= NOTABLE_SHARE * rows.rows else "note"
-    next_command = command(report, "report")
-    return rows.finding(CHECK.name, severity, sentence, next_command, share=count / rows.rows)
+    # Rows that have no reason sort last.
+    export = rows.export(report, "missing", "--sort", "missing_reason", "--top", str(count))
+    return rows.finding(CHECK.name, severity, sentence, export, **share_of(count, rows.rows))
 
 
 def find(report: Measurements, dataset: str) -> Iterator[Finding]:
@@ -41,7 +42,9 @@ def find(report: Measurements, dataset: str) -> Iterator[Finding]:
         )
         # No row at all may also mean a mistyped `logprobs` key.
         severity: Severity = "warning" if filled == rows.scored else "note"
-        yield Finding(CHECK.name, dataset, severity, sentence, {"filled": filled})
+        export = rows.export(report, "filled", "--slice", "logprobs_source=model")
+        figures = {"filled": filled, "count": filled, "of": rows.rows}
+        yield Finding(CHECK.name, dataset, severity, sentence, figures, export)
 
 
 def _missing(report: Measurements, rows: Rows) -> MissingScores:

@@ -12,12 +12,14 @@ def find(report: Measurements, dataset: str) -> Iterator[Finding]:
     if "no_estimate" not in figures:
         return
     next_command = all_rows(report, dataset).sampling(report)
+    prediction = report["error_prediction"]
+    evidence = {"rated_rows": prediction["rated_rows"]} if prediction else {}
     if figures["no_estimate"] == "feedback":
         sentence = (
             f"The ratings are feedback, so p_error ranks the answers of {dataset} but does not say "
             "how many are wrong."
         )
-        yield Finding(CHECK.name, dataset, "note", sentence, next_command=next_command)
+        yield Finding(CHECK.name, dataset, "note", sentence, evidence, next_command)
     else:
         sentence = (
             f"No share of wrong answers is given for {dataset}, because its rows differ from the "
@@ -26,7 +28,7 @@ def find(report: Measurements, dataset: str) -> Iterator[Finding]:
             "chose which rows to rate, as with thumbs, set `rated.sampling: feedback`."
         )
         severity: Severity = "note" if figures["domain"] else "warning"
-        yield Finding(CHECK.name, dataset, severity, sentence, next_command=next_command)
+        yield Finding(CHECK.name, dataset, severity, sentence, evidence, next_command)
 
 
 CHECK = Check("rated_sampling", find, can_alert=False)

@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from raybatch.report.checks.finding import Finding, command
 from raybatch.report.schema import (
     ClassMix,
+    DatasetFigures,
     Distinct,
     ExpectedWrong,
+    Flag,
     Measurements,
+    Onset,
     Severity,
     Shift,
     Slice,
@@ -66,10 +69,10 @@ class Rows:
             f"probably wrong: {percent(share)} ({interval(self.expected_wrong)})"
         )
 
-    def listing(self, report: Measurements, *filters: str) -> str:
-        """The command that shows the most unusual of these rows."""
-        options = ["--dataset", self.dataset, "--top", "20", *["--new"] * bool(self.new)]
-        return command(report, "rows", *options, *filters)
+    def export(self, report: Measurements, file: str, *filters: str) -> str:
+        """The command that writes those of these rows that pass the filters to `file`.csv."""
+        options = ["--dataset", self.dataset, *["--new"] * bool(self.new), *filters]
+        return command(report, "rows", *options, "-o", f"{file}.csv")
 
     def sampling(self, report: Measurements) -> str:
         """The command that chooses some of these rows to rate."""
@@ -84,14 +87,27 @@ class Rows:
         return Finding(check, self.dataset, severity, sentence, figures, next_command)
 
     def over_limit(
-        self, report: Measurements, check: str, share: float, clause: str, next_command: str
+        self, report: Measurements, check: str, clause: str, next_command: str, **figures: float
     ) -> Finding | None:
-        """An alert if the job has a limit of the check's name, and `share` is above it."""
+        """An alert if the job has a limit of the check's name, and the `share` is above it."""
         limit = report["limits"].get(check)
-        if limit is None or share <= limit:
+        if limit is None or figures["share"] <= limit:
             return None
         sentence = f"{clause}, above the limit of {rate(limit)}."
-        return self.finding(check, "alert", sentence, next_command, share=share, limit=limit)
+        return self.finding(check, "alert", sentence, next_command, **figures, limit=limit)
+
+
+def share_of(count: int, whole: int) -> dict[str, float]:
+    """The figures of a finding that speaks of so many rows."""
+    return {"count": count, "of": whole, "share": count / whole}
+
+
+def since_figures(onset: Onset) -> dict[str, float]:
+    """The flagged shares that bear an onset out."""
+    figures = {"share_since": onset["flagged"] / onset["scored"]}
+    if onset["scored_before"]:
+        figures["share_before"] = onset["flagged_before"] / onset["scored_before"]
+    return figures
 
 
 def watched_datasets(report: Measurements) -> list[str]:
@@ -149,6 +165,17 @@ def latest_rows(report: Measurements, dataset: str) -> Rows:
     return new_rows(report, dataset) or all_rows(report, dataset)
 
 
+def judged_rows(report: Measurements, dataset: str) -> Rows:
+    """The rows that the standard checks and the warnings apply to."""
+    return (all_rows if report["arrivals"][dataset]["static"] else latest_rows)(report, dataset)
+
+
+def bad_slices(rows: Rows) -> list[Slice]:
+    """An older report has none. Out-of-domain rows are meant to be flagged."""
+    bad = (one for one in rows.slices if one.get("above_rate") or one.get("stands_out"))
+    return [] if rows.domain == "out" else list(bad)
+
+
 def watched_rows(report: Measurements, dataset: str) -> Rows:
     """The rows that the job's limits apply to."""
     return (latest_rows if report["limits"]["over"] == "new" else all_rows)(report, dataset)
@@ -169,7 +196,7 @@ def on_rows(
 
     def find(report: Measurements, dataset: str) -> Iterator[Finding]:
         watched, is_static = watched_rows(report, dataset), report["arrivals"][dataset]["static"]
-        rows = (all_rows if is_static else latest_rows)(report, dataset)
+        rows = judged_rows(report, dataset)
         if alert and watched.rows and not watched.domain and (fired := alert(report, watched)):
             yield fired
             if watched.new == rows.new:
@@ -188,18 +215,18 @@ def as_standard(report: Measurements, warning: Finding) -> Finding:
     return replace(warning, severity="alert") if is_alert else warning
 
 
-def least_excess(report: Measurements) -> float:
+def least_excess(flag: Flag) -> float:
     """The lowest flagged share that is far enough above the flag rate to matter."""
-    return min(EXCESS * report["flag"]["rate"], report["flag"]["rate"] + EXCESS_POINTS)
+    return min(EXCESS * flag["rate"], flag["rate"] + EXCESS_POINTS)
 
 
-def level(report: Measurements) -> float:
+def level(datasets: Mapping[str, DatasetFigures]) -> float:
     """The level of each test, which allows for the number of datasets that are tested."""
-    return CHANCE / max(1, sum(d["domain"] != "out" for d in report["datasets"].values()))
+    return CHANCE / max(1, sum(d["domain"] != "out" for d in datasets.values()))
 
 
 def is_surprising(report: Measurements, p_value: float | None) -> bool:
-    return p_value is not None and p_value <= level(report)
+    return p_value is not None and p_value <= level(report["datasets"])
 
 
 def commonest_error(report: Measurements, rows: Rows) -> str:

@@ -16,12 +16,12 @@ def doubt(report: Measurements, rows: Rows) -> str | None:
     """A sentence on what these rows leave open, if no check has found anything in them."""
     flag, distinct = report["flag"], rows.distinct
     normal = rate(flag["rate"])
-    bad = max(flag["rate"] + BAD_NIGHT * (1 - flag["rate"]), least_excess(report))
-    if rows.flagged and rows.flagged_share >= least_excess(report):
+    bad = max(flag["rate"] + BAD_NIGHT * (1 - flag["rate"]), least_excess(flag))
+    if rows.flagged and rows.flagged_share >= least_excess(flag):
         high = f"That is high for a false-alarm rate of {normal}"
         if rows.flagged < (least := report["limits"]["min_flagged"]):
             return f"That is too few to alert on, as `alert.min_flagged` is {least:,}."
-        if (share := distinct["flagged"] / max(1, distinct["texts"])) < least_excess(report):
+        if (share := distinct["flagged"] / max(1, distinct["texts"])) < least_excess(flag):
             return f"{high}, but they are copies of {counted(max(1, distinct['flagged']), 'text')}."
         return f"{high}, but it may be chance. {_needed(report, rows, min(share, bad))}"
     # A row that is familiar by rule is not among the distinct texts, but it is no unfamiliar one.

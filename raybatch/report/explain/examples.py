@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 from raybatch.corpus.layout import KEEP
 from raybatch.report.explain.unsupported import sentence_texts, sentences_of
 from raybatch.scores import SCORES, ranking
-from raybatch.text import excerpt
+from raybatch.text import EXCERPT_CHARACTERS, shortened
 
 FLAGGED_AN_EXAMPLE = 20  # flagged rows that are listed, for each of `report.examples`
 MOST_FLAGGED = 2000  # that are listed, over all datasets
 MOST_SAMPLES = 3  # of a row
+ANSWER_CHARACTERS = 8000  # of an answer or a sample that is listed for review
 # What the report says of an example comes from these columns, and from those of numbers.
-_TEXTS = ("text", "text_pair", "output", "prediction")
+_TEXTS = ("text", "text_pair", "prediction")
 _AS_STORED = ("key", "flagged", "truncated", "group", "doubtful", "vector", "new")
 
 
@@ -36,6 +37,8 @@ def shown(rows: pa.Table) -> pa.Table:
         if "text_pair" in texts:  # a passage is taken from both
             texts["text_pair"] = pc.if_else(rows["passage"].is_null(), texts["text_pair"], None)
     columns |= {name: _shortened(values.to_pylist()) for name, values in texts.items()}
+    if "output" in rows.column_names:
+        columns["output"] = _shortened(rows["output"].to_pylist(), ANSWER_CHARACTERS)
     if "lost" in rows.column_names:
         columns["lost"] = _lost_in_sight(rows["lost"], columns)
     if "best_evidence" in rows.column_names:
@@ -43,8 +46,15 @@ def shown(rows: pa.Table) -> pa.Table:
         columns["unsupported"] = _as_json(map(sentences_of, *(part.to_pylist() for part in parts)))
     if "samples" in rows.column_names:
         samples = (texts or [] for texts in rows["samples"].to_pylist())
-        columns["samples"] = _as_json(list(map(excerpt, s[:MOST_SAMPLES])) for s in samples)
+        columns["samples"] = _as_json(
+            [shortened(text, ANSWER_CHARACTERS) for text in s[:MOST_SAMPLES]] for s in samples
+        )
     return pa.table(columns)
+
+
+def of_answers(rows: pa.Table) -> list[str]:
+    """Those of the rows' columns that the table of flagged rows has no use for."""
+    return [name for name in ("output", "samples", "best_evidence") if name in rows.column_names]
 
 
 def most_flagged(examples: int, datasets: int = 1) -> int:
@@ -70,10 +80,25 @@ def merge_flagged(tables: Sequence[pa.Table | None], score: str, count: int) -> 
     return first_flagged(pa.concat_tables(present, promote_options="default"), score, count)
 
 
+def with_rows_of_slices(
+    listed: pa.Table, of_slices: Sequence[pa.Table], score: str, count: int
+) -> pa.Table:
+    """The last of the `listed` flagged rows give way to the rows `of_slices` that they lack."""
+    rows = pa.concat_tables([*of_slices, listed], promote_options="default")
+    places: dict[tuple[bytes, str], int] = {}
+    for place, row in enumerate(rows.select(["key", "slices"]).to_pylist()):
+        places.setdefault((row["key"], row["slices"]), place)
+    rows = rows.take(list(places.values())[:count])
+    return rows.take(_new_and_unusual_first(rows, score))
+
+
 def first_flagged(rows: pa.Table, score: str, count: int) -> pa.Table:
     """Of flagged rows with a column `new`: the new ones first, and then the most unusual."""
-    order = np.lexsort((-ranking(score, rows), ~rows["new"].to_numpy()))
-    return rows.take(_distinct(order, rows["key"], count))
+    return rows.take(_distinct(_new_and_unusual_first(rows, score), rows["key"], count))
+
+
+def _new_and_unusual_first(rows: pa.Table, score: str) -> np.ndarray:
+    return np.lexsort((-ranking(score, rows), ~rows["new"].to_numpy()))
 
 
 def unusualness(score: str, rows: pa.Table) -> np.ndarray:
@@ -120,8 +145,8 @@ def _as_json(lists: Iterable[list[Any]]) -> pa.Array:
     return pa.array([json.dumps(items) if items else None for items in lists], pa.string())
 
 
-def _shortened(values: list[Any]) -> pa.Array:
-    texts = [None if value is None else excerpt(str(value)) for value in values]
+def _shortened(values: list[Any], characters: int = EXCERPT_CHARACTERS) -> pa.Array:
+    texts = [None if value is None else shortened(str(value), characters) for value in values]
     return pa.array(texts, pa.string())
 
 

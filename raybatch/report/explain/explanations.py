@@ -14,10 +14,11 @@ from raybatch.columns import joined_texts, spread
 from raybatch.groups.points import vectors_of
 from raybatch.passes import FloatArray
 from raybatch.report.context import ReportContext, percentiles
-from raybatch.report.explain.examples import most_unusual, unusualness
+from raybatch.report.explain.examples import ANSWER_CHARACTERS, most_unusual, unusualness
 from raybatch.report.explain.reasons import diagnose, signals
 from raybatch.report.schema import Example, Explained, FlaggedRow
 from raybatch.scores import ranking
+from raybatch.text import shortened
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class Explainer:
     context: ReportContext
     fit_examples: pa.Table | None = None
 
-    def examples(self, stored: pa.Table, score: str, count: int) -> list[Example]:
-        """The highest by `score`."""
+    def examples(
+        self, stored: pa.Table, score: str, count: int, characters: int = ANSWER_CHARACTERS
+    ) -> list[Example]:
+        """The highest by `score`, with so many `characters` of their answers."""
         stored = stored.take(most_unusual(unusualness(score, stored), stored["key"], count))
         columns = [*self.context.scores, *self.context.flag_parts]
         standings = self._standings(stored, columns)
@@ -34,7 +37,7 @@ class Explainer:
         return [
             Example(
                 **why,
-                output=row.get("output"),
+                output=row.get("output") and shortened(row["output"], characters),
                 lost=row.get("lost"),
                 truncated=bool(row.get("truncated")),
                 flagged=row.get("flagged"),
@@ -44,7 +47,7 @@ class Explainer:
                 percentiles={name: standings[name][0][n] for name in _had(row, standings)},
                 beyond={name: by for name, (_, far) in standings.items() if (by := far[n])},
             )
-            | _of_answer(row)
+            | _of_answer(row, characters)
             for n, (row, signal, why) in enumerate(rows)
         ]
 
@@ -52,7 +55,7 @@ class Explainer:
         [standings] = self._standings(stored, [self.context.flag_score]).values()
         rows = zip(_rows(stored), self._why(stored), *standings, strict=True)
         return [
-            FlaggedRow(**why, new=row["new"], group=row.get("group"), percentile=rank, beyond=far)
+            FlaggedRow(**why, group=row.get("group"), percentile=rank, beyond=far)
             for row, why, rank, far in rows
         ]
 
@@ -80,6 +83,9 @@ class Explainer:
                 reason=reason.name if reason else "",
                 words=list(reason.words) if reason else [],
                 nearest=nearest,
+                new=row.get("new", True),
+                slices=json.loads(row.get("slices", "{}")),
+                day=row.get("day"),
             )
             for row, reason, nearest in zip(rows, reasons, self._nearest(stored), strict=True)
         ]
@@ -105,7 +111,9 @@ def _had(row: dict[str, Any], columns: Iterable[str]) -> list[str]:
     return [name for name in columns if row.get(name) is not None]
 
 
-def _of_answer(row: dict[str, Any]) -> Any:
+def _of_answer(row: dict[str, Any], characters: int) -> Any:
     predicted = {name: row[name] for name in _had(row, ("prediction", "confidence"))}
-    lists = filter(row.get, ("doubtful", "unsupported", "samples"))
-    return predicted | {name: json.loads(row[name]) for name in lists}
+    lists = {n: json.loads(row[n]) for n in filter(row.get, ("doubtful", "unsupported", "samples"))}
+    if "samples" in lists:
+        lists["samples"] = [shortened(sample, characters) for sample in lists["samples"]]
+    return predicted | lists

@@ -131,7 +131,7 @@ def _is_usual(form: str, unknown_share: float, usage: Usage) -> bool:
 
 def _is_english(usage: Usage) -> bool:
     """For all that is known: keywords and commands have no words that tell their language."""
-    return not any(form.startswith("another") for form in usage.forms - {ENGLISH, LATIN})
+    return not any(form.startswith("another") for form in usage.forms.keys() - {ENGLISH, LATIN})
 
 
 def _is_shuffled(hashes: Sequence[int], usage: Usage) -> bool:

@@ -30,9 +30,14 @@ def described(
             Group(
                 id=group.id,
                 rows=summary.groups[group.id],
+                flagged=0,  # `add_onsets` fills in this, `since`, `slices` and `days`
                 expected=group.expected_share * scored,
                 p_value=group.p_value,
                 words=spelled(group.words, texts),
+                language=group.language,
+                since=None,
+                slices=[],
+                days=[],
                 examples=ids,
                 texts=texts[:shown],
             )
@@ -42,6 +47,8 @@ def described(
 
 def named(group: Group) -> str:
     words = shortened(", ".join(group["words"][:3]), 60)
+    if language := group.get("language"):  # an older report has none
+        words = f"in {language}: {words}".removesuffix(": ")
     return f"group {group['id']} ({words})" if words else f"group {group['id']}"
 
 

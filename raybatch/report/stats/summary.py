@@ -1,5 +1,6 @@
 """What a dataset's files of rows add up to. Summaries merge, so no one holds all the rows."""
 
+import json
 import math
 import re
 from collections import Counter, defaultdict
@@ -11,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybatch.corpus.layout import KEEP, KEPT_BY
 from raybatch.passes import FloatArray
 from raybatch.report.context import ReportContext, percentiles
 from raybatch.report.explain import examples
-from raybatch.report.stats import distinct, errors, missing, quality
+from raybatch.report.stats import distinct, errors, missing, quality, slices, timeline
+from raybatch.report.stats.slice_values import shown, whole_values
 from raybatch.report.stats.slices import Counts, add_counts, count_by
 from raybatch.report.stats.weighted import Overlap
 from raybatch.scores import SCORES, ranking
@@ -26,6 +27,7 @@ from raybatch.store.keys import answer_keys
 
 MOST_REASONS = 10
 MOST_FAILED = 5  # rows that are named, for each kind of error
+_SAMPLES = {"texts": distinct.of_rows, "answers": distinct.of_answers}
 _PLACE = re.compile(r".* (line|item) \d+ ")
 
 
@@ -43,10 +45,11 @@ class Summary:
     days: Counts = field(default_factory=dict)  # None for the rows with no time
     slices: dict[str, Counts] = field(default_factory=dict)  # by column
     pruned: set[str] = field(default_factory=set)  # the columns that had too many values to count
-    new: "Summary | None" = None  # of the new rows alone, with no examples and no sample
+    new: "Summary | None" = None  # of the new rows alone, with no flagged rows and no sample
     # By score, the number of rows that have a percentile and the sum of those.
     percentiles: dict[str, FloatArray] = field(default_factory=dict)
-    # Samples of the distinct "texts" and "answers", in pieces: see `distinct`.
+    # Samples of the distinct "texts" and "answers", in pieces: see `distinct`. Under the stored
+    # name of a column of `by` are those of its slices.
     distinct: dict[str, list[pa.Table]] = field(default_factory=dict)
     examples: pa.Table | None = None
     flagged: pa.Table | None = None  # the examples that are listed as flagged rows
@@ -79,7 +82,7 @@ class Summariser:
         total = Summary(new=Summary())
         for rows in map(read_file, some_files):
             summary = self._summarise(rows)
-            is_new = self.arrivals.is_new(rows) if self.arrivals else np.ones(len(rows), bool)
+            is_new = self._is_new(rows)
             if is_new.any():
                 new = summary if is_new.all() else self._summarise(rows.filter(is_new))
                 summary.new = replace(new, sample={}, days={})
@@ -91,11 +94,47 @@ class Summariser:
         return total
 
     def _choose_examples(self, summary: Summary, rows: pa.Table, is_new: np.ndarray) -> None:
+        rows = rows.append_column("new", pa.array(is_new))
         unusual = examples.highest(rows, self.context.example_scores, self.examples)
-        summary.examples, summary.failed = examples.shown(rows.take(unusual)), _failed(rows)
-        if flagged := rows.append_column("new", pa.array(is_new)).filter(rows["flagged"]):
+        summary.examples, summary.failed = self._shown(rows.take(unusual)), _failed(rows)
+        if summary.new and is_new.all():
+            summary.new.examples = summary.examples
+        elif summary.new and self.context.review_score:
+            new = rows.filter(is_new)
+            unusual = examples.highest(new, self.context.example_scores, self.examples)
+            summary.new.examples = self._shown(new.take(unusual))
+        if flagged := rows.filter(rows["flagged"]):
             listed = examples.first_flagged(flagged, self.context.flag_score, self.flagged)
-            summary.flagged = examples.shown(listed)
+            summary.flagged = self._shown(listed.drop_columns(examples.of_answers(listed)))
+
+    def _shown(self, rows: pa.Table) -> pa.Table:
+        """As examples, with their `slices` as JSON and their `day`."""
+        values = {name: whole_values(rows[slices.stored(name)]) for name in self.by}
+        by_row = ({name: shown(values[name][n]) for name in values} for n in range(len(rows)))
+        days = timeline.days_of(rows).to_pylist()
+        days = [None if day is None else timeline.spelled(day) for day in days]
+        listed = examples.shown(rows).append_column("day", pa.array(days, pa.string()))
+        return listed.append_column("slices", pa.array(map(json.dumps, by_row), pa.string()))
+
+    def flagged_in(
+        self, names: Sequence[tuple[str, Any]], count: int, some_files: Sequence[DataFile]
+    ) -> dict[tuple[str, Any], pa.Table | None]:
+        """The first flagged rows of some slices, each named by its stored column and its value."""
+        listed: dict[tuple[str, Any], pa.Table | None] = {}
+        for rows in map(read_file, some_files):
+            rows = rows.drop_columns(examples.of_answers(rows)).filter(rows["flagged"])
+            rows = rows.append_column("new", pa.array(self._is_new(rows), pa.bool_()))
+            places = slices.places_of(rows, {column for column, _ in names})
+            for name in filter(places.__contains__, names):
+                first = examples.first_flagged(
+                    rows.take(places[name]), self.context.flag_score, count
+                )
+                both = listed.get(name), self._shown(first)
+                listed[name] = examples.merge_flagged(both, self.context.flag_score, count)
+        return listed
+
+    def _is_new(self, rows: pa.Table) -> np.ndarray:
+        return self.arrivals.is_new(rows) if self.arrivals else np.ones(len(rows), bool)
 
     def add(self, total: Summary, other: Summary) -> None:
         total.counts.update(other.counts)
@@ -146,8 +185,8 @@ class Summariser:
             if column in table.column_names:
                 counts.update(table[column].drop_null().to_pylist())
         if "time" in table.column_names:
-            summary.days = count_by(table["time"].cast(pa.date32()).cast(pa.int32()), table)
-        summary.slices = {name: count_by(table[KEEP + KEPT_BY + name], table) for name in self.by}
+            summary.days = count_by(timeline.days_of(table), table)
+        summary.slices = {name: count_by(table[slices.stored(name)], table) for name in self.by}
         if self.context.rated:
             summary.counts[OUTSIDE] = pc.sum(table[OUTSIDE]).as_py() or 0
             p_error = ranking("p_error", table)
@@ -156,7 +195,7 @@ class Summariser:
                 summary.overlap = Overlap.of(p_error, answer_keys(table), answers)
         size = math.ceil(len(table) * self.sampled_share)
         spaced = np.arange(size) * len(table) // max(1, size)
-        may_drift = {unit: self._may_drift(table, unit) for unit in ("texts", "answers")}
+        may_drift = {unit: self._may_drift(table, unit) for unit in _SAMPLES}
         comparable = missing.without_filled(table, self.context.logged_only)
         for name in self.context.scores:
             if name in self.sampled_scores:
@@ -166,12 +205,17 @@ class Summariser:
             if len(calibration := self.context.calibration_of(name)) and len(compared):
                 ranks = percentiles(compared, calibration)
                 summary.percentiles[name] = np.array([len(ranks), ranks.sum()])
-        for unit, sample_of in (("texts", distinct.of_rows), ("answers", distinct.of_answers)):
+        for unit, sample_of in _SAMPLES.items():
             scores = [name for name in self.context.scores if _unit(name) == unit]
             if not scores and unit == "texts" and summary.classes:
                 scores = [self.context.flag_score]
             if scores and may_drift[unit].any():
                 summary.distinct[unit] = [sample_of(comparable.filter(may_drift[unit]), scores)]
+        if self.by and (judged := table.filter(table["flagged"].is_valid())):
+            sample_of = _SAMPLES[_unit(self.context.flag_score)]
+            texts = sample_of(judged, [self.context.flag_score])
+            for column in map(slices.stored, self.by):
+                summary.distinct[column] = [slices.texts_by(judged[column], texts)]
         if self.metric in table.column_names:
             terms = quality.terms(self.metric, table)
             summary.quality, summary.sample["terms"] = terms.sum(axis=0), [terms[spaced]]
