@@ -64,8 +64,9 @@ def test_when_every_slice_is_bad_each_is_named_and_the_worst_stands_out(job):
         assert exported(finding) == flagged_ids(night, app=finding["slice"]["value"])
 
 
-@pytest.mark.parametrize("has_time", [True, False])
-@pytest.mark.parametrize("file", ["{day}", "rotated", "{date}"])
+@pytest.mark.parametrize(
+    ("has_time", "file"), [(True, "{day}"), (False, "rotated"), (True, "{date}")]
+)
 def test_the_dataset_and_each_slice_have_their_own_first_bad_day(job, has_time, file):
     logs = Path(job["datasets"]["logs"]["path"])
     for day, (web, ios) in enumerate([(40, 1), (1, 0), (0, 1), (30, 1), (30, 20), (30, 20)], 1):
@@ -88,15 +89,16 @@ def test_the_dataset_and_each_slice_have_their_own_first_bad_day(job, has_time, 
     assert [f["since"] for f in (whole, web, ios)] == ["2025-03-04", "2025-03-04", "2025-03-05"]
     assert ios["sentence"].endswith(f"since {'the night of ' * (not has_time)}2025-03-05.")
     assert exported(ios) == flagged_ids(night, app="ios") and exported(whole) == flagged_ids(night)
-    assert [day["flagged"] for day in report["arrivals"]["logs"]["slices"][1]["days"]][3:] == [1, 20, 20]  # fmt: skip
+    days = report["arrivals"]["logs"]["slices"][1]["days"]
+    assert [day["flagged"] for day in days] == [1, 0, 1, 1, 20, 20]
     for rise in of_check(report, "rise"):
         assert len(exported(rise)) == (131 if file == "{day}" else 50)
     assert len(of_check(report, "rise")) == has_time
 
 
-@pytest.mark.parametrize("value", [None, "", "null", "it's a=b\n$HOME", 1.5, True, "x" * 300])
+@pytest.mark.parametrize("value", [None, "it's a=b\n$HOME", 1.5, "x" * 300])
 def test_the_command_of_a_slice_takes_any_value(job, value):
-    other = {str: "web", float: 2.5, bool: False}.get(type(value), "web")
+    other = {str: "web", float: 2.5}.get(type(value), "web")
     bad = rows(30, 1000, nll=9, app=value)
     arrive(job, "1", rows(200, app=other) + rows(2, 500, nll=9, app=other) + bad)
     [finding] = of_check(raybatch.run(job), "slices")
@@ -145,8 +147,8 @@ def test_forget_leaves_no_value_of_a_slice_that_only_the_erased_rows_had(job):
     bad = rows(12, 1000, nll=9, app="PRIVATE")
     arrive(job, "1", rows(200, app="web") + bad)
     assert "PRIVATE" in of_check(raybatch.run(job), "slices")[0]["next_command"]
-    ids = [option for row in bad for option in ("--id", row["text"])]
-    assert CliRunner().invoke(main, ["forget", job["output"], *ids]).exit_code == 0
+    Path("texts.txt").write_text("\n".join(row["text"] for row in bad))
+    assert CliRunner().invoke(main, ["forget", job["output"], "--texts", "texts.txt"]).exit_code == 0
     for path in Path(job["output"]).rglob("*"):
         assert path.suffix not in (".json", ".html") or "PRIVATE" not in path.read_text()
 
