@@ -34,6 +34,7 @@ MOST_SLICES = 20  # of a dataset, that get an onset
 DAYS_BACK = 90  # rows that left the corpus before then are not read
 DAYS_SHOWN = 60
 MOST_VALUES = 20  # of a column, in a group
+_NONE = np.empty(0, int)
 
 
 class Part(NamedTuple):
@@ -73,13 +74,15 @@ class _Counter:
         nights = [self._night(file, night) for night in seen.dictionary.to_pylist()]
         rows = rows.append_column("night", pa.array(nights, pa.string()).take(seen.indices))
         places = slices.places_of(rows, [slices.stored(column) for column in self.by])
-        tallies = {}
+        tallies: Tallies = {}
         for part in self.parts:
             if part.column == "group" and "group" in rows.column_names:
                 held = rows.filter(pc.equal(rows["group"], part.value))
                 tallies |= {} if file.last_seen else self._of_group(part, held)
             else:
-                held = rows.take(places.get(part, np.empty(0, int))) if part.column else rows
+                held = (
+                    rows.take(places.get((part.column, part.value), _NONE)) if part.column else rows
+                )
             if held := held.filter(pc.field("night").is_null() | (pc.field("night") != "")):
                 tallies[part, "time"] = count_by(held["day"], held)
                 tallies[part, "nights"] = count_by(held["night"], held)

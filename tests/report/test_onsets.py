@@ -148,7 +148,9 @@ def test_forget_leaves_no_value_of_a_slice_that_only_the_erased_rows_had(job):
     arrive(job, "1", rows(200, app="web") + bad)
     assert "PRIVATE" in of_check(raybatch.run(job), "slices")[0]["next_command"]
     Path("texts.txt").write_text("\n".join(row["text"] for row in bad))
-    assert CliRunner().invoke(main, ["forget", job["output"], "--texts", "texts.txt"]).exit_code == 0
+    assert (
+        CliRunner().invoke(main, ["forget", job["output"], "--texts", "texts.txt"]).exit_code == 0
+    )
     for path in Path(job["output"]).rglob("*"):
         assert path.suffix not in (".json", ".html") or "PRIVATE" not in path.read_text()
 
