@@ -137,7 +137,7 @@ METRIC_COLUMNS["bleu"].append(BLEU_COUNTS)
 MISSING_REASON = Column(
     "missing_reason",
     pa.string(),
-    "Why a row that has some of the job's scores lacks others, or its prediction.",
+    "Why the row lacks some of the job's scores or its prediction, if it has the others.",
     is_given=_may_lack_scores,
 )
 LOGPROBS_SOURCE = Column(
@@ -151,12 +151,14 @@ COLUMNS = [
     Column(
         "p_value",
         pa.float64(),
-        "Roughly the share of calibration rows that score as high, or 1 for an accepted row or a "
-        "common text. Null with too few calibration rows.",
+        "Roughly the share of calibration rows that score as high. It is 1 for an accepted row or "
+        "a very common in-domain text, and null if there are too few calibration rows.",
         is_given=_always,
     ),
-    Column("flagged", pa.bool_(), "Whether `p_value` is within `flag.rate`.", is_given=_always),
-    Column("n_tokens", pa.int32(), "The input's length.", is_given=_always, values=_n_tokens),
+    Column("flagged", pa.bool_(), "Whether `p_value` is at most `flag.rate`.", is_given=_always),
+    Column(
+        "n_tokens", pa.int32(), "The input's length in tokens.", is_given=_always, values=_n_tokens
+    ),
     Column(
         "truncated",
         pa.bool_(),
@@ -239,21 +241,26 @@ COLUMNS = [
     Column("group", pa.int64(), "The id of the row's group, or null."),
     *chain.from_iterable(METRIC_COLUMNS.values()),
     Column("time", TIME, "With the job key `time`, when the row arrived."),
-    Column("key", pa.binary(16), "A hash of its content. Null if unreadable.", is_public=False),
-    Column("first_seen", pa.string(), "The night on which it arrived.", is_public=False),
+    Column(
+        "key",
+        pa.binary(16),
+        "A hash of the row's content, or null if it could not be read.",
+        is_public=False,
+    ),
+    Column("first_seen", pa.string(), "The run that first held the row.", is_public=False),
     _private("text", pa.string(), "The text. Of a chat, it is the last user message."),
     _private("text_pair", pa.string(), "The second text of a pair."),
     _private("messages", pa.string(), "A chat's messages, as JSON."),
     _private("answer", pa.string(), "The logged answer."),
     _private("context", pa.list_(pa.string()), "The passages that the answer should rest on."),
     _private("samples", pa.list_(pa.string()), "The logged samples."),
-    _private("logprobs", pa.list_(pa.float32()), "Its logged log-probabilities."),
+    _private("logprobs", pa.list_(pa.float32()), "The answer's logged log-probabilities."),
     _private("excerpt", pa.string(), "The start of a text that is not stored whole."),
     _private("passage", pa.string(), "Of a long row or a chat, the most unfamiliar passage."),
-    _private("doubtful", pa.string(), "The least probable tokens of an answer that may be shown."),
-    _private("point_key", pa.uint64(), "A hash of its words, by which groups count texts once."),
-    _private("vector", points.SCHEMA.field("vector").type, "Its topic vector."),
-    _private("words", points.SCHEMA.field("words").type, "The hashes of its words."),
+    _private("doubtful", pa.string(), "The answer's least probable tokens, for the report."),
+    _private("point_key", pa.uint64(), "One hash of all its words, by which groups spot repeats."),
+    _private("vector", points.SCHEMA.field("vector").type, "The vector by which groups are found."),
+    _private("words", points.SCHEMA.field("words").type, "A hash of each of its words."),
 ]
 _POINT = {"point_key": "key", "vector": "vector", "words": "words"}
 POINT_COLUMNS = tuple(_POINT)

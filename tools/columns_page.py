@@ -1,5 +1,6 @@
 """The reference of an output folder's columns and tables, from their declarations."""
 
+import re
 from collections.abc import Iterator
 
 from raybatch.columns import COLUMNS
@@ -31,7 +32,8 @@ def page() -> Iterator[str]:
 def _columns(*, is_public: bool) -> str:
     lines = ["| Column | Type | Holds text | Meaning |", "|---|---|---|---|"]
     for column in (column for column in COLUMNS if column.is_public == is_public):
-        kind = str(column.type or "as in the corpus").replace("<item: ", " of ").rstrip(">")
+        kind = re.sub(r"<item: (.*)>", r" of \1", str(column.type or "as in the corpus"))
+        kind = re.sub(r"struct<(.*)>", r"{\1}", kind)
         holds_text = "yes" if column.holds_text else "no"
         lines.append(f"| `{column.name}` | {kind} | {holds_text} | {column.description} |")
     return "\n".join(lines)

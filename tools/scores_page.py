@@ -49,9 +49,10 @@ _METHODS = {
 def page() -> Iterator[str]:
     yield "# Scores"
     yield (
-        "Every score grows as a row gets less familiar, or its answer more doubtful. Logarithms "
-        "are natural, and scores are computed in float64. Scores that need the same model pass "
-        "share it. [Choosing a score](../choosing.md) says which to use."
+        "This page defines the scores, and [Choosing a score](../choosing.md) says which to use. "
+        "Every score grows as a row gets less familiar, or its answer more doubtful. A *pass* is "
+        "one run of a model over a row, and scores that need the same pass share it. In the "
+        "formulas, h is a row's pooled hidden states, y is an output, and logarithms are natural."
     )
     for family in scores._FAMILIES:
         yield f"## {_TITLES.get(family, family)}"

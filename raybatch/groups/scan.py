@@ -1,13 +1,14 @@
-"""Kulldorff's scan statistic over a dataset's rows and the reference rows, and its null.
+"""A region is tested by Kulldorff's scan statistic, against the fit and calibration rows.
 
 Of a region's k rows, x are the dataset's, which has the share p of all rows. The statistic is the
 log-likelihood ratio of the region having a share of its own, or 0 without a large excess:
 
     x log(x / kp) + (k - x) log((k - x) / k(1 - p))
 
-Its null is its maximum over all candidate regions, when the dataset's rows and the calibration rows
-are shuffled among each other. Fit rows stay in place: they sharpen the statistic, and the test is
-exact even if they are drawn otherwise, or the vectors were fitted on them.
+Its null distribution is that of its maximum over all candidate regions, when the dataset's rows and
+the calibration rows are shuffled among each other. Fit rows stay in place: they sharpen the
+statistic, and the test is exact even if they are drawn otherwise, or the vectors were fitted on
+them.
 """
 
 from dataclasses import dataclass

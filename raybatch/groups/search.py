@@ -1,4 +1,4 @@
-"""The search: each region that the scan finds significant is grown into a group.
+"""The search looks for regions with too many of a dataset's rows, and grows each into a group.
 
 - It samples up to 8,192 distinct texts of the dataset, and at most eight for each calibration row.
   It compares them with up to 4,096 calibration rows and 8,192 fit rows. Texts that differ only in

@@ -1,4 +1,8 @@
-"""A logged answer becomes the tokens that the model would have written, and tokens become text."""
+"""A logged answer becomes the tokens that the model would have written, and tokens become text.
+
+A decoder-only model gets a space between its prompt and the answer, unless white space, punctuation
+or a script without spaces meets there.
+"""
 
 import unicodedata
 from collections.abc import Sequence

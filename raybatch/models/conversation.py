@@ -1,4 +1,9 @@
-"""A row's messages become the prompt around its last user message, within the window."""
+"""A row's messages become the prompt around its last user message, within the window.
+
+A long conversation first loses its oldest turns after the system message, and then the end of the
+last user message. Its other messages are cut only if they would leave that message less than a
+quarter of the window. A final assistant message is dropped, because it is the answer.
+"""
 
 import bisect
 import contextlib

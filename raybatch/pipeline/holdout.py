@@ -1,4 +1,4 @@
-"""Keeping calibration rows apart from the rows that a density is fitted on.
+"""Calibration rows are kept apart from the rows that a score is fitted on.
 
 A fit finds its own rows too familiar, so a threshold set on them would flag too much. All copies of
 a text therefore fall on the same side, and a text counts once among the calibration rows. The rate

@@ -1,8 +1,9 @@
-"""The fit rows' tokens and token pairs, set against text at large.
+"""Two signals compare a row's tokens and token pairs with the fit rows' and with text at large.
 
-A rare name is unlikely in any corpus, so it says little; a common word that the fit rows never use
-says much. Hence likelihood ratios (Ren et al., 2019). They need no second corpus: tokenizers number
-their subwords roughly by frequency, so Zipf's law gives a background from the ids alone.
+A rare name is unlikely in any corpus, so it says little, but a common word that the fit rows never
+use says much. The signals are therefore likelihood ratios (Ren et al., 2019). They need no second
+corpus: tokenizers number their subwords roughly by frequency, so Zipf's law gives a background from
+the ids alone.
 
 That background is q ∝ 1 / (id + 10). It has been measured with T5's and BERT's tokenizers, and is
 noisier where ids are in another order, as they are for single characters and bytes.

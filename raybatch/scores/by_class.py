@@ -1,4 +1,4 @@
-"""The terms that the fit rows' classes add to the topic signal, and how far to rely on them.
+"""If the fit rows have classes, two more terms join the topic signal.
 
 One is a regression on the classes. The other is the relative Mahalanobis distance (Ren et al.,
 2021):
@@ -8,12 +8,13 @@ One is a regression on the classes. The other is the relative Mahalanobis distan
 What makes a row odd for its class and odd for the corpus alike, such as a rare word, cancels. What
 is left is whether it lies between the classes.
 
-Against 1 for the neighbours, the distance has a weight of 1 and the regression of 2. Not all
-classes are topics, so the fit leaves out a quarter of them in turn, and measures the AUROC with
-which the terms find their rows. The weights rise from nothing at 0.6 to the full values at 0.9.
+The neighbours and the distance each have a weight of 1, and the regression of 2. Not all classes
+are topics, so the fit leaves out a quarter of them in turn, and measures the AUROC with which the
+terms find their rows. The weights rise from nothing at 0.6 to the full values at 0.9.
 
-It takes three classes of five rows each, which together hold 90% of the fit rows. They are the
-`label` that `fit` names, or else a classifier's predictions. No scored row's label is read.
+The terms need at least three classes of five rows each, and such classes must hold 90% of the fit
+rows. The classes are the `label` that `fit` names, or else a classifier's predictions. No scored
+row's label is read.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Does any class claim this row? Kernel ridge regression of the classes' indicators.
+"""A kernel ridge regression of the classes' indicators says how well any class fits a row.
 
     −max_c k(x, X) (k(X, X) + λI)⁻¹ Y_c
     k = exp(γ (cosine of vectors − 1)) + w · cosine of tokens

@@ -1,4 +1,4 @@
-"""Conformal p-values: how a row's score stands among those of in-domain calibration rows.
+"""A conformal p-value says how a row's score stands among those of the calibration rows.
 
 A row drawn like the calibration rows has p ≤ rate with probability at most `rate`, whatever the
 score.

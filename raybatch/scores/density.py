@@ -1,4 +1,4 @@
-"""A fitted Gaussian, and the directions in which it may measure a distance.
+"""A fitted Gaussian measures a distance only along the directions in which the fit rows vary.
 
 States that leave a LayerNorm lie on a hyperplane, so their covariance is singular, and inverting it
 would magnify rounding. A direction is left out if its variance is below 1e-8 of the largest, or

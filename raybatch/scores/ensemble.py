@@ -1,7 +1,7 @@
 """An ensemble's uncertainty (Malinin and Gales, 2020; Vazhentsev et al., 2023).
 
-Seven measures, each under two ways to combine the members. Hypotheses are always weighted by the
-product of expectations, since that made the beam.
+There are seven measures, and two ways to combine the members. Hypotheses are always weighted by the
+first way, because the search uses it.
 
 M members decode one beam from the mean of their next-token distributions p_i. For `pe_`, the
 product of expectations, P(y) = Π_l mean_i p_i(y_l) and each weight w_i is 1/M. For `ep_`, the

@@ -1,4 +1,4 @@
-"""What `p_error` reads of a row, by kind of evidence. Only the order of a feature's values counts.
+"""`p_error` learns from these features of a row. Only the order of a feature's values counts.
 
 Those of the log-probabilities follow glass-box quality estimation (Fomicheva et al., 2020).
 

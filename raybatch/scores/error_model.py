@@ -1,12 +1,14 @@
-"""The probability that an answer is wrong, learnt from rated rows.
+"""`p_error` is the probability that an answer is wrong, as learnt from rated rows.
 
-Each feature becomes a normal score by its rank among the rated rows. A kernel ridge regression,
-with a linear and a Gaussian part, predicts their quality from those. A logistic regression then
-turns that prediction and the model's own doubt into a probability. It learns from predictions for
-rows that the ridge has not seen, and keeps the ridge only if that clearly adds to the doubt.
+Each feature is mapped to a normal distribution by its rank among the rated rows. A kernel ridge
+regression, with a linear and a Gaussian part, predicts their quality from those. A logistic
+regression then turns that prediction and the model's own doubt into a probability. It learns from
+predictions for rows that the ridge has not seen, and keeps the ridge only if that clearly adds to
+the doubt.
 
-That takes a weight of two standard errors above zero. The doubt is the mean log-probability, or a
-classifier's confidence. With no log-probabilities, `ungrounded` or `disagreement` stands in.
+The ridge is kept if its weight is two standard errors above zero. The model's doubt is the mean
+log-probability, or a classifier's confidence. With no log-probabilities, `ungrounded` or
+`disagreement` stands in.
 
 Weighted ratings count by their weights. Those that are far above the others are trimmed, so that
 one much repeated answer cannot bend the probabilities of all the rest.

@@ -1,23 +1,24 @@
-"""Rows that a user has accepted, and their like. They get a p-value of 1.
+"""Rows that a user has accepted, and rows that are like them, get a p-value of 1.
 
 Accepted rows join neither the fit nor the calibration rows, so every score, the threshold and the
 p-values of all other rows stay as they were.
 
-An acceptance is parted into clusters by its rows' three nearest neighbours. A row's *likeness* to
-the cluster of its nearest accepted row is its mean cosine to the three nearest, plus the share of
-its words and three-letter word endings that the cluster uses. Each weighs more the rarer it is in
-the fit rows, and both terms are divided by their standard deviations within the cluster. A model
-may hardly tell two foreign languages apart, but their words differ.
+The rows of one `accept` are divided into clusters, by each one's three nearest neighbours. A row's
+*likeness* to the cluster of its nearest accepted row is its mean cosine to the three nearest, plus
+the share of its words and three-letter word endings that the cluster uses. Each weighs more the
+rarer it is in the fit rows, and both terms are divided by their standard deviations within the
+cluster. A model may hardly tell two foreign languages apart, but their words differ.
 
-A row is like the accepted ones if its likeness is at most 1.5 standard deviations below the mean
-of the cluster's own rows, each judged without itself. That rises to 2.25 for a cluster of 200 rows,
+A row is like the accepted ones if its likeness is at most 1.5 standard deviations below the mean of
+the cluster's own rows, each judged without itself. That rises to 2.25 for a cluster of 200 rows,
 whose kind is better known, and by 2 more if the row's share of words reaches the cluster's median.
 It must also be nearer to them than to its ten nearest fit rows, or hold a word that marks the
-cluster. An accepted row that fails this test, such as a stray in-domain row in a list, has no like.
+cluster. An accepted row that fails this test, such as a stray in-domain row in a list, lets no
+other row pass.
 
-That takes four accepted rows, and vectors from `ood` or from a Mahalanobis distance. A long row or
-a chat is judged by its most unfamiliar window, and stays flagged if another window is both above
-the threshold and far from the accepted rows.
+Other rows pass only if there are four accepted rows, and vectors from `ood` or from a Mahalanobis
+distance. A long row or a chat is judged by its most unfamiliar window, and stays flagged if another
+window is both above the threshold and far from the accepted rows.
 """
 
 from collections.abc import Mapping, Sequence

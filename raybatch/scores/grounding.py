@@ -4,7 +4,8 @@ Each sentence of the answer is a claim. Its evidence is the three sentences of t
 of its JSON, that together cover most of its words, wherever they stand. The log-odds that a claim
 is unsupported are a weighted sum of signs that need no model:
 
-- its words, numbers and names that the context lacks, and the share of its word pairs that it does;
+- its words, numbers and names that the context lacks, and the share of its word pairs that the
+  context lacks;
 - whether it speaks of something that a fact such as `"valet": false` denies or leaves unknown;
 - whether it is an aside, which leads into a list or says what the passages do not tell.
 

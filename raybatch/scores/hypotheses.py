@@ -1,4 +1,4 @@
-"""How a beam's hypotheses are weighed against each other. All of it is in float64.
+"""The scores weigh a beam's hypotheses against each other as follows.
 
 A search ends with hypotheses y_1 … y_B, of which y_1 is the output.
 

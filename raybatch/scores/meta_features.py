@@ -1,4 +1,4 @@
-"""The features of Meta-Crafting (Koo et al., 2024) that need no fit. Each is a score too.
+"""Six of Meta-Crafting's features (Koo et al., 2024) need no fit. Each is a score too.
 
 ŷ is the seeds' mean prediction at the last epoch, and H is the entropy. `class_msp` and the five
 dropout samples use the first seed's last epoch. The other class features need the folder of

@@ -1,24 +1,25 @@
-"""`ood`, the default score: several signals of one encoder pass, on one scale.
+"""`ood` is the default score. It joins several signals from one pass over the input.
 
 Each signal is standardised by its values on fit rows that it was not fitted on, which gives z_k.
 They are then joined by a soft maximum, so that several weak signs count and so does one strong:
 
     T · log(Σ_k w_k exp(z_k / T) / Σ_k w_k)
 
-A sentence encoder or the fit rows' classes let one signal see a new topic that the others cannot,
-and their noise would bury it. That signal then leads: it stays out of the sum, and `ood` is a much
-harder maximum of it and of the standardised sum.
+With a sentence encoder or the fit rows' classes, one signal sees new topics that the others cannot,
+and their noise would hide it. That signal, the *leader*, then stays out of the sum. `ood` is a
+second soft maximum, with a lower T, of the leader and of the standardised sum.
 
 T is 2, and w_k is 1.5 for `ood_order` and `ood_vocabulary` and 1 for the others. With a leader, T
 is 0.5 in the last step. The leader is `ood_meaning` if there is one, and otherwise `ood_topic`. Its
 weight against the others' 1 is 2 for a model that is itself a sentence encoder, or 0.5 for a
-`sentence_encoder` beside the model. Reliable classes multiply it by up to 2.5. A job with a
-classifier has more signals, and joins them in another way, which is given below.
+`sentence_encoder` beside the model. Classes that prove to be topics multiply it by up to 2.5. A job
+with a classifier has more signals, and joins them in another way, which is given below.
 
 The fit takes a seeded sample of at most 32,768 distinct rows, and needs 3. About 2,000 of them are
-cross-fitted to give the scales. With a classifier and no `model`, the classifier's last hidden
-states are read. If no model gives hidden states, as a served one does not, `ood` reads the unit
-vectors of `sentence_encoder`, and has no `ood_style` or `ood_ending`. `pooling` has no effect.
+each scored by a fit that leaves them out, which gives the signals' scales. With a classifier and no
+`model`, the classifier's last hidden states are read. If no model gives hidden states, as a served
+one does not, `ood` reads the unit vectors of `sentence_encoder`, and has no `ood_style` or
+`ood_ending`. `pooling` has no effect.
 
 The score is raybatch's own. It takes neighbours from Sun et al. (2022) and energy from Liu et al.
 (2020). Whitening a sentence encoder's space hurts, k-means clusters add next to nothing, and
