@@ -13,7 +13,9 @@ Pair = TypedDict("Pair", {"in": str, "out": str, "score": str})  # `in` is a key
 
 class Flag(TypedDict):
     score: str
+    """The score by which rows are flagged."""
     rate: float
+    """The false-alarm rate that the job chose."""
     threshold: float | None
     """A row above it is flagged. It is null with too few calibration rows, as are all flags."""
     calibration_rows: int
@@ -22,6 +24,7 @@ class Flag(TypedDict):
 class RowCounts(TypedDict):
     rows: int
     failed: int
+    """Rows that could not be scored."""
     computed: int
     """Rows that went through a model in this run. With no model, those of the changed files."""
 
@@ -39,7 +42,7 @@ class ExpectedWrong(TypedDict):
     low: float
     high: float
     rows: NotRequired[int]
-    """Those that have a `p_error`."""
+    """The number of rows that have a `p_error`."""
 
 
 class MissingScores(TypedDict):
@@ -57,7 +60,7 @@ class MissingScores(TypedDict):
 class CalibrationBin(TypedDict):
     rows: int
     p_error: float
-    """The mean of the bin's rows."""
+    """The mean `p_error` of the bin's rows, which should be near their `wrong_share`."""
     wrong_share: float
 
 
@@ -70,16 +73,25 @@ class ErrorPrediction(TypedDict):
     rated_rows: int
     wrong_share: float
     auroc: float
+    """The chance that a wrong answer has a higher `p_error` than a right one. At 0.5, reviewing by
+    it is no better than reviewing at random.
+    """
     tpr1: float
+    """The share of the wrong answers that are caught at 1% false alarms."""
     prr: float
-    """The prediction rejection ratio."""
+    """The prediction rejection ratio. It is 1 if setting rows aside by `p_error` removes the wrong
+    ones first, and 0 if it does no better than chance.
+    """
     ece: float
-    """The calibration error over ten bins."""
+    """The expected calibration error: the mean gap between `p_error` and the share that is really
+    wrong, over ten bins.
+    """
     doubt_auroc: float | None
-    """The AUROC of the mean log-probability, or of what stands in for it, alone."""
+    """For comparison, the AUROC of the mean log-probability alone, or of what stands in for it."""
     signals: list[str]
     calibration: list[CalibrationBin]
     set_aside: list[float]
+    """Shares of the rows to set aside, those with the highest `p_error` first."""
     wrong_left: list[float]
     """The share that is wrong among the rest, for each share in `set_aside`."""
 
@@ -95,9 +107,11 @@ class ClassShare(TypedDict):
 class ClassMix(TypedDict):
     classes: list[ClassShare]
     distance: float | None
-    """The distinct texts' total variation from the expected shares. The verdict warns from 0.1."""
+    """The total variation distance between the classes' shares, among the distinct texts, and the
+    expected shares. The verdict warns from 0.1.
+    """
     p_value: float | None
-    """Of Pearson's test on those texts."""
+    """The p-value of Pearson's test of those shares."""
 
 
 class NewRows(TypedDict):
@@ -154,13 +168,16 @@ class Slice(SliceRows):
     above_rate: bool
     """Whether that chance is too small to be the explanation."""
     p_value: float
-    """Of Fisher's exact test for more flags than the other rows have, times the slices."""
+    """The p-value of Fisher's exact test for more flags than the other rows have, multiplied by the
+    number of slices.
+    """
     stands_out: bool
     """Whether its share is at least half as high again as the other rows', and by that test on the
     distinct texts more so than chance explains.
     """
     onset: NotRequired[Onset | None]
-    """Of the first 20 bad slices of the rows that the checks judge."""
+    """When it went bad. It is given for the first 20 bad slices of the rows that the checks judge.
+    """
     days: NotRequired[list[Day]]
     """With `onset`, its last 60 days on the same basis."""
 
@@ -172,6 +189,7 @@ class DatasetFigures(RowCounts):
     truncated: int
     flagged: int | None
     flagged_of_computed: int | None
+    """The flagged rows among the `computed` ones."""
     flagged_share: float | None
     failed_share: float | None
     errors: dict[str, int]
@@ -186,13 +204,16 @@ class DatasetFigures(RowCounts):
     again. A renamed dataset starts anew.
     """
     expected_wrong: NotRequired[ExpectedWrong | None]
-    """With `p_error`. It is null if no row has one, and with `no_estimate`."""
+    """The estimated share of wrong answers. It is null if no row has a `p_error`, or if
+    `no_estimate` gives a reason.
+    """
     no_estimate: NotRequired[NoEstimate]
     """Why the ratings give no `expected_wrong`, for all rows or the new ones: they are `feedback`,
     or the job has no `rated.sampling` and the rows are `unlike_rated`.
     """
     outside_rated: NotRequired[int]
-    """Rows with a feature beyond all the rated rows'. Some always have one."""
+    """Rows with a feature that lies beyond its range among the rated rows. A few do so by chance.
+    """
 
 
 class Repeats(TypedDict):
@@ -234,7 +255,9 @@ class Shift(TypedDict):
     mean_percentile: float
     """The rows' mean percentile among the calibration rows, which is 0.5 without drift."""
     ks: float
-    """The distinct texts' Kolmogorov-Smirnov distance from the calibration rows."""
+    """The Kolmogorov-Smirnov distance between the scores of the distinct texts and those of the
+    calibration rows.
+    """
     ks_p_value: float
 
 
@@ -285,8 +308,11 @@ class Drift(TypedDict):
     """The rows in each group by its id, with those of earlier nights."""
     flagged_of_computed_p_value: float | None
     scores: dict[str, Shift]
+    """By score, how far the rows have shifted from the calibration rows."""
     compared_rows: int
-    """The rows in the shift of the flag's score, which leaves out accepted rows and their like."""
+    """How many rows the shift of the flag's score was measured on. Accepted rows and rows like them
+    are left out.
+    """
     distribution: Distribution | None
     earlier: list[EarlierRun]
     """Up to 30 earlier runs."""
@@ -295,20 +321,24 @@ class Drift(TypedDict):
     share is at least twice the calmest stretch's and twice the false-alarm rate.
     """
     onset: Onset | None
-    """The same with its evidence, also without `time`, if too many rows are flagged."""
+    """When the rise began, with its evidence, if too many rows are flagged. It needs no `time`."""
 
 
 class Arrivals(TypedDict):
-    """More on a dataset's new rows."""
+    """The figures of a dataset's new rows, with the same names as in `datasets` and `drift`."""
 
     since: str | None
-    """When the rows that they are compared with were first seen. It is null in the first run."""
+    """When the rows that the new ones are compared with were first seen. It is null in the first
+    run.
+    """
     since_date: str | None
-    """The date that that run was for, which with `--date` need not be the day that it ran."""
+    """The date of the run that `since` names. With `--date`, it need not be the day on which it
+    ran.
+    """
     idle_since: str | None
-    """When they were first seen themselves, if no file has arrived since."""
+    """If no file has arrived in this run, when the latest rows were first seen."""
     idle_date: str | None
-    """The date that that run was for."""
+    """The date of the run that `idle_since` names."""
     latest_date: str | None
     """In a backfill, the later date that has been run already."""
     overdue: bool
@@ -326,9 +356,9 @@ class Arrivals(TypedDict):
     distinct: Distinct
     scores: dict[str, Shift]
     shift: Shift | None
-    """Of the flag's score."""
+    """How far the flag's score has shifted among the new rows."""
     compared_rows: int
-    """The rows in that shift."""
+    """How many rows that shift was measured on."""
     expected_wrong: ExpectedWrong | None
     groups: dict[str, int]
     """The new rows in each group, by its id."""
@@ -363,15 +393,18 @@ class Alert(TypedDict):
     kind: str
     """The check, which has the name of its limit in the job's `alert`."""
     share: float | None
-    """It is null for `min_rows`, which has `rows`, and for a limit that cannot be checked."""
+    """The share that was measured. It is null for `min_rows`, which has `rows`, and for a limit
+    that cannot be checked.
+    """
     limit: float | None
-    """It is null for a standard check."""
+    """The job's limit, or null for a standard check."""
     rows: NotRequired[int]
 
 
 class Quality(TypedDict):
     metric: str
     value: float | None
+    """The metric over all the rows that have a reference."""
     rows: int
     without_reference: int
     set_aside: list[float]
@@ -437,7 +470,7 @@ class Explained(TypedDict):
 class FlaggedRow(Explained):
     group: int | None
     percentile: float
-    """By the flag's score."""
+    """Its percentile among the calibration rows, by the flag's score."""
     beyond: float | None
     """How far it is above the highest calibration row, in their standard deviations."""
 
@@ -445,13 +478,14 @@ class FlaggedRow(Explained):
 class FailedRow(TypedDict):
     id: int | str | None
     error: str
-    """Its kind, as in `errors`."""
+    """The kind of error, as the dataset's `errors` names it."""
 
 
 class Example(Explained):
     output: str | None
     """Up to 8,000 characters in `review` and `least_supported`, and 400 in `examples`."""
     lost: str | None
+    """The row's characters that the model loses."""
     truncated: bool
     flagged: bool | None
     p_value: float | None
@@ -460,7 +494,9 @@ class Example(Explained):
     scores: dict[str, float | None]
     percentiles: dict[str, float]
     beyond: dict[str, float]
-    """As a flagged row's, for the columns in which it is above every calibration row."""
+    """For each score in which the row is above every calibration row, by how many of their standard
+    deviations.
+    """
     doubtful: NotRequired[list[DoubtfulToken]]
     unsupported: NotRequired[list[UnsupportedSentence]]
     samples: NotRequired[list[str]]
@@ -479,9 +515,11 @@ class Group(TypedDict):
     flagged: int
     """How many of those are flagged."""
     expected: float
-    """How many rows would lie there without drift. It errs low, as the region was chosen."""
+    """How many rows would lie there without drift. It errs low, because the search picks the region
+    that stands out most.
+    """
     p_value: float
-    """It allows for the search, and is never below 0.001."""
+    """The chance that the search finds so strong a group without drift. It is never below 0.001."""
     words: list[str]
     """Up to five words that are over five times as common here as among the in-domain rows.
     In another language they are long ones, as its commonest words only tell the language.
@@ -516,6 +554,7 @@ class Verdict(TypedDict):
     sentence: str
     """The gravest finding about the datasets that have no `domain`."""
     concerns: list[Concern]
+    """Every warning and alert about a dataset."""
 
 
 class ModelChange(TypedDict):
@@ -524,7 +563,7 @@ class ModelChange(TypedDict):
     """The earlier models' names."""
     after: str | None
     changed: list[str]
-    """`weights`, and job keys such as `prompt`."""
+    """What changed: `weights`, or job keys such as `prompt`."""
     detector: str
     """The earlier detector's folder, within the output."""
 
@@ -540,10 +579,13 @@ class Measurements(TypedDict):
     flag: Flag
     datasets: dict[str, DatasetFigures]
     detection: list[DetectionRow]
+    """How well each score tells each dataset with `domain: in` from each with `domain: out`."""
     drift: dict[str, Drift]
+    """How all of a dataset's rows compare with the calibration rows."""
     notes: list[str]
     """What a reader should know, such as files that were passed over."""
     quality: dict[str, Quality]
+    """With a `reference`, how good the model's outputs are."""
     lost_characters: dict[str, LostCharacters]
     examples: dict[str, list[Example]]
     """The most unusual rows, flagged or not."""
@@ -554,11 +596,13 @@ class Measurements(TypedDict):
     failed_rows: dict[str, list[FailedRow]]
     """The last five rows of each kind of error."""
     groups: dict[str, list[Group]]
-    """Up to 20 among the new rows, with the largest excess first."""
+    """Up to 20 groups among the new rows. Those that most exceed their expected size come first."""
     roc: list[RocCurve]
     error_prediction: ErrorPrediction | None
     outside_rated: dict[str, float]
-    """Their share of the new rows, where it is 10 points more than the rated rows foretell."""
+    """The share of the new rows that are unlike every rated row. It is given only where it is 10
+    points more than the rated rows would lead one to expect.
+    """
     review: dict[str, list[Example]]
     """The answers to review first, by `p_error` or else by another score of answers. They are
     taken from the new rows, if there are any.
@@ -566,9 +610,11 @@ class Measurements(TypedDict):
     least_supported: dict[str, list[Example]]
     """With `ungrounded`, likewise the answers that have the least supported sentences."""
     classes: dict[str, ClassMix]
+    """With a classifier, the mix of its predictions."""
     limits: dict[str, Any]
     """The job's `alert` keys that are set, `over`, and whether the `standard` checks alert."""
     arrivals: dict[str, Arrivals]
+    """The figures of the new rows alone."""
     timeline: dict[str, list[Day]]
     """With `time`, the latest 3,660 days in UTC that have rows."""
     slices: dict[str, list[Slice]]
@@ -623,12 +669,13 @@ class Cluster(TypedDict):
     rebuilt: int
     """How many gangs of actors were replaced after a fault."""
     agreement: Agreement | None
-    """With `resources.verify`."""
+    """With `resources.verify`, how far the scores of spread members lay from those of one process.
+    """
 
 
 class Timing(TypedDict):
     startup_s: float
-    """All that the others leave out, which includes loading `model`."""
+    """The time that the other fields leave out, which includes loading `model`."""
     fit_s: float
     """Fitting and calibrating."""
     score_s: float
@@ -638,10 +685,12 @@ class Timing(TypedDict):
 
 
 class Report(Measurements, Judgement):
-    """The statistics, the findings, and what only their run can know."""
+    """A run's statistics and findings, with its models, its machines and its timing."""
 
     format: int
+    """The version of this file's format."""
     run: str
+    """The run's id."""
     date: str
     """The date that the run was for."""
     ended: str
@@ -651,6 +700,8 @@ class Report(Measurements, Judgement):
     fit: RowCounts
     calibration: RowCounts
     passes: dict[str, PassCost]
-    """By model pass. A shared encoding counts for each pass that uses it."""
+    """The cost of each model pass, by its name. A shared encoding counts for each pass that uses
+    it.
+    """
     cluster: Cluster
     timing: Timing
