@@ -52,6 +52,11 @@ test-cluster: install
 
 # `make bench DATA=DIR` times the command on real corpora. Without DATA it times the engine on
 # random weights.
-bench: install
+bench: install $(if $(DATA),.tools/peers/installed)
 	$(INSTALL) '.[bench]'
 	$(BIN)/python -m benchmarks.race $(if $(DATA),--data '$(DATA)',--random) $(OPTIONS)
+
+.tools/peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv --clear .tools/peers
+	.tools/peers/bin/pip install --quiet --no-compile --no-deps --requirement $<
+	touch $@

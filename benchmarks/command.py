@@ -77,6 +77,8 @@ def score(work: Workload, bench: Bench) -> Run:
         "precision": work.precision,
         "resources": {"actors": 1, "cpus_per_actor": work.threads},
     }
+    if not work.groups:
+        job["groups"] = False
     if work.members:
         job["ensemble"] = {"members": work.members}
     else:

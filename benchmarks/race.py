@@ -1,17 +1,19 @@
-"""raybatch against `generate`, CTranslate2 and the machine's limit. This is `make bench`.
+"""raybatch against other ways to run its models, and the machine's limit. This is `make bench`.
 
-    python -m benchmarks.race --data DIR [--parts short long encoder default ensemble start]
+    python -m benchmarks.race --data DIR [--parts short long encoder default passages ...]
     python -m benchmarks.race --data DIR --parts short --only raybatch ctranslate2 --precisions int8
     python -m benchmarks.race --random
 
 DIR holds wmt_en_de and cnn_dailymail, and raybatch is timed by the `score_s` of its command.
-`--random` times the engine alone, on random weights, with no Ray and no download.
+`--random` times the engine alone, on random weights, with no Ray and no download. ONNX Runtime and
+OpenVINO run in the environment that `make bench` installs from peers.txt.
 """
 
 import argparse
 import importlib.util
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -23,14 +25,15 @@ import torch
 from benchmarks import limit, rivals, trials
 from benchmarks.heat import Entry, Heats, compared, hold_heat
 from benchmarks.trials import apart
-from benchmarks.workloads import LONG, SENTENCES, SHORT, Bench, Workload
+from benchmarks.workloads import LONG, PASSAGES, SENTENCES, SHORT, Bench, Task, Workload
 from raybatch.models.device import default_device, native_precision
 from raybatch.models.spec import Precision
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.profile import PROFILE
 
 MEMBERS = 5
-CONTENDERS = ("raybatch", "transformers", "ctranslate2", "torch", "onnx", "openvino", "limit")
+CONTENDERS = ("raybatch", "transformers", "ctranslate2", "torch", "onnx", "openvino")
+EXTRAS = ("limit", "groups")  # lines that `--only` leaves out too, unless it names them
 SCALE = {"cpu": 1, "cuda": 8}  # of the rows, and of the smallest batch that a rival tries
 # Enough to keep a GPU busy for some seconds, and to let a rival find its best batch size.
 DECODED_ROWS, ENCODED_ROWS = {"cpu": 256, "cuda": 8192}, {"cpu": 3000, "cuda": 300_000}
@@ -55,23 +58,13 @@ def encoder(bench: Bench, heats: Heats) -> None:
 
 
 def default(bench: Bench, heats: Heats) -> None:
-    """`ood` with all-MiniLM-L6-v2 and 3,000 fit rows, against sentence-transformers' `encode`"""
-    if not (bench.data and importlib.util.find_spec("sentence_transformers")):
-        print("  Skipped: it needs --data, and the `bench` extra.")
-        return
-    work = bench.workload(SENTENCES, ENCODED_ROWS[bench.device])
-    work = replace(work, passes=(PROFILE,), fit_rows=3000)
-    works = {precision: replace(work, precision=precision) for precision in _precisions(bench)}
-    sizes = [32 << n for n in range(3)] if bench.device == "cpu" else [128 << n for n in range(5)]
-    encode = partial(apart, rivals.sentence_transformers)
-    theirs = {
-        p: Entry(f"encode, {p}, batches of {{}}", partial(encode, works[p]), sizes)
-        for p in _rivals_precisions(bench)
-    }
-    ours = {precision: _ours(f"raybatch, {precision}", bench, w) for precision, w in works.items()}
-    hold_heat([*theirs.values(), *ours.values()], len(work.texts), heats.turns)
-    for precision, rival in theirs.items():
-        print(f"  {compared(ours[precision], rival)}")
+    """`ood` of sentences with all-MiniLM-L6-v2, against sentence-transformers' vectors alone"""
+    _race_encoders(bench, SENTENCES, heats.rows or ENCODED_ROWS[bench.device], heats, 16)
+
+
+def passages(bench: Bench, heats: Heats) -> None:
+    """The same for the first 1,000 characters of news articles"""
+    _race_encoders(bench, PASSAGES, heats.rows or ENCODED_ROWS[bench.device] // 8, heats, 2)
 
 
 def ensemble(bench: Bench, heats: Heats) -> None:
@@ -101,7 +94,7 @@ def start(bench: Bench, heats: Heats) -> None:
         )
 
 
-PARTS = {part.__name__: part for part in (short, long, encoder, default, ensemble, start)}
+PARTS = {part.__name__: part for part in (short, long, encoder, default, passages, ensemble, start)}
 
 
 def _race(bench: Bench, work: Workload, heats: Heats, smallest_batch: int) -> None:
@@ -133,6 +126,43 @@ def _race(bench: Bench, work: Workload, heats: Heats, smallest_batch: int) -> No
     for precision, rival in (*plain.items(), *others.items()):
         if precision in ours:
             print(f"  {compared(ours[precision], rival)}")
+
+
+def _race_encoders(bench: Bench, task: Task, rows: int, heats: Heats, smallest_batch: int) -> None:
+    """The search for groups follows the scores, and its cost is bounded, so it has its own line."""
+    if not (bench.data and importlib.util.find_spec("sentence_transformers")):
+        print("  Skipped: it needs --data, and the `bench` extra.")
+        return
+    work = replace(bench.workload(task, rows), passes=(PROFILE,), fit_rows=3000, groups=False)
+    sizes = heats.batch_sizes or [smallest_batch * SCALE[bench.device] << n for n in range(5)]
+    ours, theirs = _our_entries(bench, work, heats), {p: [] for p in get_args(Precision)}
+    for precision in (p for p in _rivals_precisions(bench) if heats.has("torch", p)):
+        encode = partial(apart, rivals.sentence_transformers, replace(work, precision=precision))
+        theirs[precision].append(Entry(f"torch, {precision}, batches of {{}}", encode, sizes))
+    with ExitStack() as processes:
+        for precision, entry in _runtimes(bench, work, heats, sizes, processes):
+            theirs[precision].append(entry)
+        entries = [e for p in theirs for e in (*theirs[p], ours.get(p)) if e]
+        if "int8" in ours and heats.has("groups", "int8"):
+            grouped = replace(work, precision="int8", groups=True)
+            entries.append(_ours("raybatch, int8, with groups", bench, grouped))
+        hold_heat(entries, len(work.texts), heats.turns)
+    for precision in (p for p in ours if theirs[p]):
+        fastest = min(theirs[precision], key=lambda entry: entry.seconds)
+        print(f"  {compared(ours[precision], fastest)}")
+
+
+def _runtimes(
+    bench: Bench, work: Workload, heats: Heats, sizes: Sequence[int], processes: ExitStack
+) -> Iterator[tuple[Precision, Entry]]:
+    if bench.device != "cpu" or not rivals.PEERS_PYTHON.exists():
+        print("  ONNX Runtime and OpenVINO are skipped: they need a CPU, and `make bench`.")
+        return
+    for backend, export, precision in rivals.EXPORTS:
+        if precision in _precisions(bench) and heats.has(backend, precision):
+            peer = rivals.peer(replace(work, precision=precision), backend, export, bench.scratch)
+            name = f"{backend} {export}, {precision}, batches of {{}}"
+            yield precision, Entry(name, processes.enter_context(peer), sizes)
 
 
 def _precisions(bench: Bench) -> list[Precision]:
@@ -192,7 +222,7 @@ def main() -> None:
     source.add_argument("--random", action="store_true")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=())
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS + EXTRAS, default=())
     parser.add_argument("--precisions", nargs="+", choices=get_args(Precision), default=())
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=(), help="The rivals'.")
     parser.add_argument("--rows", type=int, help="In the place of each part's own number.")

@@ -1,15 +1,34 @@
 """Other ways to run the same model. They give its outputs or its states, and none of the scores."""
 
 import math
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
-from benchmarks.trials import Trial, measure
+from benchmarks.trials import Trial, measure, peak_gb
 from benchmarks.workloads import Workload
 from raybatch.models.device import attention_kernels
+
+TOOLS = Path(__file__).parents[1] / ".tools"
+PEERS_PYTHON = TOOLS / "peers/bin/python"
+# The files that peers.py makes. Which is the fastest depends on the CPU and on the rows.
+EXPORTS = (
+    ("onnx", "plain", "float32"),
+    ("onnx", "O3", "float32"),
+    ("openvino", "plain", "float32"),
+    ("openvino", "plain", "bfloat16"),
+    ("onnx", "dynamic", "int8"),
+    ("onnx", "O3_dynamic", "int8"),
+    ("openvino", "static", "int8"),
+)
 
 
 def plain(work: Workload, batch_rows: int) -> Trial:
@@ -52,6 +71,31 @@ def sentence_transformers(work: Workload, batch_rows: int) -> Trial:
         return []
 
     return measure(work, run)
+
+
+@contextmanager
+def peer(work: Workload, backend: str, export: str, scratch: Path) -> Iterator[Callable]:
+    """sentence-transformers on another runtime, as a function from a batch size to a trial.
+
+    One process takes all the turns, because OpenVINO compiles kernels for each new shape.
+    """
+    texts, name = scratch / "texts.parquet", f"{backend}-{export}-{work.precision}"
+    pq.write_table(pa.table({"text": work.texts}), texts)
+    exports, log = TOOLS / "peers/exports" / work.model / backend, scratch / f"{name}.log"
+    command = [PEERS_PYTHON, "-I", Path(__file__).with_name("peers.py"), work.model, exports]
+    command += [backend, export, work.precision, str(work.threads), texts]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **pipes) as process:
+
+        def answer() -> str:
+            return process.stdout.readline() or sys.exit(log.read_text())
+
+        def trial(batch_rows: int) -> Trial:
+            print(batch_rows, file=process.stdin, flush=True)
+            return Trial(float(answer()), peak_gb(process.pid), [])
+
+        answer()  # it has loaded the model
+        yield trial
 
 
 def convert(work: Workload, folder: Path) -> None:

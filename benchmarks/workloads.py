@@ -26,6 +26,7 @@ class Task:
     window: int
     typical_tokens: int  # of the corpus's rows
     shape: transformers.PreTrainedConfig  # of the model
+    characters: int | None = None  # that are kept of each text
 
 
 SHORT = Task(
@@ -47,6 +48,8 @@ LONG = Task(
     typical_tokens=800,
     shape=transformers.BartConfig(normalize_before=False),
 )
+# Nearly all of these fit in one window. Of a longer row, only raybatch would read the rest.
+PASSAGES = replace(SENTENCES, corpus=LONG.corpus, typical_tokens=215, characters=1000)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Workload:
     precision: Precision = "float32"
     members: tuple[str, ...] = ()
     fit_rows: int = 16  # fitting is no part of `score_s`
+    groups: bool = True
 
     @property
     def decodes(self) -> bool:
@@ -88,6 +92,8 @@ class Bench:
     def workload(self, task: Task, rows: int) -> Workload:
         if self.data:
             texts = pq.read_table(self.data / task.corpus)["text"].to_pylist()
+            if task.characters:  # raybatch would compute a repeated text only once
+                texts = list(dict.fromkeys(text[: task.characters] for text in texts))
             texts = texts[:rows] if rows <= len(texts) else _multiplied(texts, rows)
             return Workload(task, task.model, texts, self.device, self.threads)
         lengths = 1 + np.random.default_rng(0).gamma(4, task.typical_tokens / 4, rows).astype(int)
