@@ -11,7 +11,7 @@ from raybatch.decoding.fallback import Fallback
 from raybatch.decoding.network import Network
 from raybatch.decoding.seq2seq import Seq2Seq
 from raybatch.models import checkpoint, families
-from raybatch.models.architectures import LIKE_BERT
+from raybatch.models.architectures import is_like_bert
 from raybatch.models.families import Family, Kind
 from raybatch.models.spec import Weights
 
@@ -31,8 +31,7 @@ def load_model(
 ) -> PreTrainedModel:
     config = checkpoint.read_config(weights)
     family = family or families.identify(config, weights)
-    is_like_bert = config.model_type in LIKE_BERT and not getattr(config, "is_decoder", False)
-    kind = Kind.SEQ2SEQ if is_like_bert else family.kind
+    kind = Kind.SEQ2SEQ if is_like_bert(config) else family.kind
     options: dict[str, Any] = {} if family.plain else _ATTENTION.get(kind, {})
     if config.model_type == "gemma3n" and not weights.base:
         options = {"config": config.get_text_config()}  # its vision tower would need timm

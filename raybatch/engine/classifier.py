@@ -84,13 +84,13 @@ class Classifier(PretrainedRunner):
 
     def logits(self, rows: Sequence[Input]) -> Tensor:
         with _padding(self.model.config, rows) as padding:
-            return self.model(**collate(rows, padding, self.device)).logits
+            return self.call(collate(rows, padding, self.device)).logits
 
     def states_and_logits(self, rows: Sequence[Input]) -> tuple[Tensor, Tensor, Tensor]:
         """The last layer's states, which of them are not padding, and the logits."""
         with _padding(self.model.config, rows) as padding:
             batch = collate(rows, padding, self.device)
-            output = self.model(**batch, output_hidden_states=True)
+            output = self.call(batch, output_hidden_states=True)
         layers = output.get("decoder_hidden_states") or output.hidden_states
         return layers[-1], batch["attention_mask"].bool(), output.logits
 

@@ -4,14 +4,15 @@ from abc import abstractmethod
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedConfig
 
-from raybatch.decoding import batching
+from raybatch.decoding import attention, batching
 from raybatch.engine.batched import BatchedRunner
 from raybatch.engine.prefetch import Text
 from raybatch.engine.windows import Divided
 from raybatch.models import checkpoint, families, linear
-from raybatch.models.architectures import KNOWN
+from raybatch.models.architectures import KNOWN, is_like_bert
 from raybatch.models.device import check_precision, dtype_of, kind_of
 from raybatch.models.inputs import Input
 from raybatch.models.memory import room_for
@@ -46,12 +47,21 @@ class PretrainedRunner(BatchedRunner):
     def load(self, passes: Collection[Pass]) -> None:
         if self.model is None:
             dtype = dtype_of(self.spec.precision)
-            model: Any = checkpoint.read_model(self.spec.model, dtype, self.auto_class)
+            options = {"attn_implementation": attention.IMPLEMENTATION} if self._attends else {}
+            model: Any = checkpoint.read_model(self.spec.model, dtype, self.auto_class, **options)
             with room_for(model, self.spec.model.location, self.device):
                 self.model = model.to(self.device).eval().requires_grad_(False)
             self.model.config.use_cache = False
             if self.is_known:
                 linear.speed_up(self.model, self.device, dtype, int8=self.is_int8)
+
+    def call(self, batch: dict[str, Tensor], **options: Any) -> Any:
+        """The model's output for what `collate` gives."""
+        if self._attends:
+            is_token = batch["attention_mask"].bool()[:, None, None]
+            mask = attention.additive_mask(is_token, dtype_of(self.spec.precision))
+            batch = batch | {"attention_mask": mask}
+        return self.model(**batch, **options)
 
     def _read_model_info(self) -> None:
         check_precision(self.spec.precision, on_gpu=self.device.type != "cpu")
@@ -59,6 +69,9 @@ class PretrainedRunner(BatchedRunner):
         self.vocabulary_size = config.get_text_config().vocab_size
         # Another architecture may read its layers' weights itself, or let padding reach a result.
         self.is_known = config.model_type in KNOWN
+        # On a CPU our attention is faster than torch's. A checkpoint's own code may not call it.
+        is_stock = is_like_bert(config) and not self.spec.model.trust_remote_code
+        self._attends = is_stock and self.device.type == "cpu"
 
     def _tokenise(self, texts: Sequence[Text], permute_seed: int | None) -> list[Input]:
         pairs = [row.text_pair for row in texts]

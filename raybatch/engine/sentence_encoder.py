@@ -129,7 +129,7 @@ class SentenceEncoder(PretrainedRunner):
 
     def embed(self, rows: Sequence[Input]) -> Embedded:
         batch = collate(rows, self.model.config.get_text_config().pad_token_id or 0, self.device)
-        states = self.model(**batch).last_hidden_state.float()
+        states = self.call(batch).last_hidden_state.float()
         is_token, (before, after) = batch["attention_mask"].bool(), self._reader.prompt.margins
         positions = torch.arange(states.shape[1], device=self.device)
         is_text = (positions >= before) & (positions < is_token.sum(1, keepdim=True) - after)

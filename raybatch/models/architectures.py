@@ -26,6 +26,10 @@ ENCODERS = (*LIKE_BERT, "mpnet", "deberta-v2", "modernbert")
 KNOWN = {*SEQ2SEQ, *DECODER_ONLY, *ENCODERS}
 
 
+def is_like_bert(config: Any) -> bool:
+    return config.model_type in LIKE_BERT and not getattr(config, "is_decoder", False)
+
+
 def has_fast_search(config: Mapping[str, Any], *, trust_remote_code: bool) -> bool:
     """Whether raybatch's own search can decode with the model that has this config.json."""
     name = config.get("model_type")

@@ -70,7 +70,9 @@ def gpt2(tmp_path_factory):
     return save_language_model(tmp_path_factory.mktemp("gpt2"))
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "bart", "deberta-v2", "fnet"])
+@pytest.mark.parametrize(
+    "family", ["bert", "roberta", "distilbert", "electra", "gpt2", "bart", "deberta-v2", "fnet"]
+)
 def test_a_batch_is_classified_as_its_rows_are_alone(tmp_path, family):
     extra = {"relative_attention": True, "pos_att_type": ["c2p"], "pooler_hidden_size": 16}
     folder = save_classifier(tmp_path, family, **(extra if family == "deberta-v2" else {}))
