@@ -44,7 +44,7 @@ def best_rate(work: Workload) -> float:
     side = _SIDE[work.device]
     layer = nn.Linear(side, side, bias=False, device=device, dtype=dtype)
     kernels = [layer, *([linear.PackedLinear(layer)] if linear.can_pack(device, dtype) else [])]
-    kernels += [linear.PanelLinear(layer)] if linear.prefers_panels(device) else []
+    kernels += [linear.panel_layer(layer)] if linear.prefers_panels(device, dtype) else []
     states, seconds = torch.randn_like(layer.weight), []
     while sum(seconds) < _TRYING_S:
         start = time.perf_counter()

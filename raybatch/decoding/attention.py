@@ -24,7 +24,6 @@ from raybatch.models.dropout import DropoutMasks
 from raybatch.models.int8 import is_quantised
 
 IMPLEMENTATION = "raybatch"
-SHORT_TEXT = 64  # tokens; for a longer one, torch's fused kernel is faster than ours
 
 
 def attend(
@@ -37,21 +36,22 @@ def attend(
     scaling: float,
     position_bias: Tensor | None = None,  # [1, heads, positions, key positions]
     dropout_masks: DropoutMasks | None = None,
+    is_step: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
     sequences, heads, positions, width = query.shape
     inputs, _heads, key_positions, _width = key.shape
-    slots = key.shape[-1] // width
-    query = query.transpose(1, 2).reshape(inputs, -1, heads, width).transpose(1, 2)
-    key, value = key.view(inputs, heads, -1, width), value.view(inputs, heads, -1, width)
-    if position_bias is not None:
-        mask = mask + position_bias.repeat_interleave(slots, dim=-1)
-
+    if is_step:
+        query = query.reshape(inputs, -1, heads, width).transpose(1, 2)
+    if key.shape[-1] != width:
+        key, value = key.view(inputs, heads, -1, width), value.view(inputs, heads, -1, width)
     kept = None
     if dropout_masks is not None and isinstance(rate := module.dropout, float) and rate > 0:
         attention = "self" if module.is_causal else "cross"
         kept = dropout_masks.for_attention(rate, heads, positions, key_positions, attention)
-    output = weighted_values(module, query, key, value, mask, scaling, kept, is_step=positions == 1)
+    output = weighted_values(
+        module, query, key, value, mask, scaling, kept, position_bias, is_step=is_step
+    )
     return output.transpose(1, 2).reshape(sequences, positions, heads, width), None
 
 
@@ -63,6 +63,7 @@ def weighted_values(
     mask: Tensor,
     scaling: float,
     kept: Tensor | None,  # dropout's factors for each key position, which no fused kernel takes
+    bias: Tensor | None = None,  # for each key position, which may hold several keys
     *,
     is_step: bool,
 ) -> Tensor:
@@ -71,10 +72,11 @@ def weighted_values(
     An int8 layer can turn the last bit of a sum into a whole level. So there the sums must come out
     the same whatever the padding, as they do in our kernel, and in float64.
     """
-    keys, exact, dtype = key.shape[2], is_quantised(module), query.dtype
-    is_ours = (exact or is_step or keys <= SHORT_TEXT) and keys <= kernels.MOST_KEYS
-    if kept is None and is_ours and kernels.can_take(query):
-        return kernels.attend(query, key, value, mask, scaling)
+    if kept is None and kernels.can_take(query):
+        return kernels.attend(query, key, value, mask, bias, scaling, is_step=is_step)
+    if bias is not None:
+        mask = mask + bias.repeat_interleave(key.shape[2] // bias.shape[-1], dim=-1)
+    exact, dtype = is_quantised(module), query.dtype
     if exact:
         query, key, value, mask = (x.double() for x in (query, key, value, mask))
     if kept is None and not (is_step and query.is_cpu):  # there it is slow for a few queries
@@ -116,22 +118,29 @@ class _SlotLayer(DynamicLayer):
     values: Tensor
     step: Step
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self._steps = steps
-        self._buffer: Tensor | None = None
+        self._steps, self._dtype = steps, dtype
+        self._buffers: list[Tensor] = []  # [inputs, heads, steps, beams, head width]
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        (inputs, beams), (_, heads, _one, width) = self.step.tokens.shape, key_states.shape
-        if self._buffer is None:
-            self._buffer = cache_buffer(key_states, 2, inputs, heads, self._steps, beams, width)
-        buffer = self._buffer[:, :inputs, :, : self.step.span]
-        for part, states in zip(buffer, (key_states, value_states), strict=True):
+        step, (_, heads, _one, width) = self.step, key_states.shape
+        inputs, beams = step.tokens.shape
+        if not self._buffers:
+            like, shape = key_states.to(self._dtype), (inputs, heads, self._steps, beams, width)
+            self._buffers = [cache_buffer(like, *shape) for _ in range(2)]
+        spanned = []
+        for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
+            part = buffer[:inputs, :, : step.span]
             new = states.reshape(inputs, 1, beams, heads, width).movedim(3, 1)
-            part.index_copy_(2, self.step.index, new)
-        self.keys, self.values = buffer.flatten(-2)
+            if is_queued(part.device):
+                part.index_copy_(2, step.index, new.to(self._dtype))
+            else:  # the span ends with this step, and a plain copy is several times as fast
+                part[:, :, -1:] = new
+            spanned.append(part.flatten(-2))
+        self.keys, self.values = spanned
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
@@ -139,11 +148,27 @@ class _SlotLayer(DynamicLayer):
         return self.step.index[0]
 
 
+class _EncoderLayer(DynamicLayer):
+    """One layer's keys and values of the encoder's states, which are written once."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = (
+            x.new_empty(x.shape, dtype=self._dtype).copy_(x) for x in (key_states, value_states)
+        )
+        return self.keys, self.values
+
+
 class BeamCache(EncoderDecoderCache):
-    def __init__(self, layers: int, steps: int) -> None:
+    def __init__(self, layers: int, steps: int, dtype: torch.dtype) -> None:
         super().__init__(
-            Cache(layers=[_SlotLayer(steps) for _ in range(layers)]),
-            Cache(layers=[DynamicLayer() for _ in range(layers)]),
+            Cache(layers=[_SlotLayer(steps, dtype) for _ in range(layers)]),
+            Cache(layers=[_EncoderLayer(dtype) for _ in range(layers)]),
         )
 
     def move_to(self, step: Step) -> None:

@@ -47,6 +47,7 @@ def attend(
     places: Places,
     sliding_window: int | None = None,
     dropout_masks: DropoutMasks | None = None,
+    is_step: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
     sequences, heads, positions, width = query.shape
@@ -75,7 +76,7 @@ def attend(
         if heads != key_heads:
             kept = kept.expand(-1, -1, sequences // inputs * positions, -1)
             kept = kept.reshape(inputs, key_heads, -1, keys)
-    output = weighted_values(module, query, key, value, mask, scaling, kept, is_step=positions == 1)
+    output = weighted_values(module, query, key, value, mask, scaling, kept, is_step=is_step)
     output = output.reshape(inputs, heads, -1, width).transpose(1, 2)
     return output.reshape(sequences, positions, heads, width), None
 

@@ -165,6 +165,7 @@ class Decoding:
             position_ids=here.repeat_interleave(width, dim=0),
             places=Places(here, torch.cat([self._prompt.expand(inputs, -1), written], -1)),
             output_hidden_states=self._all_layers,
+            is_step=True,
         )
         return output.last_hidden_state[:, 0], features_of(output)[:, 0]
 

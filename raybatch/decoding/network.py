@@ -15,7 +15,7 @@ from raybatch.decoding.active_rows import Kept
 from raybatch.decoding.batching import tokens_a_pass
 from raybatch.decoding.paths import Step
 from raybatch.decoding.settings import Settings
-from raybatch.models import linear
+from raybatch.models import kernels, linear
 from raybatch.models.dropout import DropoutMasks, Sites
 from raybatch.models.tokens import Tokens
 
@@ -64,13 +64,15 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.device, self.dtype = model.config, device, model.dtype
-        self.decodes = decodes
+        self.decodes, self.is_int8 = decodes, int8
         self.step_sites: Sites = {}  # where a decoding step drops units, once one has
         self._attends = self.config._attn_implementation == attention.IMPLEMENTATION
         # transformers' own attention lets padding reach the last bits, which int8 would enlarge.
         self._may_pad = not plain and not (int8 and type(self) is Network and not self._attends)
         self._take_parts(model)
         self.to(device).eval().requires_grad_(False)
+        if device.type == "cpu":
+            kernels.available()  # compiles them now, and not in the middle of a shard
         if not plain:
             linear.speed_up(self, device, self.dtype, int8=int8)
 

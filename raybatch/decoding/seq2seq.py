@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -54,7 +55,9 @@ class Seq2Seq(Network):
             self.decoder.embed_positions = _FixedPositions(self.decoder.embed_positions)
         self.layers: int = getattr(config, "num_decoder_layers", None) or config.decoder_layers
         width = config.num_heads * config.d_kv if hasattr(config, "d_kv") else config.d_model
-        self.cache_bytes_a_token = 2 * self.layers * width * self.dtype.itemsize
+        # A step waits for its keys and values, and int8 has left them less exact than bfloat16.
+        self.cache_dtype = torch.bfloat16 if self.is_int8 else self.dtype
+        self.cache_bytes_a_token = 2 * self.layers * width * self.cache_dtype.itemsize
 
 
 class _FixedPositions(nn.Module):
@@ -79,7 +82,7 @@ class Decoding:
         self.network, self._all_layers = network, all_layers
         self._encoder_states, self._dropout_keys = encoding.states, encoding.dropout_keys
         self._encoder_mask = additive_mask(encoding.is_token[:, None, None], network.dtype)
-        self._cache = BeamCache(network.layers, settings.max_new_tokens)
+        self._cache = BeamCache(network.layers, settings.max_new_tokens, network.cache_dtype)
 
     def step(self, step: Step) -> tuple[Tensor, Tensor]:
         network, masks = self.network, None
@@ -98,6 +101,7 @@ class Decoding:
             encoder_attention_mask=self._encoder_mask,
             output_hidden_states=self._all_layers,
             use_cache=True,
+            is_step=True,
             **{network.cache_argument: self._cache},
         )
         return output.last_hidden_state[:, 0], features_of(output)[:, 0]

@@ -1,15 +1,17 @@
-"""C files that are compiled for this machine when first needed, cached, and called on tensors."""
+"""C files that are compiled for this machine when a model loads, cached, and called on tensors."""
 
 import ctypes
 import functools
 import hashlib
 import logging
 import os
+import platform
 import shlex
 import subprocess
 import tempfile
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,26 @@ from torch import Tensor
 
 from raybatch.models import copies
 
-_FLAGS = "-O3 -march=native -fopenmp -fno-trapping-math -fno-math-errno -shared -fPIC -w"
+_FLAGS = "-O3 -march=native -fopenmp -fno-trapping-math -fno-math-errno -shared -fPIC -Wall -Wextra"
+_X86_FLAGS = " -mprefer-vector-width=512"
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The type of an argument that is a tensor of `dtype` on the CPU, or a list of such tensors."""
+
+    dtype: torch.dtype
+
+    def from_param(self, value: Tensor | list[Tensor]) -> Any:
+        if isinstance(value, list):
+            return (ctypes.c_void_p * len(value))(*map(self.from_param, value))
+        if value.dtype != self.dtype or not value.is_cpu:
+            got = f"{value.dtype} on {value.device}"
+            raise TypeError(f"A kernel takes a pointer to {self.dtype} on the CPU, not to {got}.")
+        return ctypes.c_void_p(value.data_ptr())
+
+
+FLOATS, COUNT = Pointer(torch.float32), ctypes.c_int64
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -26,34 +47,35 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def call(function: Any, *arguments: Any) -> None:
-    """Each of our C functions takes the number of threads first."""
-    function(torch.get_num_threads(), *map(_in_c, arguments))
+def declared(function: Any, *types: Any, allocates: bool = False) -> Callable[..., None]:
+    """A C function that takes the number of threads, and then arguments of these types.
+
+    One that `allocates` returns whether memory ran out.
+    """
+    function.argtypes, function.restype = (
+        (ctypes.c_int, *types),
+        ctypes.c_int if allocates else None,
+    )
+
+    def call(*arguments: Any) -> None:
+        if function(torch.get_num_threads(), *arguments):
+            raise torch.OutOfMemoryError(f"The kernel `{function.__name__}` ran out of memory.")
+
+    return call
 
 
-def _in_c(value: Tensor | int | float | list[Any]) -> Any:
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    if isinstance(value, float):
-        return ctypes.c_float(value)
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value[0], Tensor):
-        return (ctypes.c_void_p * len(value))(*(tensor.data_ptr() for tensor in value))
-    return (ctypes.c_int64 * len(value))(*value)
-
-
-@functools.cache
-def library(source: Path, **macros: int) -> ctypes.CDLL:
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS.split(), str(source)]
+def library(*sources: Path, **macros: int) -> ctypes.CDLL:
+    """Compile the sources, unless the cache has them. Raises OSError or CalledProcessError."""
+    flags = _FLAGS + _X86_FLAGS * (platform.machine() == "x86_64")
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *flags.split(), *map(str, sources)]
     command += [f"-D{name}={value}" for name, value in macros.items()]
     run = functools.partial(subprocess.run, check=True, capture_output=True, text=True)
     # The macros name the compiler and the CPU's instructions, and machines may share the cache.
-    defined = sorted(run([*command, "-E", "-dM"]).stdout.splitlines())
-    name = _digest(repr((_FLAGS, defined, source.read_bytes())).encode())
+    name = _digest((flags + run([*command, "-E", "-dD", "-P"]).stdout).encode())
 
-    def build(path: Path) -> object:
-        return run([*command, "-o", str(path), "-lm"])
+    def build(path: Path) -> None:
+        if warnings := run([*command, "-o", str(path), "-lm"]).stderr:
+            logging.getLogger("raybatch").info("The C compiler warns: %s", warnings)
 
     try:
         return _built_in(copies.cache() / "kernels" / name, build)

@@ -24,27 +24,46 @@ from raybatch.models import kernels, products, sharing
 
 _TYPICAL_ROWS = 128  # a hint for oneDNN's layout; any number of rows works
 _TINY = torch.finfo(torch.float32).tiny
-_MIXED = 16  # the size of the Hadamard matrix, as in kernels.c
+_MIXED = 16  # the size of the Hadamard matrix, as in levels.c
+
+
+def int8_layer(linear: nn.Linear | Conv1D) -> nn.Module:
+    """The fastest layer that this CPU has. All give the same sums, up to rounding."""
+    weight = linear.weight.detach().float()
+    weight = weight.T if isinstance(linear, Conv1D) else weight
+    width, mean = weight.shape[1], weight.mean(0)
+    weight = weight - mean
+    sizes = torch.linalg.vector_norm(weight, dim=0)
+    balance = (sizes / sizes.max().clamp(min=_TINY)).clamp(min=1e-3) ** 0.75
+    weight = _mixed(weight.div_(balance))
+    scale = (weight.abs().amax(1) / 127).clamp(min=_TINY)
+    levels = weight.div_(scale[:, None]).round_()
+    scale /= 1 if width % _MIXED else _MIXED
+    bias = torch.zeros_like(scale) if linear.bias is None else linear.bias.detach().float()
+    by_output = torch.stack([bias, scale, levels.sum(1) * scale])
+
+    # Of the instructions that multiply int8, only oneDNN has Intel's AMX, which is the fastest.
+    has_amx = torch.cpu.get_capabilities().get("amx_int8") and has_onednn()
+    if not has_amx and width <= products.MOST_LEVELS and products.available():
+        panels = sharing.once(
+            linear.weight, "int8 panels", lambda _: products.panels(levels.to(torch.int8))
+        )
+        return products.PanelLinear(panels, width, by_output, balance, mean, dtype=torch.float32)
+    if not has_onednn():
+        _warn_of_floats()
+    packed = sharing.once(
+        linear.weight, "int8", lambda _: _packed(levels) if has_onednn() else levels
+    )
+    return Int8Linear(packed, by_output, balance, mean)
 
 
 class Int8Linear(nn.Module):
-    def __init__(self, linear: nn.Linear | Conv1D) -> None:
+    """The product is oneDNN's, or else one of floats."""
+
+    def __init__(self, weight: Tensor, by_output: Tensor, balance: Tensor, mean: Tensor) -> None:
         super().__init__()
-        weight = linear.weight.detach().float()
-        weight = weight.T if isinstance(linear, Conv1D) else weight
-        self.mean = weight.mean(0)
-        weight = weight - self.mean
-        sizes = torch.linalg.vector_norm(weight, dim=0)
-        self.balance = (sizes / sizes.max().clamp(min=_TINY)).clamp(min=1e-3) ** 0.75
-        weight = _mixed(weight.div_(self.balance))
-        self.scale = (weight.abs().amax(1) / 127).clamp(min=_TINY)
-        levels = weight.div_(self.scale[:, None]).round_()
-        self.scale /= 1 if levels.shape[1] % _MIXED else _MIXED
-        self.sums = levels.sum(1) * self.scale
-        self.weight = sharing.once(linear.weight, "int8", lambda _: _laid_out(levels))
-        self.bias = torch.zeros_like(self.scale)
-        if linear.bias is not None:
-            self.bias += linear.bias.detach()
+        self.weight, self.balance, self.mean = weight, balance, mean
+        self.bias, self.scale, self.sums = by_output
         self._zeros = torch.zeros_like(self.scale, dtype=torch.long)  # of the weights' levels
 
     def forward(self, states: Tensor) -> Tensor:
@@ -55,15 +74,17 @@ class Int8Linear(nn.Module):
             count = len(rows) + -len(rows) % (16 if len(rows) > 32 else 1)
             levels = pad(levels, (0, 0, 0, count - len(rows))) if count > len(rows) else levels
             product = _onednn_product(levels, self.weight, self.scale, self._zeros)[: len(rows)]
-        elif self.weight.ndim > 2:  # in panels
-            product = products.of_levels(levels, self.weight, self.scale)
         else:
             product = levels.float() @ self.weight.T * self.scale
         return rescale(product, terms, self.sums, self.bias).view(*states.shape[:-1], -1)
 
 
 def is_quantised(module: nn.Module) -> bool:
-    return any(isinstance(child, Int8Linear) for child in module.modules())
+    return any(
+        isinstance(layer, Int8Linear)
+        or (isinstance(layer, products.PanelLinear) and layer.weight.dtype == torch.int8)
+        for layer in module.modules()
+    )
 
 
 def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,11 +94,11 @@ def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Ten
     """
     if kernels.can_take(states):
         return kernels.quantise(states, balance, mean)
-    own = _mixed(states * balance)
-    low, high = own.amin(1, keepdim=True).clamp(max=0), own.amax(1, keepdim=True).clamp(min=0)
+    mixed = _mixed(states * balance)
+    low, high = mixed.amin(1, keepdim=True).clamp(max=0), mixed.amax(1, keepdim=True).clamp(min=0)
     scale = ((high - low) / 254).clamp(min=_TINY)
     zero, common = (-low / scale).ceil(), (states * mean).sum(1, keepdim=True)
-    return own.div_(scale).add_(zero + 0.5).to(torch.uint8), torch.cat([scale, zero, common], 1)
+    return mixed.div_(scale).add_(zero + 0.5).to(torch.uint8), torch.cat([scale, zero, common], 1)
 
 
 def rescale(product: Tensor, terms: Tensor, sums: Tensor, bias: Tensor) -> Tensor:
@@ -96,16 +117,6 @@ def _mixed(rows: Tensor) -> Tensor:
         first[:], second[:] = first + second, first - second
         blocks *= 2
     return rows
-
-
-def _laid_out(levels: Tensor) -> Tensor:
-    """The weights as this CPU's kernel reads them. All give the same sums, up to rounding."""
-    if has_onednn():
-        return _packed(levels)
-    if products.available() and levels.shape[1] <= products.MOST_LEVELS:
-        return products.panels(levels.to(torch.int8))
-    _warn_of_floats()
-    return levels
 
 
 @functools.cache

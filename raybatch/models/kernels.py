@@ -1,106 +1,165 @@
-"""The loops of kernels.c, which do on a CPU in one pass over memory what takes torch several.
+"""C loops that do on a CPU in one pass over memory what takes torch several.
 
-Each has a twin in torch where it is called, for GPUs and for machines with no C compiler. They
-compile in a second. `torch.compile` is not used: it takes a minute over these loops, and its
-attention is no faster than torch's own.
+Each has a twin in torch where it is called, for GPUs and for machines with no C compiler.
+`benchmarks.kernels` shows what each gains. `torch.compile` is not used: it takes a minute over
+these loops, and its attention is no faster than torch's own.
 """
 
 import ctypes
 import functools
 import logging
+import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from raybatch.models.compiler import call, empty, library
+from raybatch.models import compiler
+from raybatch.models.compiler import COUNT, FLOATS, Pointer, empty
 
-MOST_KEYS = 1 << 14  # their weights lie on a thread's stack
 MOST_WANTED = 64  # the best tokens are sorted by insertion
 
-_SOURCE = Path(__file__).with_suffix(".c")
+_DTYPES = torch.float32, torch.bfloat16
+_ATTENTION_DTYPES = (*zip(_DTYPES, _DTYPES, strict=True), _DTYPES)  # of the queries and the keys
 
 
 def can_take(numbers: Tensor) -> bool:
-    return numbers.is_cpu and numbers.dtype in (torch.float32, torch.bfloat16) and available()
+    return numbers.is_cpu and numbers.dtype in _DTYPES and available()
 
 
 @functools.cache
 def available() -> bool:
+    """Whether the kernels are wanted and work. The first call compiles all of them."""
+    return os.environ.get("RAYBATCH_KERNELS") != "0" and compiler_fault() is None
+
+
+@functools.cache
+def compiler_fault() -> str | None:
+    """Why the kernels cannot be compiled, if they are wanted and cannot."""
+    if os.environ.get("RAYBATCH_KERNELS") == "0":
+        return None
     try:
-        _library(torch.float32)
+        for dtypes in _ATTENTION_DTYPES:
+            _attention(*dtypes)
+        for dtype in _DTYPES:
+            _functions(dtype)
     except (OSError, subprocess.CalledProcessError) as error:
-        cause = getattr(error, "stderr", "") or str(error)
+        cause = (getattr(error, "stderr", "") or str(error)).strip().partition("\n")[0]
         logging.getLogger("raybatch").info(
-            "The model would run faster with a C compiler that has OpenMP, such as gcc: %s",
-            cause.strip().partition("\n")[0],
+            "The model would run faster with a C compiler that has OpenMP, such as gcc: %s", cause
         )
-        return False
-    return True
+        return cause
+    return None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float) -> Tensor:
-    """softmax(scaling * query @ key.mT + mask) @ value, on [inputs, heads, rows, width]."""
-    inputs, heads, queries, width = query.shape
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    bias: Tensor | None,
+    scaling: float,
+    *,
+    is_step: bool,
+) -> Tensor:
+    """softmax(scaling * query @ key.mT + mask + bias) @ value, on [inputs, heads, rows, width].
+
+    In a step, which has few queries, each number of `bias` may stand for several keys in a row.
+    """
+    (inputs, heads, queries, width), keys, dtype = query.shape, key.shape[2], query.dtype
     if lacking := -width % 16:
         query, key, value = (torch.nn.functional.pad(x, (0, lacking)) for x in (query, key, value))
-        return attend(query, key, value, mask, scaling)[..., :width]
-    keys = key.shape[2]
+        return attend(query, key, value, mask, bias, scaling, is_step=is_step)[..., :width]
+    bias = query.new_zeros(1 if is_step else keys) if bias is None else bias
+    slots = keys // bias.shape[-1]
+    if mask.shape[-1] != keys or slots * bias.shape[-1] != keys or (slots > 1 and not is_step):
+        raise ValueError(f"A mask {mask.shape} and a bias {bias.shape} do not fit {keys} keys.")
     output = query.new_empty(inputs, queries, heads, width).transpose(1, 2)
-    if not query.dtype == key.dtype == value.dtype:  # as under a caller's autocast
-        key, value = key.to(query.dtype), value.to(query.dtype)
-    mask = mask.to(query.dtype).expand(inputs, heads, queries, keys)
-    tensors = [_by_rows(x) for x in (query, key, value, mask, output)]
-    strides = [stride for x in tensors for stride in x.stride()[:3]]
-    arguments = tensors, strides, inputs, heads, queries, keys, float(scaling)
-    call(_library(query.dtype, width).attend, *arguments)
+    mask, bias = (_by_rows(x, dtype).expand(inputs, heads, queries, -1) for x in (mask, bias))
+    cached = torch.bfloat16 if key.dtype == value.dtype == torch.bfloat16 else dtype
+    tensors = [_by_rows(query, dtype), mask, bias, output]
+    cache = [_by_rows(key, cached), _by_rows(value, cached)]
+    strides = _counts([stride for x in tensors + cache for stride in x.stride()[:3]])
+    sizes = inputs, heads, queries, keys, slots, width
+    _attention(dtype, cached)(tensors, cache, strides, *sizes, scaling, is_step)
     return output
 
 
 def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`scores.topk(count)`, in float32."""
-    scores, (rows, size) = _by_rows(scores), scores.shape
+    scores, (rows, size) = _by_rows(scores, scores.dtype), scores.shape
     best, token = empty(rows, count), empty(rows, count, dtype=torch.long)
-    call(_library(scores.dtype).top_k, scores, rows, scores.stride(0), size, count, best, token)
+    _functions(scores.dtype)["top_k"](scores, rows, scores.stride(0), size, count, best, token)
     return best, token
 
 
 def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """`logits.log_softmax(-1).topk(count)`, and each row's entropy."""
-    logits, (rows, size) = _by_rows(logits), logits.shape
-    found = empty(rows, count), empty(rows, count, dtype=torch.long), empty(rows)
-    call(_library(logits.dtype).likeliest, logits, rows, logits.stride(0), size, count, *found)
-    return found
+    logits, (rows, size) = _by_rows(logits, logits.dtype), logits.shape
+    results = empty(rows, count), empty(rows, count, dtype=torch.long), empty(rows)
+    _functions(logits.dtype)["likeliest"](logits, rows, logits.stride(0), size, count, *results)
+    return results
 
 
 def mix(logits: Sequence[Tensor], weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """What `reduction.mix` gives."""
-    logits, (rows, size), members = list(map(_by_rows, logits)), logits[0].shape, len(logits)
-    found = empty(rows, members), empty(rows, size), empty(rows, 3, 2)
-    given = logits, [own.stride(0) for own in logits], rows, members, size, weights.contiguous()
-    call(_library(logits[0].dtype).mix, *given, *found)
-    return found
+    (rows, size), dtype, members = logits[0].shape, logits[0].dtype, len(logits)
+    logits = [_by_rows(member, dtype) for member in logits]
+    strides = _counts([member.stride(0) for member in logits])
+    results = empty(rows, members), empty(rows, size), empty(rows, 3, 2)
+    _functions(dtype)["mix"](logits, strides, rows, members, size, weights.contiguous(), *results)
+    return results
 
 
 def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """What `int8.quantise` gives."""
     rows, width = states.shape
-    found = empty(rows, width, dtype=torch.uint8), empty(rows, 3)
-    call(_library(torch.float32).quantise, states.contiguous(), balance, mean, rows, width, *found)
-    return found
+    results = empty(rows, width, dtype=torch.uint8), empty(rows, 3)
+    given = states.contiguous(), balance, mean, rows, width, width
+    _functions(torch.float32)["quantise"](*given, *results)
+    return results
 
 
 def rescale(product: Tensor, terms: Tensor, sums: Tensor, bias: Tensor) -> Tensor:
     """What `int8.rescale` gives."""
-    call(_library(torch.float32).rescale, product, terms, sums, bias, *product.shape)
+    _functions(torch.float32)["rescale"](product, terms, sums, bias, *product.shape)
     return product
 
 
-def _by_rows(tensor: Tensor) -> Tensor:
+def _by_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype != dtype:  # as under a caller's autocast
+        tensor = tensor.to(dtype)
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _library(dtype: torch.dtype, width: int = 64) -> ctypes.CDLL:
-    return library(_SOURCE, BFLOAT16=int(dtype == torch.bfloat16), WIDTH=width)
+def _counts(values: list[int]) -> ctypes.Array[ctypes.c_int64]:
+    return (COUNT * len(values))(*values)
+
+
+def _library(*names: str, **macros: bool) -> ctypes.CDLL:
+    sources = (Path(__file__).with_name(name) for name in names)
+    return compiler.library(*sources, **{name: int(value) for name, value in macros.items()})
+
+
+@functools.cache
+def _attention(dtype: torch.dtype, cached: torch.dtype) -> Callable[..., None]:
+    narrow = torch.bfloat16
+    library = _library("attention.c", BFLOAT16=dtype == narrow, CACHE_BFLOAT16=cached == narrow)
+    types = Pointer(dtype), Pointer(cached), ctypes.POINTER(COUNT), *[COUNT] * 6
+    return compiler.declared(library.attend, *types, ctypes.c_float, ctypes.c_int, allocates=True)
+
+
+@functools.cache
+def _functions(dtype: torch.dtype) -> dict[str, Callable[..., None]]:
+    library = _library("softmax.c", "levels.c", BFLOAT16=dtype == torch.bfloat16)
+    numbers, counts, tokens = Pointer(dtype), ctypes.POINTER(COUNT), Pointer(torch.long)
+    types = {
+        "top_k": (numbers, *[COUNT] * 4, FLOATS, tokens),
+        "likeliest": (numbers, *[COUNT] * 4, FLOATS, tokens, FLOATS),
+        "mix": (numbers, counts, *[COUNT] * 3, *[FLOATS] * 4),
+        "quantise": (*[FLOATS] * 3, *[COUNT] * 3, Pointer(torch.uint8), FLOATS),
+        "rescale": (*[FLOATS] * 4, COUNT, COUNT),
+    }
+    return {name: compiler.declared(library[name], *given) for name, given in types.items()}

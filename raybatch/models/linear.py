@@ -8,14 +8,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import GELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from raybatch.models import products, sharing
 from raybatch.models.device import native_precision
-from raybatch.models.int8 import Int8Linear
+from raybatch.models.int8 import int8_layer
+from raybatch.models.products import Activation, PanelLinear
 
 _TYPICAL_ROWS = 128  # a hint for the layout; any number of rows works
 _LAYERS_A_TRIM = 32
+_ACTIVATIONS = {nn.ReLU: Activation.RELU, GELUActivation: Activation.GELU}
+# transformers' names for a linear layer, and for the activation that is applied to it and no other.
+_ACTIVATED = {
+    "wi": "act",
+    "fc1": "activation_fn",
+    "dense": "intermediate_act_fn",
+    "lin1": "activation",
+}
 
 
 class PackedLinear(nn.Module):
@@ -45,28 +55,19 @@ class PackedLinear(nn.Module):
         return product.to(self._dtype)
 
 
-class PanelLinear(nn.Module):
-    """By `products`, which multiplies in float32. The result is rounded to the layer's type."""
-
-    def __init__(self, linear: nn.Linear | Conv1D) -> None:
-        super().__init__()
-        self._dtype = linear.weight.dtype
-        matrix = linear.weight.detach().T if isinstance(linear, Conv1D) else linear.weight.detach()
-        self.weight = sharing.once(
-            linear.weight, "panels", lambda _: products.panels(matrix.float())
-        )
-        self.bias = matrix.new_zeros(len(matrix), dtype=torch.float32)
-        if linear.bias is not None:
-            self.bias += linear.bias.detach()
-
-    def forward(self, states: Tensor) -> Tensor:
-        product = products.of_floats(states.reshape(-1, states.shape[-1]), self.weight, self.bias)
-        return product.view(*states.shape[:-1], len(self.bias)).to(self._dtype)
+def panel_layer(linear: nn.Linear | Conv1D) -> PanelLinear:
+    """It multiplies in float32, and rounds the result to the layer's type."""
+    matrix = linear.weight.detach().T if isinstance(linear, Conv1D) else linear.weight.detach()
+    weight = sharing.once(linear.weight, "panels", lambda _: products.panels(matrix.float()))
+    bias = matrix.new_zeros(len(matrix)) if linear.bias is None else linear.bias.detach()
+    return PanelLinear(weight, matrix.shape[1], bias.float(), dtype=matrix.dtype)
 
 
-def prefers_panels(device: torch.device) -> bool:
-    is_narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return device.type == "cpu" and is_narrow and products.available()
+def prefers_panels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Only oneDNN has the instructions that multiply bfloat16."""
+    if device.type != "cpu":
+        return False
+    return (dtype == torch.float32 or native_precision("cpu") == "float32") and products.available()
 
 
 @functools.cache
@@ -92,11 +93,22 @@ def speed_up(
 ) -> None:
     """Put the fastest linear layers of this precision in the place of the network's own."""
     if int8:
-        _replace_layers(network, Int8Linear)
-    elif prefers_panels(device):
-        _replace_layers(network, PanelLinear)
+        _replace_layers(network, int8_layer)
+    elif prefers_panels(device, dtype):
+        _replace_layers(network, panel_layer)
     elif can_pack(device, dtype):
         _replace_layers(network, PackedLinear)
+    _fuse_activations(network)
+
+
+def _fuse_activations(network: nn.Module) -> None:
+    """The layer applies its activation to sums that are still in the nearest cache."""
+    for module in list(network.modules()):
+        for name, follower in _ACTIVATED.items():
+            layer, kind = getattr(module, name, None), type(getattr(module, follower, None))
+            if isinstance(layer, PanelLinear) and kind in _ACTIVATIONS:
+                layer.activation = _ACTIVATIONS[kind]
+                setattr(module, follower, nn.Identity())
 
 
 def _replace_layers(network: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:

@@ -22,7 +22,7 @@ from raybatch import files
 from raybatch.errors import JobError
 from raybatch.models import families, hub, sharing
 from raybatch.models.adapter import Adapter
-from raybatch.models.int8 import Int8Linear
+from raybatch.models.int8 import is_quantised
 
 # The others, such as PiSSA, rewrite the base's weights when the adapter is loaded.
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
@@ -52,7 +52,7 @@ class LowRank(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         product = self.base(states)
-        if isinstance(self.base, Int8Linear):  # the next such layer would enlarge the last bits
+        if is_quantised(self.base):  # the next such layer would enlarge the last bits
             return product + (states.double() @ self.down.T.double() @ self.up.T.double()).float()
         return (product + states.float() @ self.down.T @ self.up.T).to(product.dtype)
 

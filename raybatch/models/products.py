@@ -1,23 +1,31 @@
-"""The matrix products of products.c, for CPUs on which oneDNN is slow or wrong.
+"""The linear layers of products.c, for x86 CPUs with AVX2 or more.
 
-Without AVX-512, oneDNN leaves float32 weights unpacked. Without VNNI, its int8 sums overflow.
+A layer is one call, whatever its number of rows, where oneDNN prepares a kernel for each. In int8
+that call also quantises and rescales. Without VNNI, oneDNN's int8 sums overflow.
 """
 
+import ctypes
 import functools
 import logging
 import subprocess
+from collections.abc import Callable
+from enum import IntEnum
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from raybatch.models import compiler, kernels
+from raybatch.models.compiler import COUNT, FLOATS, Pointer
 
-MOST_LEVELS = 1 << 16  # in a row: their sum must fit in 32 bits, and their panel on the stack
+MOST_LEVELS = 1 << 15  # in a row: their sum must fit in 32 bits, and their panel on the stack
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_PANEL = 16  # as in products.c
+
+
+class Activation(IntEnum):
+    NONE, RELU, GELU = range(3)  # as in products.c
 
 
 def available() -> bool:
@@ -27,7 +35,7 @@ def available() -> bool:
 @functools.cache
 def _compiles() -> bool:
     try:
-        compiler.library(_SOURCE, INTEGERS=0)
+        _kernel(torch.float32)
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", "") or str(error)
         logging.getLogger("raybatch").info("The model would run faster with AVX2: %s", cause)
@@ -35,35 +43,59 @@ def _compiles() -> bool:
     return True
 
 
+class PanelLinear(nn.Module):
+    """A layer in float32 or int8, which may also apply the activation that follows it."""
+
+    def __init__(
+        self, weight: Tensor, width: int, by_output: Tensor, *by_input: Tensor, dtype: torch.dtype
+    ) -> None:
+        """`weight` is the matrix's `panels`, and the result is rounded to `dtype`.
+
+        `by_output` is the bias, or in int8 the stack of the bias, the scales and the sums. In int8,
+        `by_input` are the balance and the mean.
+        """
+        super().__init__()
+        self.weight, self.activation = weight, Activation.NONE
+        self._width, self._outputs, self._dtype = width, by_output.shape[-1], dtype
+        self._numbers = weight, pad(by_output, (0, -self._outputs % weight.shape[2])), *by_input
+
+    def forward(self, states: Tensor) -> Tensor:
+        (*shape, width), outputs = states.shape, self._outputs
+        if width != self._width or not states.is_cpu:
+            got = f"{width} on {states.device}"
+            raise ValueError(f"A CPU's layer of width {self._width} got states of width {got}.")
+        if states.dtype != torch.float32 or not states.is_contiguous():
+            states = states.float().contiguous()
+        product, rows = compiler.empty(*shape, outputs), states.numel() // width
+        multiply = _kernel(self.weight.dtype)[0]
+        multiply(states, *self._numbers, rows, width, outputs, self.activation, product)
+        return product if self._dtype == torch.float32 else product.to(self._dtype)
+
+
 def panels(matrix: Tensor) -> Tensor:
     """Weights in float32 or int8, [outputs, width], as the products read them."""
-    step = 2 if matrix.dtype == torch.int8 else 1
-    if any(lacking := (0, matrix.shape[1] % step, 0, -len(matrix) % _PANEL)):
+    _function, panel, depth = _kernel(matrix.dtype)
+    if any(lacking := (0, -matrix.shape[1] % depth, 0, -len(matrix) % panel)):
         matrix = pad(matrix, lacking)
     return (
-        matrix.reshape(len(matrix) // _PANEL, _PANEL, -1, step)
+        matrix.reshape(len(matrix) // panel, panel, -1, depth)
         .transpose(1, 2)
         .clone(memory_format=torch.contiguous_format)
     )
 
 
-def of_floats(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """states @ matrix.T + bias, where `weight` is the matrix's `panels`."""
-    return _multiply(states.float(), weight, bias)
-
-
-def of_levels(levels: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """levels @ matrix.T * scale, for levels in uint8."""
-    even = pad(levels, (0, 1)) if levels.shape[1] % 2 else levels
-    return _multiply(even.to(torch.int16), weight, scale)
-
-
-def _multiply(rows: Tensor, weight: Tensor, last: Tensor) -> Tensor:
-    _panels, steps, _outputs, step = weight.shape
-    if rows.shape[1] != steps * step or not rows.is_cpu:
-        got = f"{rows.shape[1]} on {rows.device}"
-        raise ValueError(f"A CPU's layer of width {steps * step} got states of width {got}.")
-    product = compiler.empty(len(rows), len(last))
-    given = rows.contiguous(), weight, last, len(rows), steps, len(last)
-    compiler.call(compiler.library(_SOURCE, INTEGERS=step - 1).multiply, *given, product)
-    return product
+@functools.cache
+def _kernel(dtype: torch.dtype) -> tuple[Callable[..., None], int, int]:
+    """The function, the outputs in a panel, and the weights of one output in a step."""
+    is_int8 = dtype == torch.int8
+    library = compiler.library(_SOURCE, INTEGERS=int(is_int8))
+    types = (
+        FLOATS,
+        Pointer(dtype),
+        *[FLOATS] * (3 if is_int8 else 1),
+        *[COUNT] * 3,
+        ctypes.c_int,
+        FLOATS,
+    )
+    panel, depth = (ctypes.c_int.in_dll(library, n).value for n in ("panel_outputs", "step_depth"))
+    return compiler.declared(library.linear, *types, allocates=True), panel, depth

@@ -131,7 +131,7 @@ def test_training_and_probing_do_not_either(cudnn_allowed, checkpoint, tmp_path)
 @pytest.mark.parametrize("operator", ["_reorder_linear_weight", "_linear_pointwise"])
 def test_without_onednns_private_operators_results_are_the_same(checkpoint, monkeypatch, operator):
     spec = spec_of(checkpoint("t5"))
-    monkeypatch.setattr(linear, "prefers_panels", lambda device: False)
+    monkeypatch.setattr(linear, "prefers_panels", lambda device, dtype: False)
     assert linear.can_pack(torch.device("cpu"), torch.float32)
     packed = run(spec, ENCODER)
     monkeypatch.setattr(torch.ops.mkldnn, operator, lambda changed_signature: None)

@@ -9,7 +9,7 @@ from raybatch.engine.classifier import Classifier
 from raybatch.engine.engine import Engine
 from raybatch.engine.language_model import LanguageModel
 from raybatch.errors import JobError
-from raybatch.models import int8, kernels
+from raybatch.models import int8, kernels, products
 from raybatch.runners.classes import CLASSES
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
@@ -18,7 +18,7 @@ from raybatch.runners.language import LANGUAGE
 from tests.jobs import locally, scores
 from tests.models.reference import SHORT, TEXTS, assert_same, check, rows_of, run, spec_of
 
-LONG = [*TEXTS, "0123456789" * 9]  # past the length at which float32 takes torch's attention
+LONG = [*TEXTS, "0123456789" * 9]  # more queries than the attention kernel takes at once
 
 
 def layer_and_states(kind, width):
@@ -28,15 +28,17 @@ def layer_and_states(kind, width):
     return layer, torch.randn(2, 19, width) * torch.logspace(-3, 3, 19)[:, None]
 
 
-@pytest.mark.parametrize("means", ["fastest", "no compiler", "no VNNI", "floats"])
+@pytest.mark.parametrize("means", ["fastest", "no compiler", "oneDNN", "floats"])
 @pytest.mark.parametrize(("kind", "width"), [("linear", 96), ("conv", 27)])
 def test_a_layer_gives_each_row_its_product_to_two_percent(monkeypatch, means, kind, width):
     if means in ("no compiler", "floats"):
         monkeypatch.setattr(kernels, "available", lambda: False)
-    if means in ("no VNNI", "floats"):
+    if means == "oneDNN":
+        monkeypatch.setattr(products, "available", lambda: False)
+    if means == "floats":
         monkeypatch.setattr(int8, "has_onednn", lambda: False)
     layer, states = layer_and_states(kind, width)
-    quantised, exact = int8.Int8Linear(layer), layer(states)
+    quantised, exact = int8.int8_layer(layer), layer(states)
     errors = (quantised(states) - exact).norm(dim=-1) / (exact - layer.bias).norm(dim=-1)
     assert errors.min() > 1e-4 and errors.max() < 0.02
     assert torch.equal(quantised(states[1, 4:5]), quantised(states)[1, 4:5])
@@ -48,7 +50,7 @@ def test_zeros_give_the_bias_and_a_nan_spoils_its_own_row(monkeypatch, has_compi
         monkeypatch.setattr(kernels, "available", lambda: False)
     layer, states = layer_and_states("linear", 32)
     states[0, 0], states[0, 1, 5], states[0, 2, 5] = 0, torch.nan, torch.inf
-    product = int8.Int8Linear(layer)(states[0, :4])
+    product = int8.int8_layer(layer)(states[0, :4])
     assert torch.equal(product[0], layer.bias)
     assert product.isfinite().any(1).tolist() == [True, False, False, True]
 

@@ -38,8 +38,8 @@ def test_it_computes_as_the_cpu_does_and_views_share_memory(gpu):
         (lambda x: x.to_mkldnn(), "Could not run"),
         (lambda x: torch.ops.mkldnn._reorder_linear_weight(x, 1), "Could not run"),
         (lambda x: scaled_dot_product_attention(*[x.half()] * 3, x[:, :2]), "dtype for bias"),
-        (lambda x: compiler.call(print, x), "pointer"),
-        (lambda x: compiler.call(print, [x]), "pointer"),
+        (lambda x: compiler.FLOATS.from_param(x), "pointer"),
+        (lambda x: compiler.FLOATS.from_param([x]), "pointer"),
     ],
 )
 def test_it_refuses_what_cuda_refuses(gpu, call, message):

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from raybatch.models import compiler, device
+from raybatch.models import device
 from tests.stand_in import kernels, runtime
 from tests.stand_in.card import CARD, NAME, Counts
 
@@ -33,7 +33,6 @@ def stand_in(memory=80 << 30, *, taken=0, bfloat16=True):
     with (
         # Autograd starts its devices' threads once, perhaps before this device was registered.
         torch.autograd.set_multithreading_enabled(False),
-        mock.patch.object(compiler, "_in_c", _refusing_device_pointers(compiler._in_c)),
         mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone),
         mock.patch.object(torch.Tensor, "__setitem__", _set_item),
         mock.patch.object(device, "GPU", NAME),
@@ -50,16 +49,6 @@ def _register():
     if torch.accelerator.current_accelerator(check_available=True) is None:
         torch.utils.rename_privateuse1_backend(NAME)
     return kernels.register()
-
-
-def _refusing_device_pointers(in_c):
-    def checked(value):
-        for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, torch.Tensor) and not item.is_cpu:
-                raise RuntimeError("A C kernel was given a pointer to the device's memory.")
-        return in_c(value)
-
-    return checked
 
 
 def _set_item(tensor, index, value):
