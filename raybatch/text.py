@@ -50,6 +50,11 @@ def excerpt_around(text: str, middle: int) -> str:
     return excerpt("…" + text[max(start, space + 1) :][:EXCERPT_CHARACTERS])
 
 
+def with_pair(text: str, pair: str | None) -> str:
+    """What a model reads that takes only one text."""
+    return f"{text} {pair}" if pair else text
+
+
 def joined(*texts: str | None) -> str:
-    """A text and its pair as one text."""
+    """A text and its pair as one text, as reports show them."""
     return PAIR_SEPARATOR.join(filter(None, texts))

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch.engine.inputs import Inputs
+from raybatch.text import with_pair
 
 
 class Text(NamedTuple):
@@ -22,7 +23,7 @@ class Text(NamedTuple):
 
     @property
     def with_pair(self) -> str:
-        return f"{self.text} {self.text_pair}" if self.text_pair else self.text
+        return with_pair(self.text, self.text_pair)
 
 
 class Prefetcher:

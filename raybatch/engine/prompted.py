@@ -62,7 +62,7 @@ class RowReader:
         return Inputs(*self._prompt.tokenise(texts.tolist(), permute_seed), texts, _plain)
 
     def read(self, texts: Sequence[Text], permute_seed: int | None) -> list[Prompted]:
-        joined = [f"{text} {pair}" if pair else text for text, pair, *_ in texts]
+        joined = [row.with_pair for row in texts]
         patches = [self._patch(text) for text in joined]
         inputs = [patched.text if patched else joined[n] for n, patched in enumerate(patches)]
         rows = []

@@ -20,6 +20,7 @@ from raybatch.models.sentence_config import SentenceConfig, read_sentence_config
 from raybatch.models.spec import EngineSpec
 from raybatch.models.windows import Window
 from raybatch.passes import Pass
+from raybatch.text import with_pair
 
 _T5 = ("t5", "mt5", "umt5")  # sentence-transformers keeps only the encoder of these
 
@@ -73,19 +74,15 @@ class SentenceReader:
     def read(
         self, texts: Sequence[str], pairs: Sequence[str | None], permute_seed: int | None = None
     ) -> list[Input]:
-        rows = self.prompt.fill(list(map(_joined, texts, pairs)), permute_seed)
+        rows = self.prompt.fill(list(map(with_pair, texts, pairs)), permute_seed)
         return [self._input(row.ids, row.truncated) for row in rows]
 
     def windows(self, text: str, pair: str | None, permute_seed: int | None) -> Divided:
-        windows, is_cut = self.prompt.windows(_joined(text, pair), permute_seed)
+        windows, is_cut = self.prompt.windows(with_pair(text, pair), permute_seed)
         return [Window(self._input(w.content, False), w.start, w.stop) for w in windows], is_cut
 
     def _input(self, ids: list[int], truncated: bool) -> Input:
         return Input(ids, None, truncated, is_pair=False, has_text=ids != self._without_text)
-
-
-def _joined(text: str, pair: str | None) -> str:
-    return text if pair is None else f"{text} {pair}"
 
 
 class SentenceEncoder(PretrainedRunner):

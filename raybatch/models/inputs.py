@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from raybatch.errors import JobError
 from raybatch.models.prompt import PLACEHOLDER, Prompt, permuted
 from raybatch.models.windows import Window, divide
+from raybatch.text import with_pair
 
 Ids = list[int]
 
@@ -112,7 +113,7 @@ class Reader:
         return inputs, is_cut
 
     def _sides(self, text: str, pair: str | None) -> list[str]:
-        return [text] if pair is None else [text, pair] if self._pair else [f"{text} {pair}"]
+        return [text, pair] if self._pair and pair is not None else [with_pair(text, pair)]
 
     def _frame(self, texts: list[Ids], permute_seed: int | None) -> Input:
         frame = self._pair if self._pair and len(texts) == 2 else self.single
