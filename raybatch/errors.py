@@ -34,6 +34,14 @@ class DamagedError(JobError):
     """A stored file is not as it was written. A run that can make it again does so."""
 
 
+class NoFilesError(JobError):
+    """A corpus's path leads to no file."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
+
+
 class RunError(RaybatchError):
     """The run failed. The same command resumes it."""
 

@@ -14,7 +14,7 @@ from pyarrow import fs
 from raybatch import files
 from raybatch.corpus import delta, formats, spark, streams
 from raybatch.corpus.layout import CorpusFile, listing
-from raybatch.errors import JobError, access_error, is_outage
+from raybatch.errors import JobError, NoFilesError, access_error, is_outage
 
 log = logging.getLogger("raybatch")
 
@@ -115,9 +115,10 @@ def _files_of(path: str, search: _Search) -> list[CorpusFile]:
         if others:
             only = listing([file.name for file in others], 5)
             raise JobError(f"{path} holds no corpus file, only {only}. {formats.KNOWN}")
-        raise JobError(
+        raise NoFilesError(
             f"{path} {'matches' if pattern else 'holds'} no corpus file. Check the path: hidden "
-            "files, the output folder and what Spark has not committed are passed over."
+            "files, the output folder and what Spark has not committed are passed over.",
+            path,
         )
     search.unknown += [file.path for file in others]
     search.rotated += [
@@ -171,7 +172,9 @@ def _split_glob(path: str) -> tuple[str, list[str]]:
         root = files.sibling(path, "/".join(parts[:depth]) or "/")
         if files.kind(root) == fs.FileType.Directory:
             return root, parts[depth:]
-    raise JobError(f"There is no file or folder {path}. Check the corpus's `path`, and `data`.")
+    raise NoFilesError(
+        f"There is no file or folder {path}. Check the corpus's `path`, and `data`.", path
+    )
 
 
 def _walk(folder: str, pattern: list[str], search: _Search) -> Iterator[CorpusFile]:

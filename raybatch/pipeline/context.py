@@ -14,6 +14,7 @@ from raybatch.opening import bring_up_to_date, is_up_to_date, staging
 from raybatch.pipeline.failures import logged, posted
 from raybatch.pipeline.infer import Scheduler
 from raybatch.pipeline.metrics import metered
+from raybatch.pipeline.night import telling_late_files
 from raybatch.pipeline.plan import Plan, make_plan
 from raybatch.pipeline.timing import Clock
 from raybatch.pipeline.verify import verify_gang
@@ -104,7 +105,8 @@ def _plan(job: Job, date: str | datetime.date | None, output: Output) -> Plan:
     if not is_up_to_date(output):
         with output.lease() as lease:
             bring_up_to_date(output, lease)
-    plan = make_plan(job, Catalog(output), date)
+    with telling_late_files(job, date, catalog := Catalog(output)):
+        plan = make_plan(job, catalog, date)
     plan.warn()
     plan.check_keys()
     return plan

@@ -4,12 +4,16 @@ The date fills `{date}` in corpus paths, and all ages are counted from it.
 """
 
 import datetime
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from raybatch.config import Job
 from raybatch.config.loading import DATE, parse_date
 from raybatch.config.schema import Key, names_a_corpus
-from raybatch.store.arrivals import Arrivals
+from raybatch.errors import JobError, NoFilesError
+from raybatch.store.arrivals import Arrivals, read_arrivals
+from raybatch.store.catalog import Catalog
 
 SAME_NIGHT = datetime.timedelta(hours=12)
 JITTER = datetime.timedelta(minutes=10)  # by which a scheduler's runs may be early or late
@@ -43,6 +47,27 @@ def dated_job(job: Job, date: str | datetime.date | None) -> tuple[Job, Night]:
     filled, named = job.map_paths(fill), {key[1] for key in keys if key[0] == "datasets"}
     dated = frozenset(name for name, d in job.datasets.items() if (d.permute or name) in named)
     return filled if keys else job, Night(day, date is not None or bool(dated), dated)
+
+
+@contextmanager
+def telling_late_files(
+    job: Job, date: str | datetime.date | None, catalog: Catalog
+) -> Iterator[None]:
+    """If a path with `{date}` gave rows on another date, it is the rows that are missing."""
+    try:
+        yield
+    except NoFilesError as error:
+        day, before = parse_date(date), catalog.state.get("manifest", {}).get("job", {})
+        for name, last in read_arrivals(catalog).items():
+            for path in job.datasets[name].path if name in job.datasets else ():
+                was_read = path.replace(DATE, last.date) in before["datasets"][name].get("path", ())
+                if DATE in path and was_read and path.replace(DATE, day) == error.path:
+                    raise JobError(
+                        f"No rows of {name} have arrived for {day}: there is no file at "
+                        f"{error.path}, as there was for {last.date}. Nothing was scored. Check "
+                        f"what writes it, and then run the job with `--date {day}`."
+                    ) from error
+        raise
 
 
 def night_if_changed(night: Night, first: Arrivals, last: Arrivals) -> Arrivals:
