@@ -32,36 +32,42 @@ def accept_rows(
 ) -> Acceptance | None:
     """A group, or the rows of the file at `path`. None if all were accepted before."""
     with editing(output, "accepting rows") as catalog:
-        run = last_run(catalog)
-        if run.job.detector:
-            raise JobError(
-                "The job names a `detector`, which is not fitted again, so it cannot accept rows. "
-                "Write them out with `raybatch rows`, and give that file to `raybatch accept "
-                "--rows` on the folder of the job that fitted the detector. Then run that job."
-            )
-        if SCORES[score := run.context.flag_score].checks_against:
-            raise JobError(
-                f"Accepting makes a text familiar, which does not change {score}, the score that "
-                "this job flags by. Add such rows to its `calibration` instead."
-            )
-        names = datasets_of(run, Selection(dataset, group=group))
-        if not (names := [name for name in names if not run.job.datasets[name].permute]):
-            raise JobError(f"The rows of {dataset} are permuted, and cannot be accepted.")
-        tables = accepted.accepted_rows(catalog).values()
-        earlier = {Content.of(row) for table in tables for row in table.to_pylist()}
-        contents: Iterable[Content]
-        if path is None:
-            contents = (row.content for row in _stored(run, names, group) if row.content)
-            room = max(1, accepted.MOST_ROWS - len(earlier))  # with none, the store refuses
-        else:
-            contents, room = _listed(run, names, path), None
-        chosen = _fresh(map(_require_text, contents), earlier, room)
-        if len({content.output is None for content in chosen}) > 1:
-            log.warning("Only some rows have a logged answer, so all are accepted without one.")
-            chosen = _fresh((content._replace(output=None) for content in chosen), earlier, room)
-        if not (rows := [content._asdict() for content in chosen]):
-            return None
-        return accepted.accept(catalog, rows, names[0] if len(names) == 1 else None, group)
+        return stage_acceptance(last_run(catalog), dataset, group, path)
+
+
+def stage_acceptance(
+    run: LastRun, dataset: str | None, group: int | None, path: str | None
+) -> Acceptance | None:
+    catalog = run.catalog
+    if run.job.detector:
+        raise JobError(
+            "The job names a `detector`, which is not fitted again, so it cannot accept rows. "
+            "Write them out with `raybatch rows`, and give that file to `raybatch accept "
+            "--rows` on the folder of the job that fitted the detector. Then run that job."
+        )
+    if SCORES[score := run.context.flag_score].checks_against:
+        raise JobError(
+            f"Accepting makes a text familiar, which does not change {score}, the score that "
+            "this job flags by. Add such rows to its `calibration` instead."
+        )
+    names = datasets_of(run, Selection(dataset, group=group))
+    if not (names := [name for name in names if not run.job.datasets[name].permute]):
+        raise JobError(f"The rows of {dataset} are permuted, and cannot be accepted.")
+    tables = accepted.accepted_rows(catalog).values()
+    earlier = {Content.of(row) for table in tables for row in table.to_pylist()}
+    contents: Iterable[Content]
+    if path is None:
+        contents = (row.content for row in _stored(run, names, group) if row.content)
+        room = max(1, accepted.MOST_ROWS - len(earlier))  # with none, the store refuses
+    else:
+        contents, room = _listed(run, names, path), None
+    chosen = _fresh(map(_require_text, contents), earlier, room)
+    if len({content.output is None for content in chosen}) > 1:
+        log.warning("Only some rows have a logged answer, so all are accepted without one.")
+        chosen = _fresh((content._replace(output=None) for content in chosen), earlier, room)
+    if not (rows := [content._asdict() for content in chosen]):
+        return None
+    return accepted.accept(catalog, rows, names[0] if len(names) == 1 else None, group)
 
 
 def take_back(output: Output, number: int | None) -> Acceptance:

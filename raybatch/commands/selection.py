@@ -28,6 +28,7 @@ class Selection:
     top: int | None = None
     retained: bool = False  # the rows that have left, in place of the last run's
     failed: bool = False
+    keys: pa.ChunkedArray | None = None
     # The rest are for `raybatch rows` alone, and `filters.py` applies them.
     slices: Sequence[str] = ()  # each is COLUMN=VALUE
     day: str | datetime.date | None = None
@@ -104,6 +105,8 @@ def selected_rows(
         rows = run.read(file, columns)
         if selection.flagged:
             rows = rows.filter(rows["flagged"])
+        if selection.keys is not None:
+            rows = rows.filter(pc.is_in(rows["key"], selection.keys))
         if selection.failed:
             rows = rows.filter(rows["error"].is_valid())
         if selection.group is not None:

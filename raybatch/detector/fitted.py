@@ -56,6 +56,11 @@ class FittedDetector:
         return self.calibration_rows >= conformal.rows_needed(self.config.flag_rate)
 
     @property
+    def can_accept(self) -> bool:
+        """Accepting a text says nothing of whether the next answer to it has support."""
+        return self.config.answer_evidence(self.config.flag_score).isdisjoint(TEXT_LISTS)
+
+    @property
     def reference(self) -> Reference | None:
         """None if it was fitted without groups."""
         return Reference.from_arrays(self.fits.get(GROUPS, Fit()).arrays)
@@ -172,13 +177,12 @@ class FittedDetector:
             p_value = conformal.p_values(conformal.with_ties(calibration, tie), ranked)
             if COMMON in self.fits and not SCORES[name].of_answer:
                 p_value[self.is_common(rows.input_keys)] = 1
-            # Accepting a text says nothing of whether the next answer to it has support.
-            if ACCEPTED in self.fits and self.config.answer_evidence(name).isdisjoint(TEXT_LISTS):
-                p_value[self._is_accepted(rows)] = 1
+            if ACCEPTED in self.fits and self.can_accept:
+                p_value[self.is_accepted(rows)] = 1
             values |= {"p_value": p_value, "flagged": p_value <= self.config.flag_rate}
         return values
 
-    def _is_accepted(self, rows: Rows) -> np.ndarray:
+    def is_accepted(self, rows: Rows) -> np.ndarray:
         """Whether each row is an accepted one, or like them."""
         arrays, name = self.fits[ACCEPTED].arrays, self.topic_score
         is_listed = accepted.is_listed(arrays, rows)

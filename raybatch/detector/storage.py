@@ -15,10 +15,11 @@ import safetensors.numpy
 from pydantic import ValidationError
 
 from raybatch import files
-from raybatch.checkpoints import Hashed
+from raybatch.checkpoints import Checkpoint, Hashed
 from raybatch.config import ScoringConfig
 from raybatch.config.models import ResolvedModels
 from raybatch.config.resolved import ResolvedConfig
+from raybatch.config.schema import OTHER_MODELS
 from raybatch.detector.fitted import FittedDetector
 from raybatch.errors import DamagedError, JobError
 from raybatch.runners.answer import ANSWER
@@ -177,6 +178,32 @@ class SavedDetector:
         self._refuse_unnamed_servers(restored, settings)
         stored = None if "vocabulary" in (settings.get("model") or {}) else self.index["vocabulary"]
         models = ResolvedModels.find(restored, revisions, hashed, stored and Vocabulary(**stored))
+        config = self._config(restored, models)
+        if unknown := [name for name in config.settings.scores if name not in own["scores"]]:
+            raise JobError(
+                f"The detector {self.folder} has no score {unknown[0]}. "
+                f"It has {', '.join(own['scores'])}."
+            )
+        config.check_scores()
+        self._refuse_changes(config)
+        fitted = self.fitted(config)
+        for name in (
+            error_model.scores_read(fitted.fits["p_error"].arrays) if config.evidence else ()
+        ):
+            if name not in config.columns:
+                raise JobError(
+                    f"The p_error of the detector {self.folder} reads {name}. Keep all of its "
+                    f"`scores`: {', '.join(own['scores'])}."
+                )
+        return fitted
+
+    def without_models(self) -> FittedDetector:
+        """For scoring stored results. Its models are not looked for, and cannot be loaded."""
+        settings, absent = ScoringConfig.model_validate(self._recipe), Checkpoint("", None, "")
+        named = {key: absent for key in ("model", *OTHER_MODELS) if getattr(settings, key)}
+        return self.fitted(self._config(settings, ResolvedModels(named, (), [[absent]], None)))
+
+    def _config(self, restored: ScoringConfig, models: ResolvedModels) -> ResolvedConfig:
         evidence = frozenset(self.index.get("evidence", ()) if "p_error" in restored.scores else ())
         config = ResolvedConfig(restored, models, evidence, ANSWER.name not in self.index["passes"])
         config = replace(config, generates=self.index.get("generates", False))
@@ -187,21 +214,7 @@ class SavedDetector:
             config = replace(config, saved_scores={"ood": ood_v1.SCORE})
         elif fit and restored.classifier and self.index["versions"]["ood"] == 2:
             config = replace(config, saved_scores={"ood": ood.as_version_2(config.score("ood"))})
-        if unknown := [name for name in config.settings.scores if name not in own["scores"]]:
-            raise JobError(
-                f"The detector {self.folder} has no score {unknown[0]}. "
-                f"It has {', '.join(own['scores'])}."
-            )
-        config.check_scores()
-        self._refuse_changes(config)
-        fitted = self.fitted(config)
-        for name in error_model.scores_read(fitted.fits["p_error"].arrays) if evidence else ():
-            if name not in config.columns:
-                raise JobError(
-                    f"The p_error of the detector {self.folder} reads {name}. Keep all of its "
-                    f"`scores`: {', '.join(own['scores'])}."
-                )
-        return fitted
+        return config
 
     @property
     def _recipe(self) -> dict[str, Any]:

@@ -79,7 +79,9 @@ def _fit_detector(run: Run, work: WorkPlan) -> FittedDetector:
     fits = dict(detector.fits)
     # A score that needs no fit has only its calibration rows to go by.
     usual = _sampled(detector, work.of("fit") or work.of("calibration"), scheduler)
-    accepted = list(scheduler.finish("Accepting", work.of("accepted"), partial(_points, detector)))
+    accepted = list(
+        scheduler.finish("Accepting", work.of("accepted"), partial(shard_points, detector))
+    )
     if plan.accepted:
         fits[ACCEPTED] = _of_accepted(detector, accepted, usual)
         scored["accepted"] = sum(len(points) for _, points in accepted)
@@ -220,7 +222,7 @@ def _calibrated(
 
 def _sampled(detector: FittedDetector, tasks: list[ShardTask], scheduler: Scheduler) -> pa.Table:
     """Its first rows are a smaller sample of the same rows."""
-    shards = scheduler.finish("Sampling", tasks, partial(_points, detector))
+    shards = scheduler.finish("Sampling", tasks, partial(shard_points, detector))
     return sample((points for _, points in shards), detector.config.settings.seed)
 
 
@@ -235,7 +237,7 @@ def _of_accepted(
     return learn_accepted(acceptances, usual, score, detector.config.settings.seed)
 
 
-def _points(detector: FittedDetector, shard: LoadedShard) -> pa.Table:
+def shard_points(detector: FittedDetector, shard: LoadedShard) -> pa.Table:
     """The scorable rows' points and texts, with each one's keys as `row` and `input_key`."""
     config = detector.config
     shard = shard.only(config.stored(config.needs(detector.topic_score) - {ANSWER}))
