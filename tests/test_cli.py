@@ -2,11 +2,15 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from raybatch.cli import main
 from tests.jobs import assert_same, command, numbers, scores, write
+from tests.logs import write_rows
 from tests.tiny import save_tiny
 
 
@@ -89,3 +93,31 @@ def test_members_with_different_vocabularies_exit_2(cli, job, tmp_path, monkeypa
     assert result.exit_code == 2
     assert other in result.stderr
     assert "different vocabularies" in result.stderr
+
+
+@pytest.mark.parametrize("group", [(), ("oov",)])
+def test_help_cuts_no_sentence_short_at_80_columns(group):
+    def help_of(*names):
+        printed = CliRunner().invoke(main, [*names, "--help"], terminal_width=80).stdout
+        assert max(map(len, printed.splitlines())) <= 80
+        return "".join(printed.split())  # a line may end at a hyphen
+
+    for name, subcommand in (main.commands[group[0]] if group else main).commands.items():
+        assert "".join(subcommand.help.partition("\n\n")[0].split()) in help_of(*group)
+        for text in (subcommand.help, *(getattr(p, "help", None) or "" for p in subcommand.params)):
+            assert "".join(text.split()) in help_of(*group, name)
+
+
+def test_a_night_whose_file_has_not_come_is_not_taken_for_a_wrong_job(cli, tmp_path):
+    rows = [{"text": "a", "lp": [-1.0]}]
+    write_rows(tmp_path / "2026-03-01.jsonl", rows)
+    job = {"datasets": {"logs": {"path": "{date}.jsonl", "logprobs": "lp"}}, "output": "out"}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    run = partial(cli, "run", str(tmp_path / "job.json"), "--date")
+    assert "Check the corpus's `path`" in run("2026-03-02").stderr  # it has never been right
+    assert run("2026-03-01").exit_code == 0
+    result = run("2026-03-02")
+    assert result.exit_code == 2 and "No rows of logs have arrived for 2026-03-02" in result.stderr
+    assert "have arrived for 2026-03-02" in cli("status", str(tmp_path / "out")).stdout
+    write_rows(tmp_path / "2026-03-02.jsonl", rows)
+    assert run("2026-03-02").exit_code == 0

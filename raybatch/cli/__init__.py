@@ -12,12 +12,14 @@ from typing import Any
 
 import click
 
+from raybatch.cli.accept import accept
 from raybatch.cli.compare import compare
 from raybatch.cli.doctor import doctor
 from raybatch.cli.forget import forget
 from raybatch.cli.inspecting import plan, report, status
-from raybatch.cli.on_call import accept, rows
+from raybatch.cli.log import log_from
 from raybatch.cli.oov import oov
+from raybatch.cli.rows import rows
 from raybatch.cli.sample import sample
 from raybatch.cli.scoring import run, score
 from raybatch.cli.submit import submit
@@ -48,20 +50,6 @@ class _Commands(click.Group):
             sys.exit(INTERRUPTED)
 
 
-class _Log(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm  # it prints above its bar
-
-        label = "Warning: " if record.levelno >= logging.WARNING else ""
-        text = self.format(record) if self.level == logging.DEBUG else record.getMessage()
-        tqdm.write(label + printable(text), file=sys.stderr)
-
-
-def _log_from(level: int) -> None:
-    log.handlers, log.propagate = [_Log(level)], False
-    log.setLevel(level)
-
-
 _OF_A_FOLDER = (status, report, rows, sample, accept, forget, compare)
 _COMMANDS = (run, score, plan, submit, *_OF_A_FOLDER, train, doctor)
 
@@ -75,7 +63,7 @@ def main(debug: bool) -> None:
     Exit status: 0 done, 1 the run failed, 2 the job or its input is wrong, 3 done and the alert
     fired.
     """
-    _log_from(logging.DEBUG if debug else logging.INFO)
+    log_from(logging.DEBUG if debug else logging.INFO)
     before_torch()
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -85,8 +73,11 @@ _debug_option = click.option(
     "--debug",
     is_flag=True,
     expose_value=False,
-    callback=lambda context, option, debug: _log_from(logging.DEBUG) if debug else None,
+    callback=lambda context, option, debug: log_from(logging.DEBUG) if debug else None,
     help=_DEBUG_HELP,
 )
 for _command in (*_COMMANDS, *oov.commands.values()):
     _debug_option(_command)
+for _command in (*main.commands.values(), *oov.commands.values()):
+    # Click would cut the first sentence at the end of the line.
+    _command.short_help = " ".join((_command.help or "").partition("\n\n")[0].split())

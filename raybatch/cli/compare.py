@@ -56,7 +56,7 @@ def compare(first: str, second: str, file: str | None, as_json: bool) -> tuple[A
 
 
 def _print(comparison: dict[str, Any]) -> None:
-    from raybatch.report.render.terminal import say, show_table
+    from raybatch.report.render.console import say, show_table
     from raybatch.report.wording import counted, interval, percent
 
     sides, datasets = {"A": comparison["a"], "B": comparison["b"]}, comparison["datasets"]

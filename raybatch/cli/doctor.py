@@ -24,7 +24,7 @@ def doctor(as_json: bool) -> tuple[Any, int]:
     Exits with 1 on a mismatch, or if there is a GPU that torch cannot use.
     """
     from raybatch.doctor.examine import examine
-    from raybatch.report.render.terminal import say
+    from raybatch.report.render.console import say
 
     diagnosis = examine()
     if not as_json:
@@ -41,7 +41,7 @@ def doctor(as_json: bool) -> tuple[Any, int]:
 
 
 def _print_device(report: "DeviceReport") -> None:
-    from raybatch.report.render.terminal import say, show_table
+    from raybatch.report.render.console import say, show_table
 
     say(f"{report.device}: {report.error or report.name}", "bold")
     summary = []

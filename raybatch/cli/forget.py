@@ -90,7 +90,7 @@ def forget(
 
 
 def _print(output: str, places: list[dict[str, Any]], check: bool) -> None:
-    from raybatch.report.render.terminal import say
+    from raybatch.report.render.console import say
     from raybatch.report.wording import counted
 
     if not places:
@@ -103,7 +103,7 @@ def _print(output: str, places: list[dict[str, Any]], check: bool) -> None:
 
 
 def _print_corpora(rows: dict[str, int], unread: list[str], check: bool) -> None:
-    from raybatch.report.render.terminal import say
+    from raybatch.report.render.console import say
     from raybatch.report.wording import counted, listed
 
     for name, count in rows.items():

@@ -32,7 +32,7 @@ def plan(
     """
     from raybatch.commands.preview import preview
     from raybatch.config import load_job
-    from raybatch.report.render.terminal import say, show_table
+    from raybatch.report.render.console import say, show_table
     from raybatch.report.wording import size
 
     found = preview(load_job(job, overrides, output), date)
@@ -89,7 +89,7 @@ def status(output: str, check: bool, as_json: bool) -> tuple[Any, int]:
     """Show how far the run in the output folder OUT has come, and the disk that OUT takes."""
     from raybatch import files
     from raybatch.opening import read_status
-    from raybatch.report.render.terminal import show_table
+    from raybatch.report.render.console import show_table
     from raybatch.report.wording import size
     from raybatch.store.output import Output
     from raybatch.store.usage import disk_usage
@@ -113,7 +113,8 @@ def status(output: str, check: bool, as_json: bool) -> tuple[Any, int]:
 
 
 def _print_state(found: "Status", folder: "Output") -> None:
-    from raybatch.report.render.terminal import print_datasets, say
+    from raybatch.report.render.console import say, show
+    from raybatch.report.render.terminal_tables import datasets_table
 
     manifest, holder = found.manifest, found.holder
     if refusal := found.refusal:
@@ -124,8 +125,10 @@ def _print_state(found: "Status", folder: "Output") -> None:
         say(f"Now: {holder.activity}\n")
     elif found.report:
         date, ended = manifest.get("date", ""), manifest["ended"] or ""
-        say(f"State: done at {ended}{'' if ended.startswith(date) else f', for {date}'}\n")
-        print_datasets(found.report)
+        say(f"State: done at {ended}{'' if ended.startswith(date) else f', for {date}'}")
+        say(found.report["verdict"]["sentence"] + "\n")
+        show(datasets_table(found.report, list(found.report["datasets"])))
+        say()
     else:
         if manifest["error"]:
             say(f"State: failed. {manifest['error']}")

@@ -31,6 +31,7 @@ json_option = click.option(
     is_flag=True,
     help="Print one JSON document on standard output and nothing else, even on a failure.",
 )
+dataset_option = click.option("--dataset", metavar="NAME", help="Only this dataset's rows.")
 address_option = click.option(
     "--address",
     metavar="ADDR",

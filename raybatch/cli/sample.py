@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from raybatch.cli.on_call import dataset_option
+from raybatch.cli.options import dataset_option
 
 if TYPE_CHECKING:
     from raybatch.commands.sample import Sample
@@ -57,7 +57,7 @@ def sample(
 
 
 def _say_what_is_next(file: str, target: str, drawn: "Sample", *, has_detector: bool) -> None:
-    from raybatch.report.render.terminal import say
+    from raybatch.report.render.console import say, show, to_copy
     from raybatch.report.wording import counted, listed, without_secrets
     from raybatch.scores.error_model import FEWEST_OF_A_KIND, FEWEST_ROWS
 
@@ -73,6 +73,6 @@ def _say_what_is_next(file: str, target: str, drawn: "Sample", *, has_detector: 
         "early, leave the other rows in the file."
     )
     job = "the job that fitted the detector" if has_detector else "the job"
-    say(f"Then put this line in {job}, add `p_error` to any `scores` there, and run it again:")
     path = json.dumps(without_secrets(target), ensure_ascii=False)
-    say(f"rated: {{path: {path}, sampling: random}}")
+    say(f"Then put this line in {job}, add `p_error` to any `scores` there, and run it again:")
+    show(to_copy(f"rated: {{path: {path}, sampling: random}}", indent=""))

@@ -67,9 +67,9 @@ _RATES = ", ".join(f"{rate:g} for {kind}" for kind, rate in LEARNING_RATES.items
 @address_option
 @click.option("--wait", is_flag=True, help="Wait for an autoscaler if the cluster has no worker.")
 def train(**settings: Any) -> None:
-    """Fine-tune a model from N seeds, into DIR/seed0, DIR/seed1, ...
+    """Fine-tune a model from N seeds, into DIR/seed0, DIR/seed1 and so on.
 
-    A classifier is kept after each epoch, in DIR/seed0/epoch1, ... Each checkpoint is an ordinary
+    A classifier is kept after each epoch, as in DIR/seed0/epoch1. Each checkpoint is an ordinary
     one, and DIR/seedN/training.json records the settings and the losses.
 
     The members start from the same weights. They differ in the order of the rows, in their dropout

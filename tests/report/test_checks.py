@@ -64,7 +64,7 @@ def test_a_new_check_shows_everywhere(tmp_path, capsys, register, severity, leve
 
     assert "a is odd." in (tmp_path / "report.html").read_text().partition("<body>")[2]
     print_report(report, "out")
-    label = {"alert": "ALERT: ", "warning": "", "note": "Note: "}[severity]
+    label = {"alert": "ALERT: ", "warning": "Warning: ", "note": "Note: "}[severity]
     assert f"{label}a is odd." in capsys.readouterr().out.splitlines()
     series = prometheus.exposition("out", report, 1, None).decode()
     fired = re.findall(r'raybatch_alert{dataset="(\w+)",kind="odd_rows",.*} (.*)', series)
