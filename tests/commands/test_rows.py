@@ -225,6 +225,15 @@ def test_rows_come_back_from_a_spreadsheet_that_has_changed_their_texts(logs, cl
     assert not set(texts) & set(column(exported(cli)[0], "text"))
 
 
+def test_a_text_too_long_for_excel_is_written_whole_with_a_warning(logs, cli):
+    write_rows("logs/a.jsonl", [{"text": (text := "é, " * 11_000 + "."), "id": 0, "lp": [-99]}])
+    raybatch.run(logs)
+    assert "Excel" not in cli("rows", "out", "--slice", "id=12", "-o", "rows.csv").stderr
+    assert "33,001 characters" in cli("rows", "out", "--top", "1", "-o", "rows.csv").stderr
+    cli("accept", "out", "--rows", "rows.csv")
+    assert accepted_rows() == [{"text": text}]
+
+
 def test_accepted_rows_have_their_messages_and_answers_whatever_the_file_kept(logs, cli):
     chat = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hello"}]
     row = {"id": 7, "request": {"messages": chat}, "answer": "=hi", "lp": [-9]}

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import math
 import re
 import tempfile
@@ -18,6 +19,9 @@ from raybatch.report.explain.unsupported import BESIDE_SPANS, sentences_of
 from raybatch.report.wording import number
 from raybatch.text import guarded, one_line
 
+log = logging.getLogger("raybatch")
+
+EXCEL_CHARACTERS = 32_767  # of a cell
 ROW_GROUP_BYTES = 16 << 20
 BATCH_ROWS = 4096  # that become Python objects at a time
 _TEXTS = ("text", "text_pair", "passage", "output", "reason", "error")
@@ -89,7 +93,16 @@ def _csv(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(guarded, schema.names))
-        writer.writerows(map(_cell, row.values()) for row in _rows(tables))
+        longest = 0
+        for row in _rows(tables):
+            writer.writerow(cells := list(map(_cell, row.values())))
+            longest = max(longest, *(len(cell) if isinstance(cell, str) else 0 for cell in cells))
+    if longest > EXCEL_CHARACTERS:
+        log.warning(
+            "A cell has %s characters, and Excel breaks the row of one that has over %s. Leave "
+            "such rows out, or write another format.",
+            *(f"{longest:,}", f"{EXCEL_CHARACTERS:,}"),
+        )
 
 
 _WRITERS = {".csv": _csv, ".jsonl": _jsonl, ".parquet": _parquet}

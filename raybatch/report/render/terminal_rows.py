@@ -7,7 +7,7 @@ from raybatch.report.explain.unsupported import least_supported
 from raybatch.report.render.console import Lines, clipped, paragraph
 from raybatch.report.schema import Report
 from raybatch.report.stats import comparison
-from raybatch.report.stats.groups import named, sized
+from raybatch.report.stats.groups import sized
 from raybatch.report.wording import code_point, counted, percent, token_label
 from raybatch.scores.answers import review_score
 from raybatch.text import joined, shortened
@@ -57,7 +57,9 @@ def remarks(report: Report, dataset: str) -> Iterator[Lines]:
 def _groups(report: Report, dataset: str) -> Iterator[Lines]:
     for group in report["groups"].get(dataset, ()):
         texts = (clipped("   ", text) for text in group["texts"][:1])
-        yield [clipped(" ", f"{named(group)}: {sized(group)}", 2), *texts]
+        language = f", in {group['language']}" if group.get("language") else ""
+        figures = f"{sized(group)}{language}: {', '.join(group['words'])}".removesuffix(": ")
+        yield [clipped(f"  group {group['id']}:", figures, 2), *texts]
 
 
 def _unusual(report: Report, dataset: str) -> Iterator[Lines]:
