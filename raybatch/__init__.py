@@ -12,7 +12,7 @@ from raybatch.errors import JobError, RunError
 from raybatch.version import __version__
 
 if TYPE_CHECKING:
-    from raybatch.api import Detector
+    from raybatch.api.detector import Detector
 
 __all__ = ["Detector", "JobError", "RunError", "__version__", "run"]
 
@@ -45,6 +45,6 @@ def __getattr__(name: str) -> Any:
     """`Detector` is imported on first use, so that the command line starts at once."""
     if name != "Detector":
         raise AttributeError(f"module 'raybatch' has no attribute '{name}'")
-    from raybatch.api import Detector
+    from raybatch.api.detector import Detector
 
     return Detector

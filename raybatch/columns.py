@@ -63,6 +63,11 @@ def _n_tokens(rows: Rows, config: ResolvedConfig) -> np.ndarray | None:
     return results[(scoring or read)[0]].n_tokens if read else None
 
 
+def _truncated(rows: Rows, config: ResolvedConfig) -> np.ndarray:
+    by_pass = (result.truncated for result in rows.results.values())
+    return np.any([np.zeros(len(rows.keys), bool), *by_pass], axis=0)
+
+
 def _prediction(rows: Rows, config: ResolvedConfig) -> np.ndarray | None:
     if CLASSES not in rows.results:
         return None
@@ -102,6 +107,8 @@ def _always(config: ResolvedConfig) -> bool:
 def _may_lack_scores(config: ResolvedConfig) -> bool:
     """Whether a row can lack one thing that the job computes, and have another."""
     needs = {(config.needs(name), config.answer_evidence(name)) for name in config.settings.scores}
+    if config.custom_scores and len(config.settings.scores) > 1:
+        return True
     return len(needs) > 1 or config.passes != config.score_passes or config.reads_labels
 
 
@@ -164,7 +171,7 @@ COLUMNS = [
         pa.bool_(),
         "Whether a model left some of the row unread.",
         is_given=_always,
-        values=lambda rows, config: np.any([r.truncated for r in rows.results.values()], axis=0),
+        values=_truncated,
     ),
     Column("error", pa.string(), "Why the row has no scores, or null.", is_given=_always),
     MISSING_REASON,

@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from raybatch.config.schema import MODEL_KEYS, Key, names_a_corpus
 from raybatch.corpus import delta, find_files
 from raybatch.errors import JobError
 from raybatch.models import adapter_config
+from raybatch.user_code import ModuleNotFound, find_function
 
 JOB_FILE = "job.json"
+CODE = "./custom-scores"  # no import can mean this folder itself
 MAX_BYTES = 90_000_000  # Ray's job server takes 100 MiB at most
 
 
@@ -48,6 +51,9 @@ def bundle(
             f"output: {given}, and a submitted job's working folder is deleted when it ends. "
             "Give -o a URI, or an absolute path that all the cluster's nodes share."
         )
+    has_code = located.code and not _is_the_clusters(written.code or "")
+    if has_code:  # so that both name the same paths
+        written = written.model_copy(update={"code": "."})
     places, day = iter(_paths(located)), parse_date(date)
     is_dated = date is not None or any(DATE in path for path in _paths(located))
     contents: dict[str, Path] = {}
@@ -56,6 +62,9 @@ def bundle(
         here = next(places)
         if key == ("data",):
             return "."  # every path below it is rewritten
+        if key == ("code",) and has_code:
+            contents.update(_modules(located))
+            return CODE
         if _is_the_clusters(path) or path == here:  # a relative path that stays is a hub id
             return path
         is_under_data = names_a_corpus(key) and here == files.absolute(path, located.data or "/")
@@ -109,6 +118,17 @@ def _find(key: Key, path: str, job: Job) -> list[Path]:
             "on the cluster by its absolute path or URI."
         ) from error
     return _files_in(Path(path))
+
+
+def _modules(job: Job) -> dict[str, Path]:
+    """The modules of its custom scores. One that is not found here may be on the cluster."""
+    modules = {}
+    for name in job.custom_scores.values():
+        with suppress(ModuleNotFound):
+            function = find_function(name, job.code)
+            for path, _ in function.sources.values():
+                modules[str(Path(CODE, path.relative_to(function.folder)))] = path
+    return modules
 
 
 def _relative_base(adapter: Path) -> dict[str, Path]:

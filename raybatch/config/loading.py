@@ -45,7 +45,10 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
             base = folder
         return locate_model(path, base) if key in MODEL_KEYS else files.absolute(path, base)
 
-    return job.map_paths(resolve)
+    located = job.map_paths(resolve)
+    if not job.code and (job.custom_scores or (job.detector and not isinstance(source, Mapping))):
+        return located.model_copy(update={"code": folder})
+    return located
 
 
 def parse_day(date: str | datetime.date) -> datetime.date:

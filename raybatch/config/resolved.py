@@ -28,6 +28,7 @@ from raybatch.scores.answers import review_score
 from raybatch.scores.error_features import EVIDENCE
 from raybatch.scores.score import Score
 from raybatch.served.spec import ServedSpec
+from raybatch.user_code import Function, find_function
 
 _INPUT_OPTIONS = {"chat", "chat_template_kwargs", "source_language", "target_language"}
 
@@ -46,6 +47,25 @@ class ResolvedConfig:
     saved_scores: Mapping[str, Score] = field(default_factory=dict)  # a detector's earlier versions
     # Whether the model can score logged answers, under a digest of it and its settings, if asked.
     can_answer: Mapping[str, bool] = field(default_factory=dict)
+    functions: Mapping[str, Function] = field(default_factory=dict)  # of `custom_scores`
+
+    def with_functions(self, folder: str | None) -> "ResolvedConfig":
+        """Finds those of its custom scores, and imports nothing."""
+        functions = {}
+        for name in filter(self.settings.custom_scores.__contains__, self.settings.scores):
+            try:
+                functions[name] = find_function(self.settings.custom_scores[name], folder)
+            except JobError as error:
+                raise JobError(f"custom_scores.{name}: {error}") from None
+        return replace(self, functions=functions)
+
+    @property
+    def custom_scores(self) -> dict[str, Function]:
+        return {name: code for name, code in self.functions.items() if name in self.settings.scores}
+
+    @property
+    def code_digests(self) -> dict[str, str]:
+        return {name: code.digest for name, code in self.custom_scores.items()}
 
     def having(self, **changes: Any) -> "ResolvedConfig":
         return replace(self, settings=self.settings.model_copy(update=changes))

@@ -42,6 +42,7 @@ class FittedDetector:
     rows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # counts, by role
     calibration_keys: Mapping[str, np.ndarray] = field(default_factory=dict)  # in that order
     answer_columns: Mapping[str, str] = field(default_factory=dict)  # as the fit named them
+    kept: Mapping[str, str] = field(default_factory=dict)  # for custom scores: columns, by name
 
     @property
     def notes(self) -> list[str]:
@@ -168,8 +169,9 @@ class FittedDetector:
         if self.can_flag:
             name = self.config.flag_score
             ranked, calibration = ranking(name, pa.table(values)), self.calibration[name]
-            # A key covers no log-probabilities and no label.
+            # A key covers no log-probabilities, no label and no kept column.
             is_keyed = not rows.logged and SCORES[name].labels != "of every row"
+            is_keyed &= name not in self.config.custom_scores
             if (keys := self.calibration_keys.get(name)) is not None and is_keyed:
                 ranked = conformal.as_calibrated(ranked, rows.keys, calibration, keys)
             is_rounded = self.config.rounds and any(p.unrounded for p in self.config.needs(name))

@@ -78,6 +78,8 @@ def contents(detector: FittedDetector) -> dict[str, bytes]:
         "evidence": sorted(config.evidence),
         "vocabulary": config.models.vocabulary and asdict(config.models.vocabulary),
     }
+    if config.custom_scores:
+        index |= {"code": config.code_digests, "kept": detector.kept}
     return _as_files(arrays, index)
 
 
@@ -121,8 +123,8 @@ class SavedDetector:
         calibration = _within(arrays, suffix=".calibration")
         identity, rows = self.index["identity"], self.index["rows"]
         keys = _within(arrays, suffix=".calibration_keys")
-        columns = self.index.get("answer_columns", {})
-        return FittedDetector(config, identity, self.fits(), calibration, rows, keys, columns)
+        columns = self.index.get("answer_columns", {}), self.index.get("kept", {})
+        return FittedDetector(config, identity, self.fits(), calibration, rows, keys, *columns)
 
     def fits(self) -> dict[str, Fit]:
         arrays = self.arrays
@@ -160,18 +162,31 @@ class SavedDetector:
             raise DamagedError(f"The detector's arrays, {path}, do not match their checksum.")
         return safetensors.numpy.load(content)
 
-    def restore(self, settings: Mapping[str, Any], hashed: Hashed) -> FittedDetector:
+    def restore(
+        self,
+        settings: Mapping[str, Any],
+        hashed: Hashed,
+        code: str | None = None,  # the job key
+        *,
+        is_fresh: bool = False,  # whether this process has just fitted it, with these functions
+    ) -> FittedDetector:
         """The detector with `settings` over its own. They may move a model, but not change it."""
         own = self._recipe
         merged = own | {"trust_remote_code": False}  # a stored file must not grant that
         for key, value in settings.items():
             if value not in ("auto", ["all"]):
                 merged[key] = (own.get(key) or {}) | value if isinstance(value, dict) else value
+        named = [*merged["scores"], (merged.get("flag") or {}).get("score")]
+        if unknown := [name for name in named if name and name not in own["scores"]]:
+            raise JobError(
+                f"The detector {self.folder} has no score {unknown[0]}. "
+                f"It has {', '.join(own['scores'])}."
+            )
         revisions = {name: found["revision"] for name, found in self.index["checkpoints"].items()}
         try:
             restored = ScoringConfig.model_validate(merged)
         except ValidationError as error:
-            key = str(error.errors()[0]["loc"][0])
+            key = next(iter(error.errors()[0]["loc"]), "model")
             raise JobError(f"The job's `{key}` does not fit the detector {self.folder}.") from error
         if restored.model and not restored.model.name:
             raise JobError(f"The detector {self.folder} has no `model`. Remove that key.")
@@ -179,12 +194,10 @@ class SavedDetector:
         stored = None if "vocabulary" in (settings.get("model") or {}) else self.index["vocabulary"]
         models = ResolvedModels.find(restored, revisions, hashed, stored and Vocabulary(**stored))
         config = self._config(restored, models)
-        if unknown := [name for name in config.settings.scores if name not in own["scores"]]:
-            raise JobError(
-                f"The detector {self.folder} has no score {unknown[0]}. "
-                f"It has {', '.join(own['scores'])}."
-            )
         config.check_scores()
+        config = config.with_functions(code)
+        if not is_fresh:
+            self._check_functions(config, settings.get("custom_scores") or {})
         self._refuse_changes(config)
         fitted = self.fitted(config)
         for name in (
@@ -231,6 +244,29 @@ class SavedDetector:
                     f"The detector {self.folder} would send your texts, and any key in "
                     f"${section.key_variable or KEY_VARIABLE}, to {section.endpoint}. If you trust "
                     f"that server, name it again: `{key}: {{endpoint: {section.endpoint}}}`."
+                )
+
+    def _check_functions(self, config: ResolvedConfig, named: Mapping[str, str]) -> None:
+        """A stored file may choose only code that the user has, and that it was fitted with.
+
+        Anyone can know the digest of an installed package, so the user must name such a function.
+        """
+        for name, function in config.custom_scores.items():
+            if function.is_installed and name not in named:
+                raise JobError(
+                    f"The detector {self.folder} would import and call {function.name}. If you "
+                    f'trust that, name it again: `custom_scores: {{{name}: "{function.name}"}}`.'
+                )
+            if function.digest != self.index.get("code", {}).get(name):
+                raise JobError(
+                    f"The detector {self.folder} was fitted with other code than {function.name} "
+                    "has now. Use what it was fitted with, or fit a new one."
+                )
+            if name not in named:
+                log.warning(
+                    "The detector's score %s will run %s from %s. Name it under `custom_scores` "
+                    "to go without this warning.",
+                    *(name, function.name, function.folder or "this program"),
                 )
 
     def _refuse_changes(self, config: ResolvedConfig) -> None:

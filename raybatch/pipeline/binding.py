@@ -11,6 +11,7 @@ from raybatch.config.resolved import ResolvedConfig
 from raybatch.config.schema import NliModel
 from raybatch.errors import JobError
 from raybatch.pipeline.corpora import calibrated_scores
+from raybatch.pipeline.custom import check_names
 from raybatch.runners import PASSES
 from raybatch.runners.answer import ANSWER
 from raybatch.runners.encoder import ENCODER
@@ -27,6 +28,7 @@ CHECKS = {"context": "ungrounded", "samples": "disagreement"}  # the default sco
 
 
 def bind(job: Job, settings: ScoringConfig, earlier: Manifest) -> ResolvedConfig:
+    check_names(settings.custom_scores)
     if not settings.nli_model and _checks_answers(job, settings):
         settings = settings.model_copy(update={"nli_model": NliModel()})
     models = ResolvedModels.find(settings, {}, earlier.get("hashed", {}))
@@ -40,12 +42,14 @@ def bind(job: Job, settings: ScoringConfig, earlier: Manifest) -> ResolvedConfig
         config = config.having(precision=earlier.get("precision") or "auto")
     if "all" in settings.scores:
         named = [name for name in settings.scores if name != "all"]
-        config = config.having(scores=list(dict.fromkeys(named + _allowed_scores(job, config))))
+        allowed = [*_allowed_scores(job, config), *settings.custom_scores]
+        config = config.having(scores=list(dict.fromkeys(named + allowed)))
+    config = config.with_functions(job.code)
     if not config.settings.scores:
         raise JobError("Every score that these models allow is fitted: name rows under `fit`.")
     if "p_error" not in config.settings.scores:
         config = replace(config, evidence=frozenset())
-    if config.evidence == {"words"} and not settings.language_model:
+    if config.evidence == {"words"} and not (settings.language_model or config.custom_scores):
         raise JobError(
             "p_error needs the answers' log-probabilities, and the rated rows have none: name "
             "`logprobs` under `rated`, or give a `model` that can score the answers. A `context` "
@@ -133,6 +137,8 @@ def _with_default_scores(job: Job, config: ResolvedConfig, earlier: Manifest) ->
     if is_forced and config.settings.model and not config.is_served(ANSWER) and can_do_without:
         config = replace(config, can_answer=_asked_if_it_can_answer(config, earlier))
         scores = scores if all(config.can_answer.values()) else scores[:-1]
+    if custom := list(config.settings.custom_scores):
+        scores = [name for name in scores if job.fit or not SCORES[name].fit] + custom
     return config.having(scores=scores)
 
 

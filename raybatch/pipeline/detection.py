@@ -1,5 +1,6 @@
 """Filling in the keys of the corpora that are logs or samples to rate, from their first rows."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -46,7 +47,7 @@ def with_detected_keys(job: Job, expects_logprobs: bool) -> tuple[Job, list[str]
     notes = []
     for role, given in list(corpora.items()):
         keys = detected[role].keys
-        if _wants_logged_samples(job) or not can_score:
+        if _wants_logged_samples(job) or not (can_score or job.custom_scores):
             keys = keys | _other_choices(given, keys.get("output") or given.output, job)
         output = keys.get("output") or (detected[role].has_logprobs and given.output)
         if output and expects_logprobs and "logprobs" not in given.model_fields_set:
@@ -63,7 +64,10 @@ def with_detected_keys(job: Job, expects_logprobs: bool) -> tuple[Job, list[str]
         corpora["rated"] = with_keys(rated, keys)
         spelled = ", ".join(f"`{key}: {str(column).lower()}`" for key, column in keys.items())
         notes.append(f"rated is read as a file of `raybatch sample`, with {spelled}.")
-    if not (has_a_model or any(c.logprobs or c.is_checkable for c in corpora.values())):
+    kept = kept_columns(job) if job.custom_scores else {}
+    for role in corpora.keys() & {"fit", "calibration", "rated"} if kept else ():
+        corpora[role] = _with_kept(corpora[role], kept, job)
+    if not (can_score or job.custom_scores or any(c.is_checkable for c in corpora.values())):
         raise JobError(
             "The job has nothing to score with: give `model.name`, a `classifier`, a `detector` "
             "that an earlier run saved, or the `logprobs` of logged answers, or their `context` "
@@ -73,7 +77,30 @@ def with_detected_keys(job: Job, expects_logprobs: bool) -> tuple[Job, list[str]
         )
     datasets = {n: corpora.get(f"datasets.{n}", d) for n, d in job.datasets.items()}
     others = {role: given for role, given in corpora.items() if "." not in role}
-    return job.model_copy(update=others | {"datasets": datasets}) if notes else job, notes
+    return job.model_copy(update=others | {"datasets": datasets}) if notes or kept else job, notes
+
+
+def kept_columns(job: Job) -> dict[str, str]:
+    """The corpora's columns that custom scores may read, by the names that they get them under."""
+    corpora = [c for c in (job.fit, job.calibration, job.rated, *job.datasets.values()) if c]
+    sliced = {column: column for given in corpora for column in given.by}
+    return sliced | {str(name): name.column for given in corpora for name in given.keep}
+
+
+def _with_kept(given: Corpus, kept: dict[str, str], job: Job) -> Corpus:
+    """The corpus also keeps those of the columns that its first rows have."""
+    rows = _rows(given, given.path, job.output, list(kept.values()))
+    more = {name: c for name, c in present_in(rows, kept).items() if name not in given.keep}
+    return with_keys(given, {"keep": [*given.keep, more]}) if more else given
+
+
+def present_in(rows: list[Row], columns: Mapping[str, str]) -> dict[str, str]:
+    """The entries whose column, or dotted path, some row has."""
+    return {
+        name: column
+        for name, column in columns.items()
+        if any(paths.follow(row, column) is not paths.ABSENT for row in rows)
+    }
 
 
 def with_keys(given: C, keys: dict[str, Any]) -> C:

@@ -38,7 +38,7 @@ from raybatch.pipeline.upgrades import stage_detector
 from raybatch.pipeline.work import WorkPlan
 from raybatch.report.wording import counted
 from raybatch.runners.answer import ANSWER
-from raybatch.scores import SCORES, conformal, ranking
+from raybatch.scores import SCORES, conformal, is_of_answer, ranking
 from raybatch.scores.answers import FILLED_CALIBRATION
 from raybatch.scores.density import FitOptions
 from raybatch.scores.score import Fit
@@ -71,7 +71,9 @@ def _fit_detector(run: Run, work: WorkPlan) -> FittedDetector:
     if any("messages" in source.schema.names for source in plan.fit):
         [keys] = run.executor.map(partial(_common_messages, run.scratch), [plan.fit])
         fits[COMMON_MESSAGES] = Fit({"keys": keys})
-    detector = FittedDetector(config, work.identity, fits, answer_columns=plan.answer_columns)
+    detector = FittedDetector(
+        config, work.identity, fits, answer_columns=plan.answer_columns, kept=plan.kept
+    )
     scored = {"fit": fitted_rows}
     if plan.rated:
         detector, scored["rated"] = with_error_model(detector, plan, work, scheduler)
@@ -196,7 +198,7 @@ def _calibrated(
     def distinct(name: str, values: np.ndarray) -> np.ndarray:
         """The places of the rows that calibrate, which have the score."""
         places = np.flatnonzero(~np.isnan(values))
-        if name in SCORES and SCORES[name].of_answer:
+        if is_of_answer(name):
             return places[conformal.distinct_answers(values[places], keys[places])]
         return places[conformal.distinct_inputs(values[places], inputs[places], is_common[places])]
 

@@ -42,4 +42,6 @@ def _shared(plan: Plan) -> list[Any]:
         config.review_score and (sorted(config.evidence), plan.calibration_config.settings.scores),
         None if plan.detector else plan.answer_columns,
         rated and (rated.at_least, rated.sampling, plan.job.metric),
+        *config.code_digests.items(),
+        *plan.kept.items(),
     ]

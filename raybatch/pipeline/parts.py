@@ -16,6 +16,7 @@ from raybatch.columns import LOGPROBS_SOURCE, MISSING_REASON
 from raybatch.config import Flag
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.detector.fitted import FittedDetector
+from raybatch.pipeline.custom import ERRORS, with_custom_scores
 from raybatch.pipeline.logged import NO_LOGPROBS, NO_OUTPUT, without_logprobs
 from raybatch.pipeline.shard_work import LoadedShard
 from raybatch.runners.answer import ANSWER
@@ -38,6 +39,7 @@ class Part:
 
 
 def split(shard: LoadedShard, config: ResolvedConfig) -> Iterator[Part]:
+    shard = with_custom_scores(shard, config)
     by_pass = {name: shard.errors_of(name) for name in shard.results}
     by_score = _score_errors(shard, config)
     is_logged = np.zeros(len(shard.rows), bool)
@@ -128,6 +130,8 @@ def _score_errors(shard: LoadedShard, config: ResolvedConfig) -> dict[str, pa.Ar
             causes.append(_logprobs_errors(shard))
         if SCORES[name].labels == "of every row":
             causes.append(pc.if_else(shard.true_classes(config).is_null(), NO_CLASS, None))
+        if name in config.custom_scores:
+            causes.append(rows[ERRORS + name])
         if SCORES[name].rated:  # it reads the other scores
             causes += (errors[other] for other in errors if ANSWER not in SCORES[other].needs)
         errors[name] = _first(len(rows), *causes)
@@ -139,7 +143,7 @@ def _logprobs_errors(shard: LoadedShard) -> pa.Array:
     if ANSWER not in shard.results:
         return shard.rows[NO_LOGPROBS]
     if NO_LOGPROBS not in shard.rows.column_names:
-        return pc.coalesce(shard.errors_of(ANSWER), shard.stored_errors(ANSWER, NO_LOGPROBS))
+        return pc.coalesce(shard.errors_of(ANSWER), shard.stored_texts(ANSWER, NO_LOGPROBS))
     return pc.if_else(shard.rows[NO_LOGPROBS].is_valid(), shard.errors_of(ANSWER), None)
 
 

@@ -25,7 +25,8 @@ from raybatch.pipeline.corpora import (
     fit_sources,
     rated_sources,
 )
-from raybatch.pipeline.detection import with_detected_keys
+from raybatch.pipeline.custom import try_functions
+from raybatch.pipeline.detection import kept_columns, with_detected_keys
 from raybatch.pipeline.logged import passes_for
 from raybatch.pipeline.night import Night, dated_job
 from raybatch.pipeline.sources import Source
@@ -72,10 +73,15 @@ class Plan:
     @property
     def answer_columns(self) -> dict[str, str]:
         """Where a table in Python is taken to have its answers, if a score reads them."""
-        if not self.config.reads_answers:
+        if not (self.config.reads_answers or self.config.custom_scores):
             return {}
         first = next(iter(answers.answered(self.job).values()))
         return first.model_dump(include=set(ERROR_COLUMNS), exclude_none=True)
+
+    @property
+    def kept(self) -> dict[str, str]:
+        """Likewise the columns that custom scores are given."""
+        return kept_columns(self.job) if self.config.custom_scores else {}
 
     @property
     def calibration_config(self) -> ResolvedConfig:
@@ -200,6 +206,8 @@ class Plan:
         for name, given in self.job.datasets.items():
             if self.job.watches_new_rows and given.sample and not given.known_domain:
                 log.warning("%s has a `sample`: an old row that joins it counts as new.", name)
+        for name in self.job.custom_scores.keys() - set(settings.scores):
+            log.warning("The custom score %s is not computed. Add it to `scores`.", name)
         if self.job.rated and not self.rated:
             log.warning("No score uses the rated rows. Add p_error to `scores`.")
         if self.job.fit and not (self.fit or self.calibration):
@@ -251,6 +259,9 @@ class Plan:
             f"{remedy}, or raise `flag.rate`."
         )
         is_of_answers = SCORES[self.config.flag_score].of_answer
+        if self.config.flag_score in self.config.custom_scores:
+            is_of_answers = False
+            message += f" Only those count to which {self.config.flag_score} gives a number."
         if is_of_answers:
             message += (
                 f" For {self.config.flag_score} they need answers, given as the datasets' are."
@@ -272,7 +283,7 @@ def make_plan(job: Job, catalog: Catalog, date: str | datetime.date | None = Non
     earlier = catalog.output.manifest()
     settings = job.model_dump(exclude_unset=True, include=set(ScoringConfig.model_fields))
     saved = SavedDetector.open(job.detector) if job.detector else None
-    detector = saved.restore(settings, earlier.get("hashed", {})) if saved else None
+    detector = saved.restore(settings, earlier.get("hashed", {}), job.code) if saved else None
     job, detected = with_detected_keys(
         job, bool(detector and "logprobs" in detector.answer_columns)
     )
@@ -299,6 +310,8 @@ def make_plan(job: Job, catalog: Catalog, date: str | datetime.date | None = Non
         plan.require_calibration(detector.calibration_rows if detector else 0)
     _check_kept_columns(plan)
     _check_groups(plan)
+    watched = {f"datasets.{name}": sources for name, sources in datasets.items()}
+    try_functions(config, watched | {"rated": plan.rated, "calibration": plan.calibration})
     if job.alert and job.alert.expected_wrong is not None:
         _check_expected_wrong(plan)
     return plan

@@ -105,9 +105,10 @@ def _row_needs(passes: list[Pass], shard: DataFile) -> dict[str, np.ndarray]:
 def _reusable_scores(plan: Plan, catalog: Catalog, work: WorkPlan) -> list[DataFile]:
     """The files whose shards have changed, but whose scores still stand for the same keys.
 
-    Those of answers and labels never do, because a key covers no log-probabilities and no label.
+    None do if a score reads what no key covers: log-probabilities, labels or kept columns.
     """
-    if not work.detector or plan.config.review_score or plan.config.reads_labels:
+    config = plan.config
+    if not work.detector or config.review_score or config.reads_labels or config.custom_scores:
         return []
     finished = work.finished_files(*chain(*plan.datasets.values()))
     outdated = (file for file in catalog.current(ROWS) if file not in finished)

@@ -116,11 +116,11 @@ class LoadedShard:
         if name.head:
             reasons = pc.coalesce(reasons, self.errors_of(name.head))
         of_suppliers = map(self.errors_of, self._suppliers(name))
-        reasons = pc.coalesce(reasons, *of_suppliers, self.stored_errors(name, NO_OUTPUT))
+        reasons = pc.coalesce(reasons, *of_suppliers, self.stored_texts(name, NO_OUTPUT))
         return reasons.combine_chunks()
 
-    def stored_errors(self, name: Pass, column: str) -> pa.Array:
-        """What a server's results say that each row's answer lacks, or null."""
+    def stored_texts(self, name: Pass, column: str) -> pa.Array:
+        """A column of a pass's results, such as what a server's answer lacks, or null."""
         tables = [
             t.select(["key", column])
             for t in self.results.get(name, ())

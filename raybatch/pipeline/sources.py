@@ -40,6 +40,7 @@ FILE_BYTES = 1 << 10  # that opening a file costs as much as
 Scans = Mapping[str, dict[str, dict[str, int]]]  # of corpus files, by their path and stamp
 _INPUT = ("key", "messages", "text_pair")  # the columns that tell a row's conversation
 _OF_REQUESTS = {"text", "verbatim", "format", "encoding", "delimiter", "quotes", "escape"}
+_OF_RATINGS = (ratings.KEPT_RATING, ratings.KEPT_WEIGHT, ratings.KEPT_ANSWER)
 _JUDGED = ("logprobs", "correct", "quality", KEEP + ratings.KEPT_WEIGHT, KEEP + ratings.KEPT_ANSWER)
 
 
@@ -342,6 +343,7 @@ def cut(scratch: str, job: tuple[Source, Collection[int], Sequence[DataFile]]) -
     source, finished, forgotten = job
     schema, shards = source.schema.insert(0, pa.field("key", KEY)), []
     judged = [*_JUDGED, *["reference"] * (source.role == "rated")]
+    judged += (KEEP + name for name in source.layout.keep if name not in _OF_RATINGS)
     judged = [n for n in judged if n in schema.names and not source.role.startswith("datasets")]
     left_out = source.forgotten_rows(forgotten)
     for number, rows in enumerate(_in_tables_of(source.shard_rows, source.read(scratch), schema)):

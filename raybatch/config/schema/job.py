@@ -1,10 +1,12 @@
 """The top level of a job file, and the rules between its sections."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     field_validator,
     model_validator,
@@ -25,7 +27,8 @@ from raybatch.config.schema.models import (
 )
 from raybatch.config.schema.monitoring import Alert, Flag, Report, Retain
 from raybatch.config.schema.resources import Resources
-from raybatch.config.schema.section import Section, Text, Texts, known_score
+from raybatch.config.schema.section import Section, Text, Texts, unknown
+from raybatch.scores import SCORES
 
 Key = tuple[str, ...]
 
@@ -37,6 +40,29 @@ def _folder_name(name: str) -> str:
             "with no path separator and no leading dot"
         )
     return name
+
+
+def _score_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
+        raise ValueError("a score's name is a letter, then up to 63 letters, digits or underscores")
+    return name
+
+
+def _function_name(given: Any) -> str:
+    if callable(given):
+        given = f"{getattr(given, '__module__', '')}:{getattr(given, '__qualname__', '')}"
+    module, _, function = given.partition(":") if isinstance(given, str) else ("", "", "")
+    if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), function])):
+        raise ValueError(
+            "name a function at the top level of a module, as `checks:too_long` names `too_long` "
+            "in checks.py"
+        )
+    return str(given)
+
+
+CustomScores = dict[
+    Annotated[str, AfterValidator(_score_name)], Annotated[str, BeforeValidator(_function_name)]
+]
 
 
 class ScoringConfig(Section):
@@ -113,6 +139,25 @@ class ScoringConfig(Section):
     - A `context` in every dataset adds `ungrounded`, and `samples` in every one adds
       `disagreement`.
     """
+    custom_scores: CustomScores = Field(default={}, examples=[{"too_long": "checks:too_long"}])
+    """Adds scores that your own Python functions compute. Each is named as `module:function`, and
+    the module may lie beside the job file. They are among the default `scores`, and a job that has
+    no others needs no model.
+
+    The function gets a pyarrow table with `text`, the corpus's `keep` and `by` columns, and any
+    `output`, `text_pair`, `messages`, `context`, `samples` and `logprobs`. The `output` is the
+    logged one, or else the model's if another score decodes. The calibration and rated rows keep
+    the datasets' columns too, if they have them.
+
+    It returns one number a row, which is higher for a worse row and depends on no other row. A row
+    on which it raises, or for which it returns no finite number, is kept, and its `error` or
+    `missing_reason` says why. A function that fails on all of the job's first rows is refused.
+
+    Rows are scored again when the module changes, or a module beside it that it imports, but not
+    when a data file does. Those modules travel to the workers, and other files do not. A saved
+    detector holds no code. It warns that it will run the module of that name, and refuses one that
+    has changed. It runs an installed package only if you name the function again.
+    """
     flag: Flag | None = Field(default=None, examples=[{"score": "ood", "rate": 0.02}])
     """Sets which rows are flagged as unfamiliar."""
     precision: Literal["auto", "float32", "bfloat16", "int8"] = Field(
@@ -133,8 +178,17 @@ class ScoringConfig(Section):
 
     @field_validator("scores")
     @classmethod
-    def _known_scores(cls, names: list[str]) -> list[str]:
-        return [known_score(name) for name in dict.fromkeys(names)]
+    def _once_each(cls, names: list[str]) -> list[str]:
+        return list(dict.fromkeys(names))
+
+    @model_validator(mode="after")
+    def _names_known_scores(self) -> Self:
+        known = [*SCORES, *self.custom_scores]
+        named = {"scores": self.scores, "flag.score": [self.flag and self.flag.score]}
+        for key, names in () if getattr(self, "detector", None) else named.items():
+            for name in (name for name in names if name and name not in ("all", *known)):
+                raise ValueError(f"{key}: {unknown('score', name, known)}")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -175,6 +229,10 @@ class Job(ScoringConfig):
     data: Text | None = Field(default=None, examples=["/mnt/corpora"])
     """Names the folder at which the corpora's relative paths start. The default is the job file's
     folder.
+    """
+    code: Text | None = Field(default=None, examples=["../src"])
+    """Names the folder in which the modules of `custom_scores` are looked for first, before
+    Python's own path. The default is the job file's folder.
     """
     fit: Corpus | None = Field(default=None, examples=["train.csv"])
     """Names the in-domain rows from which scores learn what is familiar, such as the model's
@@ -243,7 +301,7 @@ class Job(ScoringConfig):
         others = not self.model and any(getattr(self, key) for key in OTHER_MODELS)
         corpora = filter(None, [self.fit, self.rated, *self.datasets.values()])
         others |= not self.model and any(c.may_have_logprobs or c.is_checkable for c in corpora)
-        if not ((self.model and self.model.name) or others or self.detector):
+        if not ((self.model and self.model.name) or others or self.detector or self.custom_scores):
             raise ValueError(
                 "give `model.name`, a `classifier`, a `detector` that an earlier run saved, or "
                 "the `logprobs` of logged answers, or their `context` or `samples`"
@@ -314,7 +372,13 @@ MODEL_KEYS = {
     ("model", "adapter"),
     *((key, "name") for key in ("model", *OTHER_MODELS)),
 }
-_PATH_KEYS = MODEL_KEYS | {("model", "vocabulary"), ("detector",), ("data",), ("output",)}
+_PATH_KEYS = MODEL_KEYS | {
+    ("model", "vocabulary"),
+    ("detector",),
+    ("data",),
+    ("code",),
+    ("output",),
+}
 
 
 def names_a_corpus(key: Key) -> bool:

@@ -9,7 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from raybatch.config.schema.section import Section, Share, known_score
+from raybatch.config.schema.section import Section, Share, Text
 
 
 def _variable_name(name: str) -> str:
@@ -19,9 +19,7 @@ def _variable_name(name: str) -> str:
 
 
 class Flag(Section):
-    score: Annotated[str, AfterValidator(known_score)] | None = Field(
-        default=None, examples=["md_enc"]
-    )
+    score: Text | None = Field(default=None, examples=["md_enc"])
     """Chooses the score by which rows are flagged. The default is the first of `scores` that can be
     computed for the calibration rows. With a `classifier` and no `calibration`, `ood_independent`
     is added and takes the place of `ood`.

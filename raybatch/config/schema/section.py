@@ -12,8 +12,6 @@ from pydantic import (
     model_validator,
 )
 
-from raybatch.scores import SCORES
-
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -22,12 +20,6 @@ Share = Annotated[float, Field(ge=0, le=1)]
 def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0)
     return ValueError(f"unknown {kind} '{name}'; the nearest known one is '{nearest[0]}'")
-
-
-def known_score(name: str) -> str:
-    if name != "all" and name not in SCORES:
-        raise unknown("score", name, SCORES)
-    return name
 
 
 class Section(BaseModel):

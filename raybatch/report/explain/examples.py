@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from raybatch.corpus.layout import KEEP
 from raybatch.report.explain.unsupported import sentence_texts, sentences_of
-from raybatch.scores import SCORES, ranking
+from raybatch.scores import is_of_answer, ranking
 from raybatch.text import EXCERPT_CHARACTERS, shortened
 
 FLAGGED_AN_EXAMPLE = 20  # flagged rows that are listed, for each of `report.examples`
@@ -104,7 +104,7 @@ def _new_and_unusual_first(rows: pa.Table, score: str) -> np.ndarray:
 def unusualness(score: str, rows: pa.Table) -> np.ndarray:
     """The score, but accepted and common rows come last, however high it is for them."""
     values = ranking(score, rows)
-    if "p_value" in rows.column_names and not (score in SCORES and SCORES[score].of_answer):
+    if "p_value" in rows.column_names and not is_of_answer(score):
         values[(rows["p_value"].to_numpy() == 1) & ~np.isnan(values)] = -np.inf
     return values
 

@@ -19,7 +19,7 @@ from raybatch.report.stats import distinct, errors, missing, quality, slices, ti
 from raybatch.report.stats.slice_values import shown, whole_values
 from raybatch.report.stats.slices import Counts, add_counts, count_by
 from raybatch.report.stats.weighted import Overlap
-from raybatch.scores import SCORES, ranking
+from raybatch.scores import is_of_answer, ranking
 from raybatch.scores.answers import OUTSIDE
 from raybatch.store.arrivals import Arrivals
 from raybatch.store.data_files import DataFile, read_file
@@ -231,7 +231,7 @@ class Summariser:
 
 def _unit(score: str | None) -> str:
     """What the calibration rows count once each, for this score."""
-    return "answers" if score in SCORES and SCORES[score].of_answer else "texts"
+    return "answers" if score and is_of_answer(score) else "texts"
 
 
 def _failed(rows: pa.Table) -> dict[str, list[Any]]:

@@ -2,13 +2,15 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from raybatch import corpus, files
+from raybatch.api.workers import SharedWorker, shared_worker
 from raybatch.checkpoints import locate_model
 from raybatch.cluster.worker import Worker
 from raybatch.config import Corpus
@@ -20,7 +22,7 @@ from raybatch.detector import storage
 from raybatch.detector.fitted import FittedDetector
 from raybatch.errors import RaybatchError
 from raybatch.pipeline.binding import for_corpora
-from raybatch.pipeline.detection import detect
+from raybatch.pipeline.detection import detect, present_in
 from raybatch.pipeline.failures import load_for_run
 from raybatch.pipeline.logged import passes_for
 from raybatch.pipeline.parts import score_rows, with_logged_output
@@ -36,20 +38,27 @@ _COLUMNS = ("text", "text_pair")
 
 
 class Detector:
-    """Scores texts in this process, with no Ray, as the run that saved it would."""
+    """Scores texts in this process, with no Ray, as the run that saved it would.
+
+    It loads its models on first use. Threads may share it, and take turns. It can be pickled and
+    sent to other processes, where each loads the models once, from their own folders or the hub.
+    """
 
     def __init__(self, fitted: FittedDetector, device: str | None = None) -> None:
-        self._fitted, config = fitted, fitted.config
+        self._fitted, self._device = fitted, device
         self._columns: dict[str, str] = {}  # those of `_COLUMNS` that `fit` was given
-        is_local = config.runs_locally(config.passes)
-        if not device and is_local and config.settings.precision != "int8":
-            from raybatch.models.device import default_device  # imports torch
+        self._name = uuid.uuid4().hex  # that its copies share
+        self._is_a_copy = False
+        self._shared: SharedWorker | None = None  # so that the models live as long as it does
 
-            device = default_device()
-        self._worker = Worker(
-            config, device or "cpu", lambda rows: None, cores=1 if is_local else None
-        )
-        self._worker.load([name for name in config.passes if name.model == "model"])
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shared": None, "_is_a_copy": True}
+
+    def __repr__(self) -> str:
+        config = self._fitted.config
+        models = [model.name.partition("?")[0] for model in config.models.named.values()]
+        rate = config.flag_rate if self._fitted.can_flag else None
+        return f"Detector(models={models}, scores={config.settings.scores}, flag_rate={rate})"
 
     @classmethod
     def fit(cls, train: Any = None, **job: Any) -> "Detector":
@@ -73,7 +82,7 @@ class Detector:
         with tempfile.TemporaryDirectory(prefix="raybatch-") as scratch:
             output = files.absolute(job.pop("output", None) or scratch, ".")
             try:
-                run_job(load_for_run(job, (), output))
+                run_job(loaded := load_for_run(job, (), output))
             except RaybatchError as error:  # a log in the scratch folder is about to go
                 error.args = (str(error).partition(f" The run's log is {scratch}")[0],)
                 raise
@@ -82,7 +91,8 @@ class Detector:
                 if isinstance(section := job.get(key), Mapping) and section.get("endpoint"):
                     trust[key] = {"endpoint": section["endpoint"]}
             saved = storage.SavedDetector.open(files.join(output, "detector"))
-            fitted = saved.restore(trust, Output(output).manifest()["hashed"])
+            hashed = Output(output).manifest()["hashed"]
+            fitted = saved.restore(trust, hashed, loaded.code, is_fresh=True)
         detector = cls(fitted, "cpu" if job["resources"].get("device") == "cpu" else None)
         detector._columns = columns
         return detector
@@ -100,13 +110,16 @@ class Detector:
         nli_model: Location | None = None,
         device: str | None = None,
         trust_remote_code: bool = False,
+        custom_scores: Mapping[str, str | Callable[[pa.Table], Any]] | None = None,
+        code: Location | None = None,
     ) -> "Detector":
-        """Open what `save` wrote, or the `detector` folder of an output, and load its models.
+        """Open what `save` wrote, or the `detector` folder of an output.
 
         Each model's argument says where the same weights are now, if they have moved. A served
         model's is its job keys, such as `{"endpoint": URL}`, and is needed unless the server is on
         this machine. `device` is a torch device; by default a GPU where there is one, unless the
-        precision is int8.
+        precision is int8. `custom_scores` and `code` are the job keys. Without the first, a
+        detector that has such scores warns that it will run their modules.
         """
         settings: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         places = model, classifier, language_model, sentence_encoder, nli_model
@@ -117,8 +130,11 @@ class Detector:
                 settings[key] = {"name": locate_model(os.fspath(place), ".")}
         if adapter:
             settings.setdefault("model", {})["adapter"] = locate_model(os.fspath(adapter), ".")
+        if custom_scores:
+            settings["custom_scores"], code = dict(custom_scores), code or "."
         saved = storage.SavedDetector.open(files.absolute(os.fspath(path), "."))
-        return cls(saved.restore(settings, {}), device)
+        folder = files.absolute(os.fspath(code), ".") if code else None
+        return cls(saved.restore(settings, {}, folder), device)
 
     def save(self, path: Location) -> None:
         """Write the folder that `load` and `--detector` read. It replaces a detector there."""
@@ -139,6 +155,7 @@ class Detector:
     ) -> pa.Table:
         """One row for each text, or for each row of a table, with the columns of a run's scores.
 
+        A table may be a mapping of columns, such as a batch of Ray Data's `map_batches`.
         `id` is the table's own, or else the row's position. `pairs` holds the second texts of a
         list. The other keywords name a table's columns, by default as the fit did or as a log's
         shape shows. `verbatim` is the corpus key.
@@ -158,42 +175,59 @@ class Detector:
             columns = {k: keys.get("output", c) if c in response else c for k, c in columns.items()}
         named = {"output": output, "logprobs": logprobs, "context": context, "samples": samples}
         columns = {**columns, **{key: column for key, column in named.items() if column}}
-        given = Corpus.model_validate({"table": [], "text": text, "text_pair": text_pair} | columns)
-        config = for_corpora({"The table": given}, self._fitted.config)
-        remembered = replace(self._fitted.config, can_answer=config.can_answer)
-        self._fitted = replace(self._fitted, config=remembered)
-        self._worker.config = config  # the table decides whether answers are generated
-        layout = layout_of(given, config.settings, labels=config.reads_labels)
-        layout = replace(layout, verbatim=verbatim)
-        if text != "text":  # a list may be of one text, which must not be refused for being odd
-            layout = with_logged_columns(layout, first_rows(texts, text, HEAD_ROWS), "the table")
-        tables = [corpus.table_file(texts, layout, "the table")]
-        schema = corpus.inspect(tables, layout)
-        rows = keyed(pa.Table.from_batches(corpus.read(tables, layout, schema), schema))
-        passes = passes_for(layout, config.stored(config.passes), config)
-        task = ShardTask("datasets", "", len(rows), False, passes)
-        shard = LoadedShard(task, rows, {name: [] for name in task.passes}, Computed())
-        shard.placement = self._worker.placement
-        self._compute(shard)
-        table = score_rows(replace(self._fitted, config=config), shard)
-        return with_logged_output(table, rows).add_column(0, "id", rows["id"])
-
-    def _compute(self, shard: LoadedShard) -> None:
-        config, passes, done = self._fitted.config, shard.task.passes, 0
-        visits = len(config.by_model([p for p in passes if not p.ensemble])) + (
-            config.ensemble_size > 1
+        keep = {}
+        if self._fitted.config.custom_scores:  # each function says if it lacks a column
+            head = first_rows(texts, text, HEAD_ROWS)
+            keep = present_in(head, self._fitted.kept)
+            if not self._fitted.config.reads_answers:
+                columns = present_in(head, columns)
+        keys = {"table": [], "text": text, "text_pair": text_pair, "keep": keep}
+        given = Corpus.model_validate(keys | columns)
+        self._shared = shared = shared_worker(
+            self._name, self._fitted.config, self._device, is_a_copy=self._is_a_copy
         )
-        total = len(shard.rows["key"].drop_null().unique())
+        with shared.lock:
+            return _score(self._fitted, shared.worker, texts, given, verbatim)
 
-        def count(rows: int) -> None:
-            nonlocal done
-            if rows:
-                done += rows
-                advance(done // max(1, visits))
 
-        with progress("Scoring", total) as advance:
-            self._worker.report_to(count)
-            compute(shard, self._worker)
+def _score(
+    fitted: FittedDetector, worker: Worker, texts: Any, given: Corpus, verbatim: bool
+) -> pa.Table:
+    # The table decides whether answers are generated, and the worker remembers what it was asked.
+    config = replace(fitted.config, can_answer=worker.config.can_answer)
+    worker.config = config = for_corpora({"The table": given}, config)
+    layout = layout_of(given, config.settings, labels=config.reads_labels)
+    layout = replace(layout, verbatim=verbatim)
+    if given.text != "text":  # a list may be of one text, which must not be refused for being odd
+        layout = with_logged_columns(layout, first_rows(texts, given.text, HEAD_ROWS), "the table")
+    tables = [corpus.table_file(texts, layout, "the table")]
+    schema = corpus.inspect(tables, layout)
+    rows = keyed(pa.Table.from_batches(corpus.read(tables, layout, schema), schema))
+    passes = passes_for(layout, config.stored(config.passes), config)
+    task = ShardTask("datasets", "", len(rows), False, passes)
+    shard = LoadedShard(task, rows, {name: [] for name in task.passes}, Computed())
+    shard.placement = worker.placement
+    _compute(shard, worker)
+    table = score_rows(replace(fitted, config=config), shard)
+    return with_logged_output(table, rows).add_column(0, "id", rows["id"])
+
+
+def _compute(shard: LoadedShard, worker: Worker) -> None:
+    config, passes, done = worker.config, shard.task.passes, 0
+    visits = len(config.by_model([p for p in passes if not p.ensemble])) + (
+        config.ensemble_size > 1
+    )
+    total = len(shard.rows["key"].drop_null().unique())
+
+    def count(rows: int) -> None:
+        nonlocal done
+        if rows:
+            done += rows
+            advance(done // max(1, visits))
+
+    with progress("Scoring", total) as advance:
+        worker.report_to(count)
+        compute(shard, worker)
 
 
 def _log_columns(rows: Any) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""What `raybatch.Detector` and `raybatch.open` are made of."""
