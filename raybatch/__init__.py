@@ -6,6 +6,7 @@ The public interface is what this module names. Everything below it may change.
 import datetime
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from raybatch.errors import JobError, RunError
@@ -13,8 +14,9 @@ from raybatch.version import __version__
 
 if TYPE_CHECKING:
     from raybatch.api.detector import Detector
+    from raybatch.api.folder import OutputFolder
 
-__all__ = ["Detector", "JobError", "RunError", "__version__", "run"]
+__all__ = ["Detector", "JobError", "RunError", "__version__", "open", "ray_session", "run"]
 
 
 def run(
@@ -39,6 +41,28 @@ def run(
     folder = None if output is None else os.fspath(output)
     loaded = load_for_run(job, overrides, folder)
     return dict(run_job(loaded, address=address, reclaim=reclaim, date=date))
+
+
+def open(output: str | os.PathLike[str]) -> "OutputFolder":
+    """Open an output folder, on a disk or in S3, for its `.report` and its `.rows(...)`.
+
+    A notebook shows it as the report's page. It needs no corpus and no model, and runs none of the
+    job's code. Raises `JobError` if no run has finished there.
+    """
+    from raybatch.api.folder import OutputFolder
+
+    return OutputFolder(os.fspath(output))
+
+
+def ray_session(address: str | None = None) -> AbstractContextManager[None]:
+    """Connect to the Ray cluster at `address` for a `with` block, or start a private Ray for it.
+
+    Unlike a bare `ray.init()`, the private one listens only on loopback and calls no other host.
+    A connection that is open already is used, and left open.
+    """
+    from raybatch.cluster.session import session
+
+    return session(address)
 
 
 def __getattr__(name: str) -> Any:

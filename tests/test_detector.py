@@ -1,11 +1,20 @@
+import asyncio
 import json
+import pickle
+import runpy
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
+import pyarrow as pa
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
 import raybatch
+from raybatch.engine.classifier import Classifier
 from tests.jobs import assert_same, contents, finish, scores, sentences, write
 
 pytestmark = pytest.mark.slow
@@ -32,6 +41,68 @@ def test_scoring_in_process_needs_no_ray(detector):
         "print(table['error'].null_count, 'ray' in sys.modules)"
     )
     assert finish([sys.executable, "-c", program, detector]).stdout.split() == ["1", "False"]
+
+
+def test_copies_and_threads_share_one_model_that_is_loaded_on_first_use(job, detector, model_calls):
+    model_calls.clear()
+    loaded = raybatch.Detector.load(detector)
+    sent, texts = pickle.dumps(loaded), sentences(40, 3)
+    assert not model_calls
+    with ThreadPoolExecutor(4) as threads:
+        tables = threads.map(lambda n: pickle.loads(sent).score(texts[n : n + 5]), range(0, 40, 5))
+    assert_same(pa.concat_tables(tables).drop(["id"]), scores(job["output"]).drop(["id"]))
+    assert_same(loaded.score(texts), scores(job["output"]))
+    assert [passes for passes, _ in model_calls].count(set()) == 1
+    assert pickle.dumps(loaded) == sent
+
+
+def test_a_classifier_is_loaded_once(checker):
+    detector = raybatch.Detector.fit(sentences(30, 1), classifier=checker, precision="float32")
+    with patch.object(
+        Classifier, "__init__", autospec=True, side_effect=Classifier.__init__
+    ) as new:
+        first, second = (detector.score(["a lid"]) for _ in range(2))
+    assert (new.call_count, first) == (1, second)
+
+
+def test_forked_and_spawned_processes_give_the_same_numbers(job, detector, tmp_path):
+    (tmp_path / "pools.py").write_text("""
+import multiprocessing, pickle, sys, raybatch
+if __name__ == "__main__":
+    import torch
+    torch.set_num_threads(2)
+    torch.ones(1 << 20).exp()  # starts the threads for which a forked process would wait
+    detector, texts = raybatch.Detector.load(sys.argv[1]), sys.argv[2:]
+    tables = [detector.score(texts)]
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            tables += pool.map_async(detector.score, [texts]).get(120)
+    print(pickle.dumps(tables).hex())
+""")
+    done = finish([sys.executable, str(tmp_path / "pools.py"), detector, *sentences(40, 3)])
+    assert done.returncode == 0, done.stderr
+    for table in pickle.loads(bytes.fromhex(done.stdout)):
+        assert_same(table, scores(job["output"]))
+
+
+def test_a_batch_of_numpy_columns_is_scored_under_its_own_ids(job, detector):
+    batch = {"id": np.arange(40), "text": np.array(sentences(40, 3), object)}
+    loaded, batch["pixels"] = raybatch.Detector.load(detector), np.zeros((40, 2, 2))
+    assert_same(loaded.score({n: v[7:] for n, v in batch.items()}), scores(job["output"])[7:])
+
+
+def test_the_example_serves_scores_over_http(job, detector):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "web_service.py"))
+
+    async def ask():
+        app = example["application"](raybatch.Detector.load(detector))
+        async with TestClient(TestServer(app, host="127.0.0.1")) as client:
+            for wrong in ("no JSON", "[]", '{"texts": "one"}', '{"texts": [1]}'):
+                assert (await client.post("/score", data=wrong)).status == 400
+            return await (await client.post("/score", json={"texts": sentences(40, 3)})).json()
+
+    expected = scores(job["output"]).select(["flagged", "p_value", "error"])
+    assert asyncio.run(ask()) == expected.to_pylist()
 
 
 def test_a_job_with_a_detector_fits_nothing_and_gives_the_same_scores(

@@ -9,7 +9,7 @@ import pyarrow as pa
 from raybatch import files
 from raybatch.columns import as_texts
 from raybatch.commands.database import Database, database
-from raybatch.commands.last_run import LastRun, last_run
+from raybatch.commands.last_run import LastRun, last_run, whole_report
 from raybatch.commands.rows import check_target
 from raybatch.commands.sorting import sorted_rows
 from raybatch.corpus.layout import listing
@@ -103,9 +103,7 @@ def compare_folders(a: Output, b: Output, target: str | None = None) -> dict[str
 
 
 def _figures(run: LastRun) -> dict[str, Any]:
-    output = run.catalog.output
-    if (report := output.read_json("report.json")).get("run") != run.report["run"]:
-        raise JobError(f"{output.root} has lost its report.json. Run `raybatch report` on it.")
+    output, report = run.catalog.output, whole_report(run)
     predicted = report.get("error_prediction")
     return {
         "output": files.inner_path(output.root),

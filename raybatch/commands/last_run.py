@@ -6,6 +6,7 @@ from typing import cast
 
 import pyarrow as pa
 
+from raybatch import files
 from raybatch.config import Job
 from raybatch.detector.storage import SavedDetector
 from raybatch.errors import DamagedError, JobError
@@ -29,6 +30,15 @@ class LastRun:
         except DamagedError as error:
             remedy = "Restore it, or run the job again" if file.last_seen else "Run the job again"
             raise JobError(f"{error} {remedy}.") from error
+
+
+def whole_report(run: LastRun) -> Report:
+    """What `report.json` holds. Converting an older format has staged a new one."""
+    output, staged = run.catalog.output, run.catalog.staged.path("report.json")
+    report = files.read_json(staged) if files.exists(staged) else output.read_json("report.json")
+    if report.get("run") != run.report["run"]:
+        raise JobError(f"{output.root} has lost its report.json. Run `raybatch report` on it.")
+    return cast(Report, report)
 
 
 def last_run(catalog: Catalog) -> LastRun:

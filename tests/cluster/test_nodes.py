@@ -1,10 +1,11 @@
 """One real cluster that grows, loses nodes and actors, and runs a job that lives in object storage.
 
-A process takes seconds to import torch, so only the last two tests give their actors models.
+A process takes seconds to import torch, so only the last three tests give their actors models.
 """
 
 import logging
 import os
+import runpy
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -299,6 +301,16 @@ def test_members_are_trained_on_the_cluster_and_published_to_object_storage(
     assert member.validation_loss[1] == pytest.approx(loss_by_teacher_forcing(copy, CHECKS), 1e-4)
 
 
+def test_the_example_scores_rows_within_ray_data(cluster, job, tmp_path):
+    raybatch.run(locally(job))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_data.py"))
+    example["main"](f"{job['output']}/detector", job["datasets"]["new"]["path"], f"{tmp_path}/to")
+    expected = scores(job["output"]).filter(pc.field("flagged")).select(["id", "p_value"])
+    assert (
+        expected and pq.read_table(tmp_path / "to").sort_by("id").drop_columns("text") == expected
+    )
+
+
 def kill_a_member_once(monkeypatch, mark):
     """The second actor dies within the third exchange of the first shard that has so many."""
     infer = RayExecutor.infer
@@ -369,3 +381,5 @@ def test_an_ensemble_on_s3_and_two_nodes_survives_a_kill_and_gives_the_scores_of
     assert_same(stored_scores(), expected)
     detector = raybatch.Detector.load(f"{cluster.bucket}/out/detector")
     assert_same(detector.score(sentences(40, 3)), expected)
+    opened = raybatch.open(f"{cluster.bucket}/out")
+    assert (opened.report["run"], len(opened.rows())) == (report["run"], 40)

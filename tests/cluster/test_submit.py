@@ -87,6 +87,15 @@ def test_relative_files_travel_and_nothing_else_does(job_file, tmp_path, monkeyp
     assert (tmp_path / "cluster" / "raybatch" / "__main__.py").is_file()
 
 
+def test_the_modules_of_custom_scores_travel_and_no_others(job_file, tmp_path):
+    folder = Path(job_file(custom_scores={"a": "checks:a", "b": "only_on_the_cluster:b"})).parent
+    for name, source in {"checks": "import limits", "limits": "", "keys": "secret = 1"}.items():
+        (folder / f"{name}.py").write_text(source)
+    job = arrive(bundle(str(folder / "job.yaml")), tmp_path)
+    assert Path(job.code).is_relative_to(tmp_path / "cluster")
+    assert sorted(path.name for path in Path(job.code).iterdir()) == ["checks.py", "limits.py"]
+
+
 @pytest.mark.parametrize("data", ["/mnt/corpora", "s3://bucket/corpora"])
 def test_hub_ids_absolute_paths_and_uris_are_the_clusters(job_file, tmp_path, data):
     path = job_file(data=data, datasets={"rows": ["/mnt/a.jsonl", "s3://other/b/"]})
@@ -167,12 +176,17 @@ class TestOnACluster:
     def test_a_good_job_runs_and_no_secret_is_sent(self, nodes, command, tmp_path):
         with closed_port() as port:
             env = os.environ | {"HF_TOKEN": "hunter2", "RAY_ADDRESS": f"http://127.0.0.1:{port}"}
-            small = command("--set", "resources.actors=1", scores="md_enc")
+            keys = {"scores": ["md_enc", "size"], "custom_scores": {"size": "checks:size"}}
+            small = command("--set", "resources.actors=1", **keys)
+            (tmp_path / "project" / "jobs" / "checks.py").write_text(
+                "def size(rows): return [len(text) for text in rows['text'].to_pylist()]"
+            )
             done = subprocess.run(small, env=env, capture_output=True, text=True)
 
         assert done.returncode == 0, done.stderr
         scores = pq.read_table(tmp_path / "out" / "scores" / "rows")
         assert [score is None for score in scores["md_enc"].to_pylist()] == [False, False, True]
+        assert scores["size"].to_pylist() == [11, 9, None]
         assert str(tmp_path / "out") in done.stderr, "the job's own log"
         assert "WebSocket" not in done.stderr
         record = repr(JobSubmissionClient(nodes.url).get_job_info(done.stdout.strip()))

@@ -87,7 +87,7 @@ def test_a_function_beside_the_job_is_calibrated_flagged_and_sliced_with_no_mode
     assert rows["retried"].to_pylist() == [2, 100, 72, 70]
     assert rows["p_value"].to_pylist() == pytest.approx([39 / 40, 1 / 40, 4 / 40, 5 / 40])
     assert rows["flagged"].to_pylist() == [False, True, True, False]
-    slices = report["slices"]["new"]["lang"]
+    slices = report["slices"]["new"]
     assert {entry["value"]: entry["flagged"] for entry in slices} == {"a": 1, "b": 1}
     assert not {"checks", "limits"} & sys.modules.keys()
 
@@ -188,6 +188,8 @@ def test_reading_or_editing_a_folder_imports_nothing(job, cli, tmp_path, monkeyp
     text, out = sentences(4, 3)[1], job["output"]
     for command in (["rows", out, "--flagged"], ["report", out], ["compare", out, out]):
         assert cli(*command).exit_code == 0
+    assert raybatch.open(out).rows(top=1)["retried"].to_pylist() == [100]
+    assert "retried" in raybatch.open(out)._repr_html_()
     assert cli("forget", out, "--text", text).exit_code == 0
     assert not (tmp_path / "imported").exists()
     assert not any(text.encode() in content for content in contents(out).values())
