@@ -5,8 +5,8 @@ The public interface is what this module names. Everything below it may change.
 
 import datetime
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from raybatch.errors import JobError, RunError
@@ -54,15 +54,20 @@ def open(output: str | os.PathLike[str]) -> "OutputFolder":
     return OutputFolder(os.fspath(output))
 
 
-def ray_session(address: str | None = None) -> AbstractContextManager[None]:
+@contextmanager
+def ray_session(address: str | None = None) -> Iterator[None]:
     """Connect to the Ray cluster at `address` for a `with` block, or start a private Ray for it.
 
     Unlike a bare `ray.init()`, the private one listens only on loopback and calls no other host.
-    A connection that is open already is used, and left open.
+    A connection that is open already is used, and left open. Ray Data's usage statistics are
+    turned off for the rest of the process.
     """
     from raybatch.cluster.session import session
 
-    return session(address)
+    # Else Ray Data asks a Prometheus server for figures, which it adds to Ray's usage statistics.
+    os.environ.setdefault("RAY_DATA_USAGE_DISABLED", "1")
+    with session(address):
+        yield
 
 
 def __getattr__(name: str) -> Any:

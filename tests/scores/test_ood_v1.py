@@ -1,6 +1,7 @@
 """A detector that was saved with version 1 of `ood` names a score of its own."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def test_it_keeps_its_columns_and_numbers_and_a_copy_records_version_1(tmp_path,
     (folder / "detector.json").write_text(json.dumps(index | {"versions": {"ood": recorded}}))
     texts = [json.loads(row)["text"] for row in (FORMAT_1 / "new.jsonl").read_text().splitlines()]
 
-    detector = raybatch.Detector.load(folder, model=FORMAT_1 / "model")
+    detector = pickle.loads(pickle.dumps(raybatch.Detector.load(folder, model=FORMAT_1 / "model")))
     detector.save(tmp_path / "copy")
 
     stored = pq.read_table(FORMAT_1 / "out" / "scores" / "new")
