@@ -21,6 +21,7 @@ _BOOLEAN = {
     "pattern": "^([01TtFfYyNn]|[Yy]es|YES|[Nn]o|NO|[Oo]n|ON|[Oo]ff|OFF|"
     "[Tt]rue|TRUE|[Ff]alse|FALSE)$",
 }
+_SCORES, _FLAG_SCORES = {"enum": [*SCORES, "all"]}, {"enum": [*SCORES, None]}
 
 
 def _one_or_many(item: Schema, **limits: int) -> Schema:
@@ -61,9 +62,9 @@ class _AsLoaded(GenerateJsonSchema):
         keys = made["properties"]
         keys.pop("table", None)  # it is refused in a file
         if cls is Job:
-            keys["scores"] = _one_or_many({"enum": [*SCORES, "all"]}, minItems=1)
+            keys["scores"] = _one_or_many({"anyOf": [_SCORES, _NAME]}, minItems=1)
         if "score" in keys:
-            keys["score"] = {"enum": [*SCORES, None]}
+            keys["score"] = {"anyOf": [_FLAG_SCORES, _NAME]}
         for name, key in keys.items():
             key["description"] = docstrings.of_fields(cls)[name]
             key["examples"] = cls.model_fields[name].examples
@@ -79,4 +80,8 @@ class _AsLoaded(GenerateJsonSchema):
 def job_schema() -> Schema:
     """It checks each key alone. The rules between keys are left to `raybatch plan`."""
     made = Job.model_json_schema(schema_generator=_AsLoaded)
+    # Only a job's own scores, or a detector's, can have other names.
+    flag = {"properties": {"score": _FLAG_SCORES}}
+    made["if"] = {"anyOf": [{"required": ["custom_scores"]}, {"required": ["detector"]}]}
+    made["else"] = {"properties": {"scores": _one_or_many(_SCORES), "flag": flag}}
     return {"$schema": _AsLoaded.schema_dialect} | made | {"title": "A raybatch job"}

@@ -56,6 +56,7 @@ def test_the_schema_accepts_the_shipped_jobs(path):
         "fit: [a.csv, b.csv]",
         "rated: a.csv",
         "scores: all",
+        "custom_scores: {mine: 'checks:mine'}\nscores: [ood, mine]\nflag: {score: mine}",
         "scores: [ood, pe_t_mi]",
         "flag: {score: null, rate: 1e-2}",
         "alert:",
