@@ -2,7 +2,8 @@
 
     python examples/ray_data.py runs/nightly/detector logs/ flagged/ [HOST:PORT]
 
-The corpus needs a column `text`. Without an address, Ray runs on this machine alone.
+It needs `pip install "ray[data]"`, and a column `text` in the corpus. Without an address, Ray runs
+on this machine alone.
 """
 
 import sys

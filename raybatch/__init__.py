@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from raybatch.api.detector import Detector
     from raybatch.api.folder import OutputFolder
 
-__all__ = ["Detector", "JobError", "RunError", "__version__", "open", "ray_session", "run"]
+# Without `open`, so that `from raybatch import *` leaves Python's own alone.
+__all__ = ["Detector", "JobError", "RunError", "__version__", "ray_session", "run"]
 
 
 def run(

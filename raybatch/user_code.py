@@ -29,7 +29,15 @@ Sources = Mapping[str, tuple[Path, bytes]]  # by module
 
 _imported: dict[tuple[str, str], dict[str, ModuleType]] = {}  # by a function's folder and digest
 _importing = threading.RLock()
-os.register_at_fork(after_in_child=_importing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _after_fork() -> None:
+    """A thread that the child lacks may have held the lock."""
+    global _importing
+    _importing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class ModuleNotFound(JobError):
@@ -43,10 +51,6 @@ class Function:
     folder: str = ""  # from which its module is imported
     sources: Sources = field(default_factory=dict, repr=False)  # none of an installed package
     in_memory: Callable[..., Any] | None = None  # that of a script or a notebook
-
-    @property
-    def is_installed(self) -> bool:
-        return not (self.sources or self.name.startswith("__main__:"))
 
     @contextmanager
     def loaded(self) -> Iterator[Callable[..., Any]]:

@@ -35,14 +35,6 @@ def test_scoring_in_process_gives_the_batch_jobs_numbers(job, tmp_path):
     assert len(detector.score([])) == 0
 
 
-def test_scoring_in_process_needs_no_ray(detector):
-    program = (
-        "import sys, raybatch; table = raybatch.Detector.load(sys.argv[1]).score(['my lid']);"
-        "print(table['error'].null_count, 'ray' in sys.modules)"
-    )
-    assert finish([sys.executable, "-c", program, detector]).stdout.split() == ["1", "False"]
-
-
 def test_copies_and_threads_share_one_model_that_is_loaded_on_first_use(job, detector, model_calls):
     model_calls.clear()
     loaded = raybatch.Detector.load(detector)
@@ -65,7 +57,7 @@ def test_a_classifier_is_loaded_once(checker):
     assert (new.call_count, first) == (1, second)
 
 
-def test_forked_and_spawned_processes_give_the_same_numbers(job, detector, tmp_path):
+def test_forked_and_spawned_processes_give_the_same_numbers_without_ray(job, detector, tmp_path):
     (tmp_path / "pools.py").write_text("""
 import multiprocessing, pickle, sys, raybatch
 if __name__ == "__main__":
@@ -77,6 +69,7 @@ if __name__ == "__main__":
     for method in ("fork", "spawn"):
         with multiprocessing.get_context(method).Pool(1) as pool:
             tables += pool.map_async(detector.score, [texts]).get(120)
+    assert "ray" not in sys.modules
     print(pickle.dumps(tables).hex())
 """)
     done = finish([sys.executable, str(tmp_path / "pools.py"), detector, *sentences(40, 3)])

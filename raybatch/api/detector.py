@@ -91,8 +91,8 @@ class Detector:
                 if isinstance(section := job.get(key), Mapping) and section.get("endpoint"):
                     trust[key] = {"endpoint": section["endpoint"]}
             saved = storage.SavedDetector.open(files.join(output, "detector"))
-            hashed = Output(output).manifest()["hashed"]
-            fitted = saved.restore(trust, hashed, loaded.code, is_fresh=True)
+            fitted = saved.restore(trust, Output(output).manifest()["hashed"])
+        fitted = replace(fitted, config=fitted.config.with_functions(loaded.code))
         detector = cls(fitted, "cpu" if job["resources"].get("device") == "cpu" else None)
         detector._columns = columns
         return detector
@@ -111,15 +111,15 @@ class Detector:
         device: str | None = None,
         trust_remote_code: bool = False,
         custom_scores: Mapping[str, str | Callable[[pa.Table], Any]] | None = None,
-        code: Location | None = None,
+        code: Location = ".",
     ) -> "Detector":
         """Open what `save` wrote, or the `detector` folder of an output.
 
         Each model's argument says where the same weights are now, if they have moved. A served
         model's is its job keys, such as `{"endpoint": URL}`, and is needed unless the server is on
         this machine. `device` is a torch device; by default a GPU where there is one, unless the
-        precision is int8. `custom_scores` and `code` are the job keys. Without the first, a
-        detector that has such scores warns that it will run their modules.
+        precision is int8. `custom_scores` and `code` are the job keys. A detector that has such
+        scores is refused unless you name their functions again.
         """
         settings: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         places = model, classifier, language_model, sentence_encoder, nli_model
@@ -131,10 +131,10 @@ class Detector:
         if adapter:
             settings.setdefault("model", {})["adapter"] = locate_model(os.fspath(adapter), ".")
         if custom_scores:
-            settings["custom_scores"], code = dict(custom_scores), code or "."
+            settings["custom_scores"] = dict(custom_scores)
         saved = storage.SavedDetector.open(files.absolute(os.fspath(path), "."))
-        folder = files.absolute(os.fspath(code), ".") if code else None
-        return cls(saved.restore(settings, {}, folder), device)
+        restored, folder = saved.restore(settings, {}), files.absolute(os.fspath(code), ".")
+        return cls(saved.with_functions(restored, custom_scores or {}, folder), device)
 
     def save(self, path: Location) -> None:
         """Write the folder that `load` and `--detector` read. It replaces a detector there."""

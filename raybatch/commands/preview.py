@@ -66,6 +66,7 @@ def preview(job: Job, date: str | None = None) -> Preview:
     ):
         plan = make_plan(job, catalog, date)
         plan.warn()
+        plan.try_functions()
         plan.check_models()
         try:
             plan.check_keys()

@@ -46,7 +46,7 @@ def load_job(source: JobSource, overrides: Sequence[str] = (), output: str | Non
         return locate_model(path, base) if key in MODEL_KEYS else files.absolute(path, base)
 
     located = job.map_paths(resolve)
-    if not job.code and (job.custom_scores or (job.detector and not isinstance(source, Mapping))):
+    if job.custom_scores and not job.code:
         return located.model_copy(update={"code": folder})
     return located
 

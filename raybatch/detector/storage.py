@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -162,15 +162,11 @@ class SavedDetector:
             raise DamagedError(f"The detector's arrays, {path}, do not match their checksum.")
         return safetensors.numpy.load(content)
 
-    def restore(
-        self,
-        settings: Mapping[str, Any],
-        hashed: Hashed,
-        code: str | None = None,  # the job key
-        *,
-        is_fresh: bool = False,  # whether this process has just fitted it, with these functions
-    ) -> FittedDetector:
-        """The detector with `settings` over its own. They may move a model, but not change it."""
+    def restore(self, settings: Mapping[str, Any], hashed: Hashed) -> FittedDetector:
+        """The detector with `settings` over its own. They may move a model, but not change it.
+
+        It has the functions of its custom scores only after `with_functions`.
+        """
         own = self._recipe
         merged = own | {"trust_remote_code": False}  # a stored file must not grant that
         for key, value in settings.items():
@@ -195,9 +191,6 @@ class SavedDetector:
         models = ResolvedModels.find(restored, revisions, hashed, stored and Vocabulary(**stored))
         config = self._config(restored, models)
         config.check_scores()
-        config = config.with_functions(code)
-        if not is_fresh:
-            self._check_functions(config, settings.get("custom_scores") or {})
         self._refuse_changes(config)
         fitted = self.fitted(config)
         for name in (
@@ -209,6 +202,29 @@ class SavedDetector:
                     f"`scores`: {', '.join(own['scores'])}."
                 )
         return fitted
+
+    def with_functions(
+        self, restored: FittedDetector, named: Collection[str], code: str | None
+    ) -> FittedDetector:
+        """A stored file must not choose code to run, so the user must have `named` each score."""
+        settings = restored.config.settings
+        if unnamed := {
+            name: function
+            for name, function in settings.custom_scores.items()
+            if name in settings.scores and name not in named
+        }:
+            raise JobError(
+                f"The detector {self.folder} would import and call Python code. If you trust that "
+                f"code, name it again: give `custom_scores` the value {json.dumps(unnamed)}."
+            )
+        config = restored.config.with_functions(code)
+        for name, function in config.custom_scores.items():
+            if function.digest != self.index.get("code", {}).get(name):
+                raise JobError(
+                    f"The detector {self.folder} was fitted with other code than {function.name} "
+                    "has now. Use what it was fitted with, or fit a new one."
+                )
+        return replace(restored, config=config)
 
     def without_models(self) -> FittedDetector:
         """For scoring stored results. Its models are not looked for, and cannot be loaded."""
@@ -244,29 +260,6 @@ class SavedDetector:
                     f"The detector {self.folder} would send your texts, and any key in "
                     f"${section.key_variable or KEY_VARIABLE}, to {section.endpoint}. If you trust "
                     f"that server, name it again: `{key}: {{endpoint: {section.endpoint}}}`."
-                )
-
-    def _check_functions(self, config: ResolvedConfig, named: Mapping[str, str]) -> None:
-        """A stored file may choose only code that the user has, and that it was fitted with.
-
-        Anyone can know the digest of an installed package, so the user must name such a function.
-        """
-        for name, function in config.custom_scores.items():
-            if function.is_installed and name not in named:
-                raise JobError(
-                    f"The detector {self.folder} would import and call {function.name}. If you "
-                    f'trust that, name it again: `custom_scores: {{{name}: "{function.name}"}}`.'
-                )
-            if function.digest != self.index.get("code", {}).get(name):
-                raise JobError(
-                    f"The detector {self.folder} was fitted with other code than {function.name} "
-                    "has now. Use what it was fitted with, or fit a new one."
-                )
-            if name not in named:
-                log.warning(
-                    "The detector's score %s will run %s from %s. Name it under `custom_scores` "
-                    "to go without this warning.",
-                    *(name, function.name, function.folder or "this program"),
                 )
 
     def _refuse_changes(self, config: ResolvedConfig) -> None:

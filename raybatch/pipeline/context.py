@@ -109,6 +109,8 @@ def _plan(job: Job, date: str | datetime.date | None, output: Output) -> Plan:
         plan = make_plan(job, catalog, date)
     plan.warn()
     plan.check_keys()
+    if not plan.repeats_the_last_run:
+        plan.try_functions()
     return plan
 
 
@@ -129,6 +131,7 @@ def _claim(plan: Plan, output: Output) -> AbstractContextManager[Lease]:
         job=plan.job.as_json(),
         date=plan.night.date,
         models=plan.config.models.identities(),
+        code=plan.config.code_digests,
         hashed=plan.hashed(),
         can_answer=dict(plan.config.can_answer),
         seeds=sorted({*output.manifest().get("seeds", ()), plan.config.settings.seed, *plan.seeds}),

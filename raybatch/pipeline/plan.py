@@ -224,6 +224,17 @@ class Plan:
         for field in dict.fromkeys(re.findall(r"{(?!text}) *\w[\w.]* *}|{}", prompt)):
             log.warning("In `model.prompt`, %s stays as typed: only {text} is filled in.", field)
 
+    def try_functions(self) -> None:
+        """Call the custom scores on a few rows. Making a plan calls none: its job may be stored."""
+        watched = {f"datasets.{name}": sources for name, sources in self.datasets.items()}
+        try_functions(self.config, watched | {"rated": self.rated, "calibration": self.calibration})
+
+    @property
+    def repeats_the_last_run(self) -> bool:
+        """Whether that one finished, and had this job and this code."""
+        state, job, code = (self.earlier.get(key) for key in ("state", "job", "code"))
+        return (state, job, code) == ("done", self.job.as_json(), self.config.code_digests)
+
     def _has_moved(self, key: str) -> bool:
         """Whether the last run had the same served model at another endpoint."""
         now, before = getattr(self.config.settings, key), self.earlier.get("job", {}).get(key) or {}
@@ -282,8 +293,11 @@ def make_plan(job: Job, catalog: Catalog, date: str | datetime.date | None = Non
     job, night = dated_job(job, date)
     earlier = catalog.output.manifest()
     settings = job.model_dump(exclude_unset=True, include=set(ScoringConfig.model_fields))
-    saved = SavedDetector.open(job.detector) if job.detector else None
-    detector = saved.restore(settings, earlier.get("hashed", {}), job.code) if saved else None
+    detector = None
+    if job.detector:
+        saved = SavedDetector.open(job.detector)
+        detector = saved.restore(settings, earlier.get("hashed", {}))
+        detector = saved.with_functions(detector, job.custom_scores, job.code)
     job, detected = with_detected_keys(
         job, bool(detector and "logprobs" in detector.answer_columns)
     )
@@ -310,8 +324,6 @@ def make_plan(job: Job, catalog: Catalog, date: str | datetime.date | None = Non
         plan.require_calibration(detector.calibration_rows if detector else 0)
     _check_kept_columns(plan)
     _check_groups(plan)
-    watched = {f"datasets.{name}": sources for name, sources in datasets.items()}
-    try_functions(config, watched | {"rated": plan.rated, "calibration": plan.calibration})
     if job.alert and job.alert.expected_wrong is not None:
         _check_expected_wrong(plan)
     return plan

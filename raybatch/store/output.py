@@ -43,6 +43,7 @@ class Manifest(TypedDict, total=False):
     exit_status: int  # of the last run that ended
     job: dict[str, Any]  # resolved, with its defaults written out
     models: dict[str, dict[str, str | None]]  # each one's revision and fingerprint
+    code: dict[str, str]  # a digest of each custom score's
     hashed: dict[str, str]  # the fingerprints of the model folders, by their files' stamps
     versions: dict[str, str]
     worker_versions: dict[str, dict[str, str]]  # by host, of the last run that had workers

@@ -4,6 +4,7 @@ import random
 import shutil
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -107,6 +108,7 @@ def test_values_are_stored_until_the_code_or_a_kept_column_changes(job, tmp_path
     again()
     (tmp_path / "checks.py").write_text(CHECKS + "# a comment")
     assert again() == (0, [2, 100, 72, 70])
+    assert not (tmp_path / "calls").exists()
     (tmp_path / "limits.py").write_text("SCALE = 3")
     assert again() == (4, [3, 150, 108, 105])
     write(tmp_path / "new.jsonl", sentences(4, 3), [2, 50, 36, 35])
@@ -174,11 +176,20 @@ def test_it_is_compared_by_auroc_and_read_by_p_error(job, tmp_path):
     assert low < 0.2 < 0.8 < min(high)
 
 
-def test_it_reads_the_models_answers_beside_other_scores(job, tmp_path, tiny_members):
+def test_it_reads_the_models_answers_and_a_dry_run_needs_only_the_model(
+    job, cli, tmp_path, tiny_members
+):
     job |= {"model": tiny_members[0], "generation": {"beams": 1, "max_new_tokens": 4}}
-    run(job | {"custom_scores": {"length": "checks:length"}, "scores": ["msp", "length"]})
+    job |= {"fit": write(tmp_path / "fit.jsonl", sentences(20, 1)), "report": {"examples": 0}}
+    run(job | {"custom_scores": {"length": "checks:length"}, "scores": ["md_enc", "msp", "length"]})
     rows = scores(job["output"])
     assert rows["length"].to_pylist() == list(map(len, rows["output"].to_pylist()))
+
+    (tmp_path / "imported").unlink()
+    (tmp_path / "unseen.jsonl").write_text('{"text": "a text that no run has seen"}')
+    result = cli("accept", job["output"], "--rows", str(tmp_path / "unseen.jsonl"), "--dry-run")
+    assert result.exit_code == 0 and "cannot" not in result.stderr
+    assert not (tmp_path / "imported").exists()
 
 
 def test_reading_or_editing_a_folder_imports_nothing(job, cli, tmp_path, monkeypatch):
@@ -190,6 +201,7 @@ def test_reading_or_editing_a_folder_imports_nothing(job, cli, tmp_path, monkeyp
         assert cli(*command).exit_code == 0
     assert raybatch.open(out).rows(top=1)["retried"].to_pylist() == [100]
     assert "retried" in raybatch.open(out)._repr_html_()
+    assert cli("accept", out, "--rows", str(tmp_path / "new.jsonl"), "--dry-run").exit_code == 0
     assert cli("forget", out, "--text", text).exit_code == 0
     assert not (tmp_path / "imported").exists()
     assert not any(text.encode() in content for content in contents(out).values())
@@ -197,36 +209,30 @@ def test_reading_or_editing_a_folder_imports_nothing(job, cli, tmp_path, monkeyp
     assert scores(out)["retried"].to_pylist() == [2, 72, 70]
 
 
-def test_a_saved_detector_says_what_it_runs_and_refuses_other_code(job, tmp_path, caplog):
-    run(job)
-    (tmp_path / "imported").unlink()
-    folder, rows = f"{job['output']}/detector", {"text": ["a", "b"], "retries": [1, 50]}
-    with pytest.raises(raybatch.JobError, match="no module checks on Python's path"):
-        raybatch.Detector.load(folder)
-    detector = raybatch.Detector.load(folder, code=tmp_path)
-    assert f"will run checks:retries from {tmp_path}" in caplog.text
-    again = {key: job[key] for key in ("datasets", "resources")} | {"scores": "retried"}
-    run(again | {"detector": folder, "output": str(tmp_path / "again")})
-    assert scores(tmp_path / "again") == scores(job["output"])
-
-    (tmp_path / "limits.py").write_text("SCALE = 3")
-    with pytest.raises(raybatch.JobError, match="other code than checks:retries"):
-        raybatch.Detector.load(folder, code=tmp_path)
-    table = pickle.loads(pickle.dumps(detector)).score(rows)
-    assert (table["retried"].to_pylist(), table["flagged"].to_pylist()) == ([2, 100], [False, True])
-    assert "a column `retries`" in detector.score(["a"])["error"][0].as_py()
-
-
-def test_a_saved_detector_runs_an_installed_package_only_if_it_is_named_again(
+def test_a_saved_detector_runs_only_code_that_is_named_again_and_unchanged(
     job, tmp_path, monkeypatch
 ):
     run(job)
     (tmp_path / "imported").unlink()
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("site.getsitepackages", lambda: [str(tmp_path)])
-    with pytest.raises(raybatch.JobError, match="name it again"):
-        raybatch.Detector.load(f"{job['output']}/detector")
+    folder, rows = f"{job['output']}/detector", {"text": ["a", "b"], "retries": [1, 50]}
+    again = {key: job[key] for key in ("datasets", "resources")}
+    again |= {"detector": folder, "output": str(tmp_path / "again")}
+    for use in (partial(raybatch.Detector.load, folder, code=tmp_path), partial(run, again)):
+        with pytest.raises(raybatch.JobError, match=r'name it again.*"checks:retries"'):
+            use()
+    named = {"custom_scores": job["custom_scores"]}
+    detector = raybatch.Detector.load(folder, **named)
     assert not (tmp_path / "imported").exists()
+    run(again | named)
+    assert scores(tmp_path / "again") == scores(job["output"])
+
+    (tmp_path / "limits.py").write_text("SCALE = 3")
+    with pytest.raises(raybatch.JobError, match="other code than checks:retries"):
+        raybatch.Detector.load(folder, **named)
+    table = pickle.loads(pickle.dumps(detector)).score(rows)
+    assert (table["retried"].to_pylist(), table["flagged"].to_pylist()) == ([2, 100], [False, True])
+    assert "a column `retries`" in detector.score(["a"])["error"][0].as_py()
 
 
 def test_a_notebooks_function_is_known_by_its_code_and_the_values_that_it_names(monkeypatch):

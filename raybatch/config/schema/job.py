@@ -153,10 +153,10 @@ class ScoringConfig(Section):
     on which it raises, or for which it returns no finite number, is kept, and its `error` or
     `missing_reason` says why. A function that fails on all of the job's first rows is refused.
 
-    Rows are scored again when the module changes, or a module beside it that it imports, but not
-    when a data file does. Those modules travel to the workers, and other files do not. A saved
-    detector holds no code. It warns that it will run the module of that name, and refuses one that
-    has changed. It runs an installed package only if you name the function again.
+    The numbers are stored, and computed again when their shard or the detector changes, or the
+    module, or a module beside it that it imports. A change to a data file goes unnoticed. Those
+    modules travel to the workers, and other files do not. A saved detector holds no code: whoever
+    uses it must name the functions again, and it refuses one that has changed.
     """
     flag: Flag | None = Field(default=None, examples=[{"score": "ood", "rate": 0.02}])
     """Sets which rows are flagged as unfamiliar."""
