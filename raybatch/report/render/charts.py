@@ -20,9 +20,9 @@ from numpy.typing import ArrayLike
 from raybatch.report.schema import Day, Distribution, ErrorPrediction, Quality, RocCurve
 from raybatch.report.wording import percent, rate
 
-BLUE, VERMILION, GREEN, PURPLE, INK, GREY, WASH, PAPER = (
+BLUE, VERMILION, GREEN, PURPLE, INK, GREY, WASH, PAPER, RISE = (
     f"var(--{name})"
-    for name in ("blue", "vermilion", "green", "purple", "ink", "grey", "wash", "paper")
+    for name in ("blue", "vermilion", "green", "purple", "ink", "grey", "wash", "paper", "rise")
 )
 FEW_ROWS = 10  # a share of fewer has a hollow dot
 MOST_DOTS = 62
@@ -50,11 +50,18 @@ _LIMIT, _BASELINE = Stroke(VERMILION, (4, 2), 1.3), Stroke(GREY, width=0.8)
 _CHANGE = Stroke(GREEN, width=2)
 
 
-class TrendPoint(NamedTuple):
+class Run(NamedTuple):
+    date: str  # that it was for
     ended: str
-    flagged_share: float
+    flagged_share: float | None
     comparable: bool
     rows: int = 0
+
+    @property
+    def time(self) -> float:
+        """In seconds since 1970. A run for another date, such as a backfill, stands at that."""
+        is_own = self.ended.startswith(self.date)
+        return datetime.fromisoformat(self.ended).timestamp() if is_own else _midnight(self.date)
 
 
 @dataclass(frozen=True)
@@ -128,11 +135,10 @@ def distribution(histogram: Distribution, threshold: float | None) -> str:
 
 
 def trend(
-    runs: Sequence[TrendPoint], expected: float, limit: float | None, changes: Sequence[str] = ()
+    runs: Sequence[Run], expected: float, limit: float | None, changes: Sequence[str] = ()
 ) -> str:
-    """`runs` ends with the present one. `changes` are the dates on which the model changed."""
-    times = [datetime.fromisoformat(run.ended).timestamp() for run in runs]
-    shares = [run.flagged_share for run in runs]
+    """`runs` all have a flagged share. `changes` are the dates on which the model changed."""
+    times, shares = [run.time for run in runs], [run.flagged_share or 0 for run in runs]
     chart = _over_time(sorted(times), [*shares, limit or 0], expected)
     _mark(chart, changes)
     if limit is not None:
@@ -146,6 +152,19 @@ def trend(
     return chart.svg(f"The flagged share in the last {len(runs)} runs")
 
 
+def volume(runs: Sequence[Run]) -> str:
+    """A bar for the rows of each run. `runs` ends with the present one."""
+    top = 1.15 * max(1, *(run.rows for run in runs))
+    places = range(len(runs) - 1, -1, -(1 + len(runs) // 6))
+    across = Axis(-0.6, len(runs) - 0.4, {n: _day(_midnight(runs[n].date)) for n in places})
+    ticks = {rows: label for rows, label in _ticks(0, top, 4, _count).items() if not rows % 1}
+    chart = Chart(across, Axis(0, top, ticks))
+    for place, run in enumerate(runs):
+        chart.path(place + np.repeat([-0.3, 0.3], 2), [0, run.rows, run.rows, 0], None, BLUE)
+    chart.labels.append((*chart.place(len(runs) - 1, runs[-1].rows), f"{runs[-1].rows:,}"))
+    return chart.svg(f"The number of rows in the last {len(runs)} runs")
+
+
 def timeline(
     days: Sequence[Day], expected: float, since: str | None, changes: Sequence[str] = ()
 ) -> str:
@@ -154,7 +173,8 @@ def timeline(
     chart = _over_time(times, shares, expected)
     _mark(chart, changes)
     if since and _midnight(since) >= times[0]:
-        chart.path(_midnight(since), [0, chart.y.high], _LIMIT)
+        stretch = np.repeat([_midnight(since), chart.x.high], 2)
+        chart.path(stretch, [0, chart.y.high, chart.y.high, 0], None, RISE)
     chart.path(times, shares, Stroke(BLUE))
     for time, share, day in zip(times, shares, days, strict=True):
         if len(days) <= MOST_DOTS or day["rows"] < FEW_ROWS:
@@ -193,7 +213,9 @@ def rejection(quality: Quality, strokes: Mapping[str, Stroke]) -> str:
 def calibration(prediction: ErrorPrediction) -> str:
     """A bin with too few rows to show its share has a hollow dot."""
     ticks = {0: "0", 0.5: "50%", 1: "100%"}
-    chart = Chart(Axis(-0.03, 1.03, ticks, "p_error"), Axis(-0.03, 1.03, ticks, "wrong"), width=176)
+    chart = Chart(
+        Axis(-0.03, 1.03, ticks, "predicted"), Axis(-0.03, 1.03, ticks, "wrong"), width=176
+    )
     chart.path([0, 1], [0, 1], _BASELINE)
     for bin_ in prediction["calibration"]:
         fill = BLUE if bin_["rows"] >= FEW_ROWS else PAPER
@@ -215,12 +237,10 @@ def _over_time(times: Sequence[float], shares: Sequence[float], expected: float)
     """`times` are in seconds since 1970, in order."""
     first, last = times[0], times[-1]
     if last - first < DAY and first % DAY:
-        marks, layout = [first, last], "%H:%M"
+        ticks = {mark: f"{datetime.fromtimestamp(mark, UTC):%H:%M}" for mark in (first, last)}
     else:
         days = range(int(last // DAY), math.ceil(first / DAY) - 1, -1)
-        marks = [DAY * day for day in days[:: 1 + len(days) // 6]]
-        layout = "%Y-%m" if len(days) > 366 else "%m-%d"
-    ticks = {mark: f"{datetime.fromtimestamp(mark, UTC):{layout}}" for mark in marks}
+        ticks = {DAY * day: _day(DAY * day, len(days)) for day in days[:: 1 + len(days) // 6]}
     margin = 0.05 * (last - first) or 1
     top = 1.15 * max(*shares, expected)
     chart = Chart(Axis(first - margin, last + margin, ticks), _share_axis(top))
@@ -237,6 +257,16 @@ def _mark(chart: Chart, dates: Sequence[str]) -> None:
 
 def _midnight(day: str) -> float:
     return DAY * (date.fromisoformat(day) - date(1970, 1, 1)).days
+
+
+def _day(time: float, days_shown: int = 0) -> str:
+    day = datetime.fromtimestamp(time, UTC)
+    return f"{day:%b %Y}" if days_shown > 366 else f"{day.day} {day:%b}"
+
+
+def _count(rows: float) -> str:
+    """Short enough for the margin of a chart."""
+    return f"{rows / 1e6:g}M" if rows >= 1e6 else f"{rows / 1e3:g}k" if rows >= 1e3 else f"{rows:g}"
 
 
 def _share_axis(top: float) -> Axis:

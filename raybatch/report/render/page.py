@@ -3,23 +3,23 @@
 import base64
 import functools
 import hashlib
-import shlex
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, timedelta
 from importlib import resources
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jinja2
 
 from raybatch.config.schema import OTHER_MODELS
 from raybatch.report import wording
-from raybatch.report.checks.rows import all_rows, latest_rows, new_rows, watched_datasets
-from raybatch.report.checks.verdict import other_concerns
-from raybatch.report.explain.examples import most_flagged
+from raybatch.report.checks.finding import command
+from raybatch.report.checks.rows import Rows, all_rows, latest_rows, new_rows, watched_datasets
 from raybatch.report.explain.unsupported import least_supported
 from raybatch.report.measure import MOST_CURVES
-from raybatch.report.render import charts
-from raybatch.report.schema import Example, Report, RocCurve
+from raybatch.report.render import charts, filters
+from raybatch.report.schema import Example, Finding, Report, RocCurve, Slice
 from raybatch.report.stats import comparison
 from raybatch.scores import column_names, describe
 from raybatch.scores.answers import review_score
@@ -30,13 +30,16 @@ K = TypeVar("K")
 MOST_BYTES = 1_950_000  # 2 MB, less room to say that examples were left out
 MOST_ROC_CHARTS = 24
 SETTING_CHARACTERS = 300
+UNSUPPORTED = 0.5  # the score from which a sentence is marked within its answer
+OF_UNFAMILIAR_ROWS = ("flagged_share", "mean_percentile", "group_share", "slices", "rise")
 _MODEL_KEYS = ("model", *OTHER_MODELS)
 
 
 def render(report: Report, manifest: Mapping[str, Any]) -> str:
     job, datasets = manifest["job"], report["datasets"]
     watched = watched_datasets(report)
-    troubled = [concern["dataset"] for concern in report["verdict"]["concerns"]]
+    concerns = [finding for finding in report["findings"] if finding["severity"] != "note"]
+    troubled = [finding["dataset"] for finding in concerns]
     watched.sort(key=[*troubled, *watched].index)
     labelled = [name for name in datasets if name not in watched]
     flag = report["flag"]
@@ -50,9 +53,12 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
         flag=flag,
         job=job,
         watched=watched,
-        troubled=troubled,
         labelled=labelled,
-        other_concerns=other_concerns(report["verdict"]),
+        concerns=concerns,
+        troubled=troubled,
+        having=_having(report, [*watched, *labelled]),
+        week_before=str(date.fromisoformat(report["date"]) - timedelta(7)),
+        lead=_lead(report, concerns),
         whole=[all_rows(report, name) for name in watched or labelled],
         latest=[latest_rows(report, name) for name in watched or labelled],
         lead_model=wording.without_secrets(next(models, "logged answers")),
@@ -64,20 +70,23 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
         most_roc_charts=MOST_ROC_CHARTS,
         strokes=dict(zip(charted, charts.STROKES, strict=False)),
         script=_script(),
-        most_flagged=most_flagged(job["report"]["examples"], len(datasets) or 1),
     )
-    lists = {flag["score"]: report["examples"]} | ({review: report["review"]} if review else {})
-    examples = {
-        (name, score): _drawn_examples(report, by_dataset.get(name, ()), score)
-        for name in (*watched, *labelled)
-        for score, by_dataset in lists.items()
-    }
-    examples |= {(name, "flagged"): _drawn_flagged(report, name) for name in report["flagged_rows"]}
-    for name, rows in report.get("least_supported", {}).items():  # an older report has none
-        examples[name, "sentences"] = _drawn_sentences(rows)
-    page = draw(drawn_examples=examples)
+    # Each row is drawn on its own, so that its size is known.
+    items: Any = _environment().get_template("items.html").make_module({"report": report})
+    drawn: dict[tuple[str, str], list[str]] = {}
+    for name in (*watched, *labelled):
+        has_new = bool(new_rows(report, name))
+        flagged, unusual, answers, least = (
+            cast(Any, report).get(field, {}).get(name, ())  # an older report lacks the last
+            for field in ("flagged_rows", "examples", "review", "least_supported")
+        )
+        drawn[name, "flagged"] = [items.flagged_row(row, has_new) for row in flagged]
+        drawn[name, "unusual"] = [items.example(row, flag["score"]) for row in unusual]
+        drawn[name, "answers"] = [items.example(row, review, True) for row in answers]
+        drawn[name, "sentences"] = [items.sentence(*pair) for pair in least_supported(least)]
+    page = draw(drawn=drawn)
     if (excess := len(page.encode()) - MOST_BYTES) > 0:
-        page = draw(drawn_examples=_fewer(examples, excess))
+        page = draw(drawn=_fewer(drawn, excess))
     return page
 
 
@@ -87,23 +96,39 @@ def with_timing(page: str, report: Report) -> str:
     return page.replace("<!-- timing -->", timing.strip())
 
 
-def _drawn_examples(report: Report, examples: Sequence[Example], score: str) -> list[str]:
-    """Each as HTML of its own, so that its size is known."""
-    template = _environment().get_template("example.html")
-    return [
-        template.render(report=report, flag=report["flag"], example=example, score=score)
-        for example in examples
-    ]
+def _having(report: Report, names: Sequence[str]) -> dict[str, list[str]]:
+    """By section of the page, those of the datasets that have something to show in it."""
+    sections: dict[str, Mapping[str, Any]] = {
+        "groups": report["groups"],
+        "answers": report["review"],
+        "slices": {} if report["flag"]["threshold"] is None else report["slices"],
+        "flagged": report["flagged_rows"],
+    }
+    return {section: list(filter(lists.get, names)) for section, lists in sections.items()}
 
 
-def _drawn_sentences(examples: Sequence[Example]) -> list[str]:
-    macros: Any = _environment().get_template("unsupported.html").module
-    return [macros.listed_sentence(*pair) for pair in least_supported(examples)]
+def _lead(report: Report, concerns: Sequence[Finding]) -> Finding | None:
+    """The finding whose rows the verdict offers: that of the one slice at fault, if any."""
+    if report["verdict"]["level"] not in ("alert", "warning"):
+        return None
+    of_dataset = [f for f in concerns if f["dataset"] == concerns[0]["dataset"]]
+    of_slices = [finding for finding in of_dataset if "slice" in finding]
+    if of_slices and of_dataset[0]["check"] in OF_UNFAMILIAR_ROWS:
+        worst = _slice_of(report, of_slices[0])
+        if worst and (worst["stands_out"] or len(of_slices) == 1):
+            return of_slices[0]
+    return of_dataset[0]
 
 
-def _drawn_flagged(report: Report, name: str) -> list[str]:
-    template, marks_new = _environment().get_template("flagged_row.html"), new_rows(report, name)
-    return [template.render(row=row, marks_new=marks_new) for row in report["flagged_rows"][name]]
+def _slice_of(report: Report, finding: Finding) -> Slice | None:
+    """The figures of the slice that a finding names."""
+    named, slices = finding.get("slice"), _rows_of(report, finding).slices
+    return next((one for one in slices if named and named.items() <= one.items()), None)
+
+
+def _rows_of(report: Report, finding: Finding) -> Rows:
+    rows = latest_rows if "new_rows" in finding["figures"] else all_rows
+    return rows(report, finding["dataset"] or "")
 
 
 def _fewer(examples: Mapping[K, list[str]], excess: int) -> dict[K, list[str]]:
@@ -128,7 +153,16 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals |= {
         "charts": charts,
+        "filters": filters,
+        "command_of": command,
         "comparison": comparison,
+        "all_rows": all_rows,
+        "latest_rows": latest_rows,
+        "rows_of": _rows_of,
+        "slice_of": _slice_of,
+        "run_moment": wording.run_moment,
+        "OF_UNFAMILIAR_ROWS": OF_UNFAMILIAR_ROWS,
+        "UNSUPPORTED": UNSUPPORTED,
         "metric_names": wording.METRICS,
         "column_names": column_names,
         "describe": describe,
@@ -155,7 +189,7 @@ def _environment() -> jinja2.Environment:
         "shortened": shortened,
         "moment": wording.moment,
         "deviations": wording.deviations,
-        "quoted": shlex.quote,
+        "json": functools.partial(json.dumps, separators=(",", ":")),
     }
     return environment
 
@@ -166,37 +200,36 @@ def _marked(text: str, lost: str | None) -> Iterator[tuple[bool, str]]:
         yield is_lost, "".join(characters)
 
 
-def _marked_answer(example: Example) -> Iterator[tuple[bool, str]]:
-    """Its output in stretches, each with whether it is of doubtful tokens."""
-    known = (t for t in example.get("doubtful", ()) if t["start"] is not None)
-    places = {(t["start"] or 0) + n for t in known for n in range(len(t["token"] or ""))}
-    for is_marked, stretch in groupby(enumerate(example["output"] or ""), lambda c: c[0] in places):
-        yield is_marked, "".join(character for _, character in stretch)
+def _marked_answer(example: Example) -> Iterator[tuple[str, str]]:
+    """Its output in stretches, each with the class of its mark, or none."""
+    output, marks = example["output"] or "", dict[int, str]()
+    for sentence in example.get("unsupported", ()):
+        if sentence["score"] >= UNSUPPORTED:
+            marks |= dict.fromkeys(range(sentence["start"], sentence["end"]), "unsupported")
+    for token in example.get("doubtful", ()):
+        if (start := token["start"]) is not None:
+            marks |= dict.fromkeys(range(start, start + len(token["token"] or "")), "doubtful")
+    for mark, stretch in groupby(enumerate(output), lambda place: marks.get(place[0], "")):
+        yield mark, "".join(character for _, character in stretch)
 
 
-def _runs_so_far(report: Report, name: str) -> list[charts.TrendPoint]:
-    """Those that flagged rows of the dataset, up to this one; none if it flagged none.
+def _runs_so_far(report: Report, name: str) -> list[charts.Run]:
+    """Up to this one, with the rows that the alerts watch."""
 
-    Their shares are of the rows that the alerts watch.
-    """
-
-    def point(run: Any, figures: Any, comparable: bool) -> charts.TrendPoint | None:
+    def point(run: Any, figures: Any, comparable: bool) -> charts.Run:
         rows = figures["new"] if _watches_new(report, name) else figures
-        if (share := rows["flagged_share"]) is None:
-            return None
-        ended = run["date"] + run["ended"][10:]  # a backfill stands at its own date
-        return charts.TrendPoint(ended, share, comparable, rows["rows"])
+        return charts.Run(
+            run["date"], run["ended"], rows["flagged_share"], comparable, rows["rows"]
+        )
 
-    earlier = (point(r, r, r["comparable"]) for r in report["drift"][name]["earlier"])
-    if report["datasets"][name]["flagged_share"] is None:
-        return []
-    return list(filter(None, [*earlier, point(report, report["datasets"][name], True)]))
+    earlier = (point(run, run, run["comparable"]) for run in report["drift"][name]["earlier"])
+    return [*earlier, point(report, report["datasets"][name], True)]
 
 
 def _changes_since(report: Report, day: str) -> list[str]:
     """The dates on which the model changed, from that day to the report's."""
     dates = (change["date"] for change in report["model_changes"])
-    return sorted({date for date in dates if day <= date <= report["date"]})
+    return sorted({changed for changed in dates if day <= changed <= report["date"]})
 
 
 def _watches_new(report: Report, name: str) -> bool:
@@ -206,10 +239,8 @@ def _watches_new(report: Report, name: str) -> bool:
 
 @functools.cache
 def _script() -> tuple[str, str]:
-    """The table's filter, which is the same in every page, and its hash for the page's policy."""
-    source = (resources.files("raybatch.report.render") / "templates" / "filter.js").read_text(
-        "utf-8"
-    )
+    """The script, which is the same in every page, and its hash for the page's policy."""
+    source = (resources.files("raybatch.report.render") / "templates/page.js").read_text("utf-8")
     return source, base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
