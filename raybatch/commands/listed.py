@@ -95,12 +95,13 @@ def stored_contents(listed: Iterable[Listed], stored: Iterable[Listed]) -> dict[
     for row in listed:
         if row.content:
             by_text[_squeezed(row.content.text)].append(row)
-            by_id[row.id].append(row)
+            by_id[_as_number(row.id)].append(row)
     by_id.pop(None, None)
     best: dict[Listed, tuple[list[bool], Content]] = {}
     for candidate in stored if by_text else ():
         if content := candidate.content:
-            for row in (*by_text.get(_squeezed(content.text), ()), *by_id.get(candidate.id, ())):
+            with_id = by_id.get(_as_number(candidate.id), ())
+            for row in (*by_text.get(_squeezed(content.text), ()), *with_id):
                 likeness = _likeness(row, candidate)
                 if likeness and (row not in best or likeness > best[row][0]):
                     best[row] = likeness, content
@@ -112,14 +113,20 @@ def _likeness(row: Listed, stored: Listed) -> list[bool] | None:
     assert row.content and stored.content
     text, pair = map(_squeezed, row.content[:2])
     stored_text, stored_pair = map(_squeezed, stored.content[:2])
-    has_id, has_text = row.id == stored.id, text == stored_text and pair in ("", stored_pair)
+    has_id = _as_number(row.id) == _as_number(stored.id)
+    has_text = text == stored_text and pair in ("", stored_pair)
     sides = ((a, b or "") for a, b in zip(row.content[:2], stored.content, strict=False) if a)
     # A spreadsheet saves some ten digits of a number.
     has_score = bool(row.score and math.isclose(row.score, stored.score or 0, rel_tol=1e-6))
     is_same = has_text or (has_id and (has_score or all(starmap(_is_garbled, sides))))
     if row.dataset not in (None, stored.dataset) or not is_same:
         return None
-    return [has_id, has_text, *map(eq, row.content, stored.content)]
+    return [row.id == stored.id, has_id, has_text, *map(eq, row.content, stored.content)]
+
+
+def _as_number(id_: str | None) -> str | None:
+    """As a spreadsheet saves it, which drops leading zeros."""
+    return id_.lstrip("0") or "0" if id_ and id_.isdecimal() else id_
 
 
 def _is_garbled(cell: str, text: str) -> bool:

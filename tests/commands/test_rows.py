@@ -201,7 +201,8 @@ def test_a_formula_behind_white_space_stays_text_and_is_accepted_as_it_was(logs,
 
 def test_rows_come_back_from_a_spreadsheet_that_has_changed_their_texts(logs, cli):
     texts = ["café", "日本語", "中文字", "007", "=1+1"]
-    write_rows("logs/a.jsonl", [{"text": t, "id": n, "lp": [-99 - n]} for n, t in enumerate(texts)])
+    rows = [{"text": t, "id": f"{n:02}", "lp": [-99 - n]} for n, t in enumerate(texts)]
+    write_rows("logs/a.jsonl", rows)
     raybatch.run(logs)
     cli("rows", "out", "--top", "5", "-o", "rows.csv")
     saved = Path("rows.csv").read_bytes()
@@ -218,10 +219,10 @@ def test_rows_come_back_from_a_spreadsheet_that_has_changed_their_texts(logs, cl
         assert sorted(column(accepted_rows(), "text")) == sorted(texts), path
         cli("accept", "out", "--undo")
     # Another night's row has another score and another text under the same id.
-    write_rows("other.jsonl", [{"id": 1, "text": "한국어", "output_nll": 100.5}])
+    write_rows("other.jsonl", [{"id": "01", "text": "한국어", "output_nll": 100.5}])
     cli("accept", "out", "--rows", "other.jsonl")
     assert accepted_rows() == [{"text": "한국어"}]
-    assert cli("forget", "out", "--ids", "rows.xlsx").exit_code == 0
+    assert cli("forget", "out", "--ids", "bare.xlsx").exit_code == 0
     assert not set(texts) & set(column(exported(cli)[0], "text"))
 
 
