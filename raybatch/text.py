@@ -1,6 +1,7 @@
 """Users' text on its way to a terminal, a page or a spreadsheet."""
 
 import re
+import textwrap
 
 # The words of groups are taken from an excerpt too, so raise their `VERSION` with this.
 EXCERPT_CHARACTERS = 400
@@ -22,6 +23,14 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """As `printable`, with line breaks spelled out too."""
     return printable(text).replace("\n", r"\n")
+
+
+def wrapped(text: str, columns: int) -> list[str]:
+    """`printable` lines, which break between words and never within a path or backquotes."""
+    wrapper = textwrap.TextWrapper(columns, break_long_words=False, break_on_hyphens=False)
+    glued = re.sub("`[^`\n]*`", lambda code: code[0].replace(" ", "\0"), printable(text))
+    lines = (part for line in glued.split("\n") for part in wrapper.wrap(line) or [""])
+    return [line.replace("\0", " ") for line in lines]
 
 
 def guarded(text: str) -> str:

@@ -17,7 +17,7 @@ from raybatch.cli.compare import compare
 from raybatch.cli.doctor import doctor
 from raybatch.cli.forget import forget
 from raybatch.cli.inspecting import plan, report, status
-from raybatch.cli.log import log_from
+from raybatch.cli.log import for_stderr, log_from
 from raybatch.cli.oov import oov
 from raybatch.cli.rows import rows
 from raybatch.cli.sample import sample
@@ -26,7 +26,6 @@ from raybatch.cli.submit import submit
 from raybatch.cli.train import train
 from raybatch.cluster import before_torch
 from raybatch.errors import INTERRUPTED, explained
-from raybatch.text import printable
 from raybatch.version import __version__
 
 log = logging.getLogger("raybatch")
@@ -43,7 +42,7 @@ class _Commands(click.Group):
         except Exception as error:
             log.debug("The command failed.", exc_info=True)
             failure = explained(error)
-            click.echo(f"Error: {printable(str(failure))}", err=True)
+            click.echo(for_stderr(f"Error: {failure}"), err=True)
             sys.exit(failure.exit_status)
         except KeyboardInterrupt:
             click.echo("Interrupted. The same command resumes the work.", err=True)

@@ -114,6 +114,7 @@ def status(output: str, check: bool, as_json: bool) -> tuple[Any, int]:
 
 def _print_state(found: "Status", folder: "Output") -> None:
     from raybatch.report.render.console import say, show
+    from raybatch.report.render.terminal import LABELS
     from raybatch.report.render.terminal_tables import datasets_table
 
     manifest, holder = found.manifest, found.holder
@@ -126,7 +127,8 @@ def _print_state(found: "Status", folder: "Output") -> None:
     elif found.report:
         date, ended = manifest.get("date", ""), manifest["ended"] or ""
         say(f"State: done at {ended}{'' if ended.startswith(date) else f', for {date}'}")
-        say(found.report["verdict"]["sentence"] + "\n")
+        verdict = found.report["verdict"]
+        say(f"{LABELS[verdict['level']]}{verdict['sentence']}\n")
         show(datasets_table(found.report, list(found.report["datasets"])))
         say()
     else:

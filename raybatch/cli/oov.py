@@ -62,7 +62,11 @@ _vocabulary_option = click.option(
 _rewrite_options = _together(
     click.option("-o", "--output", metavar="FILE", required=True, help=".parquet or .jsonl"),
     click.option("--text", metavar="COLUMN", default="text", help="The column to rewrite."),
-    click.option("--id", metavar="COLUMN", help="[default: id, else file and row number]"),
+    click.option(
+        "--id",
+        metavar="COLUMN",
+        help="The column of ids. The default is `id`, or else the file and the row's number.",
+    ),
     click.option("--keep", metavar="COLUMN", multiple=True, help="Copy it. May be repeated."),
 )
 

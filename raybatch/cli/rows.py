@@ -69,7 +69,7 @@ def give_rows(run: "LastRun", selection: "Selection", file: str | None) -> None:
     from raybatch import files
     from raybatch.commands.rows import check_target, row_tables
     from raybatch.corpus.layout import KEPT_BY
-    from raybatch.report.render import export
+    from raybatch.report.render import console, export
     from raybatch.report.wording import counted
     from raybatch.scores import column_names
 
@@ -90,7 +90,8 @@ def give_rows(run: "LastRun", selection: "Selection", file: str | None) -> None:
             figures += ["p_value", "p_error", "prediction", "group", "raybatch_group"]
             figures += [name for name in schema.names if name.startswith(KEPT_BY)]
             figures += ["time", *filter(None, [selection.sort])]
-            for paragraph in export.readable(map(counting, tables), figures):
+            columns = console.width() if console.is_terminal() else None
+            for paragraph in export.readable(map(counting, tables), figures, columns):
                 click.echo(paragraph)
     count = counted(sum(sizes), "row")
     click.echo(printable(f"{file}: {count}" if file else f"{count}."), err=True)

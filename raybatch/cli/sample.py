@@ -26,7 +26,12 @@ if TYPE_CHECKING:
 @click.option("--new", is_flag=True, help="Only the rows that the run before did not hold.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="The default is the job's.")
 @click.option(
-    "-o", "--output", "file", metavar="FILE", required=True, help=".csv, .jsonl or .parquet"
+    "-o",
+    "--output",
+    "file",
+    metavar="FILE",
+    required=True,
+    help="Write a .csv, .jsonl or .parquet file.",
 )
 def sample(
     output: str, size: int, dataset: str | None, new: bool, seed: int | None, file: str

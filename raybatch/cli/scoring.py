@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from raybatch.cli.log import warnings_on_screen
+from raybatch.cli.log import lines_on_screen
 from raybatch.cli.options import (
     JsonCommand,
     address_option,
@@ -99,5 +99,5 @@ def _run(
 
     report = run_job(job, address=address, reclaim=reclaim, date=date)
     if not as_json:
-        print_report(report, str(job.output), warnings_on_screen())
+        print_report(report, str(job.output), lines_on_screen())
     return report, exit_status(report)

@@ -4,16 +4,21 @@ import logging
 import os
 import pty
 import re
+import shlex
 import sys
 import termios
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from unittest.mock import patch
 
+import pyarrow as pa
 import pytest
 
 from raybatch import progress
+from raybatch.cli.log import for_stderr
+from raybatch.report.render import export
 from raybatch.report.render.terminal import print_report
 from tests.report.synthetic import Folder, Made
 
@@ -103,6 +108,38 @@ def test_the_verdict_a_whole_command_and_the_way_to_the_rest_fit_one_screen(
 def test_warnings_that_are_on_the_screen_stay_there(reports, on_terminal):
     lines = on_terminal(print_report, reports["bad night"], "out", ["Warning: " + "slow " * 40])
     assert height(lines) < 24 - 3
+
+
+def test_remarks_on_the_fit_and_notes_that_were_logged_take_no_findings_room(reports, on_terminal):
+    report = reports["bad night"]
+    remarks = [f"{report['scores'][0]}: The fit rows are few.", "A file was passed over."]
+    plain, noted = (
+        on_terminal(print_report, with_notes(report, notes), "out", [f"Warning: {remarks[1]}"])
+        for notes in ([], remarks)
+    )
+    assert [line for line in noted if "ALERT" in line] == [x for x in plain if "ALERT" in x]
+    assert not any(remarks[1] in line for line in noted)
+
+
+def test_a_terminal_names_the_folder_from_here_and_a_log_in_full(
+    reports, on_terminal, monkeypatch, capsys
+):
+    folder = Path((report := reports["bad night"])["output"])
+    monkeypatch.chdir(folder.parent)
+    lines = on_terminal(print_report, report, str(folder))
+    commands = [shlex.split(line) for line in lines if line.startswith("  raybatch ")]
+    assert {words[2] for words in commands} == {folder.name}
+    assert lines[-1].endswith(f" {folder.name}/report.html")
+    print_report(report, str(folder))
+    assert report["findings"][0]["next_command"] in capsys.readouterr().out
+
+
+def test_no_line_of_a_row_or_of_a_warning_ends_within_a_word(on_terminal):
+    row = {f"figure{n}": f"value {n}" for n in range(9)} | {"text": "seventeen " * 30}
+    [shown] = export.readable([pa.Table.from_pylist([row | {"flagged": True}])], row, 80)
+    lines = on_terminal(lambda: print(shown + for_stderr(row["text"])))
+    assert max(map(len, lines)) <= 80 and " ".join(lines).split().count("seventeen") == 60
+    assert all(any(f"figure{n} value {n}" in line for line in lines) for n in range(9))
 
 
 def test_a_log_has_a_line_for_each_alert(reports, capsys):

@@ -1,9 +1,7 @@
 """Lines and tables on standard output. Users' text is never taken for markup or escape codes."""
 
 import math
-import re
 import sys
-import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -12,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raybatch.text import one_line, printable
+from raybatch.text import one_line, printable, wrapped
 
 COLUMNS, LINES = 80, 24  # of the screen that a log is taken to be read on
 MOST_LINES = 40
@@ -42,15 +40,8 @@ def show(lines: Iterable[Text]) -> None:
 
 
 def paragraph(words: str, style: str = "") -> Lines:
-    """A terminal gets it wrapped, though never within a path or backquotes.
-
-    A log gets one line, in which a sentence can be searched for.
-    """
-    lines = printable(words).split("\n")
-    if is_terminal():
-        glued = (re.sub("`[^`]*`", lambda code: code[0].replace(" ", "\0"), line) for line in lines)
-        wrapper = textwrap.TextWrapper(width(), break_long_words=False, break_on_hyphens=False)
-        lines = [part.replace("\0", " ") for line in glued for part in wrapper.wrap(line) or [""]]
+    """A terminal gets it wrapped. A log gets one line, in which a sentence can be searched for."""
+    lines = wrapped(words, width()) if is_terminal() else printable(words).split("\n")
     return [Text(line, style) for line in lines]
 
 

@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import tempfile
+import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -57,19 +58,31 @@ def write(path: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         raise access_error(f"Cannot write {path}", error) from error
 
 
-def readable(tables: Iterable[pa.Table], figures: Iterable[str]) -> Iterator[str]:
+def readable(
+    tables: Iterable[pa.Table], figures: Iterable[str], columns: int | None
+) -> Iterator[str]:
     """A paragraph for each row. No text can pass for another line, or steer the terminal."""
     shown = [name for name in ("dataset", "id", *figures) if name not in (*_TEXTS, "flagged")]
     for row in _rows(tables):
         values = {name: row[name] for name in shown if row.get(name) is not None}
         words = (f"{n} {number(v) if isinstance(v, float) else v}" for n, v in values.items())
-        lines = ["  ".join([*words, *["flagged"] * bool(row["flagged"])])]
-        lines += (f"  {name}: {row[name]}" for name in _TEXTS if row.get(name))
+        head = "  ".join(
+            one_line(figure).replace(" ", "\0")  # so that no line ends within it
+            for figure in (*words, *["flagged"] * bool(row["flagged"]))
+        )
+        lines = [f"  {name}: {row[name]}" for name in _TEXTS if row.get(name)]
         if row.keys() >= set(BESIDE_SPANS):
             for sentence in sentences_of(row["unsupported"], *(row[name] for name in BESIDE_SPANS)):
                 lines.append(f"  unsupported {sentence['score']:.2f}: {sentence['text']}")
                 lines.append(f"    evidence: {sentence['evidence']}")
-        yield "".join(one_line(line) + "\n" for line in lines)
+        folded = (_folded(line, columns) for line in (head, *map(one_line, lines)))
+        yield "\n".join(folded).replace("\0", " ") + "\n"
+
+
+def _folded(line: str, columns: int | None) -> str:
+    if not columns:
+        return line
+    return textwrap.fill(line, columns, subsequent_indent=" " * 6, break_on_hyphens=False)
 
 
 def _parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

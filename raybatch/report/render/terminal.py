@@ -1,12 +1,16 @@
 """A run in one screen: the verdict, the findings with their commands, and what else has room."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from itertools import chain, repeat
+from pathlib import Path
 
 from rich.text import Text
 
 from raybatch import files
+from raybatch.detector.fitted import COMMON
 from raybatch.report.checks.finding import command
 from raybatch.report.checks.rows import latest_rows, watched_datasets
 from raybatch.report.render import console, terminal_rows
@@ -18,8 +22,8 @@ from raybatch.scores.answers import review_score
 
 MOST_DATASETS = 5
 FIRST_NOTES = 2
-MOST_WARNING_LINES = 6
-_LABELS = {"alert": "ALERT: ", "warning": "Warning: ", "note": "Note: ", "ok": "", "info": ""}
+MOST_LOGGED_LINES = 6
+LABELS = {"alert": "ALERT: ", "warning": "Warning: ", "note": "Note: ", "ok": "", "info": ""}
 _STYLES = {"alert": "bold red", "warning": "bold yellow", "ok": "bold green", "info": "bold"}
 
 
@@ -32,8 +36,8 @@ class Rank(IntEnum):
     DATASETS = auto()
     FIRST_OF_A_DATASET = auto()
     FINDING = auto()
-    NOTE = auto()
     COMMAND = auto()
+    NOTE = auto()
     ROWS = auto()  # the first entry of each listing. Each later entry ranks one lower.
 
 
@@ -45,28 +49,49 @@ class Part:
     tells: Sequence[Finding] = ()
 
 
-def print_report(report: Report, output: str, warnings: Sequence[str] = ()) -> None:
+def print_report(report: Report, output: str, logged: Sequence[str] = ()) -> None:
     """Tables that the job asks for come first and whole, so that the verdict stays in sight.
 
-    So do the `warnings` that the run has left on the screen, if they are few.
+    So do the lines that the run has `logged` on the screen, if they are few.
     """
+    if console.is_terminal():  # a log is read from elsewhere
+        report, output = _with_short_paths(report), _from_here(output)
     watched = watched_datasets(report)
     watched.sort(key=lambda name: -latest_rows(report, name).flagged_share)
     tables = asked_for(report)
     parts = [*_findings(report), *_datasets(report, watched), *_rows(report, watched)]
-    parts += _notes(report)
+    parts += _notes(report, " ".join(logged))
     if not any(finding["next_command"] for finding in _concerns(report)):
         parts += _next_step(report, watched)
 
     room = console.room() - console.height(_ending(report, output, report["findings"]))
-    room -= min(MOST_WARNING_LINES, console.height(map(Text, warnings)))
+    room -= min(MOST_LOGGED_LINES, console.height(map(Text, logged)))
     shown = _fitting(parts, room)
     if tables:  # they take the room of the rows, and never that of a finding
-        shown = _fitting(shown, room - console.height(tables), up_to=Rank.COMMAND)
+        shown = _fitting(shown, room - console.height(tables), up_to=Rank.NOTE)
     told = [finding for part in shown for finding in part.tells]
     untold = [finding for finding in report["findings"] if finding not in told]
     lines = (line for part in shown for line in part.lines)
     console.show([*tables, *lines, *_ending(report, output, untold)])
+
+
+def _with_short_paths(report: Report) -> Report:
+    """So that most commands take one line."""
+    short = report.copy()
+    short["output"] = _from_here(report["output"])
+    short["findings"] = [finding.copy() for finding in report["findings"]]
+    for finding in short["findings"]:
+        if words := shlex.split(finding["next_command"] or ""):
+            words = [short["output"] if word == report["output"] else word for word in words]
+            finding["next_command"] = shlex.join(words)
+    return short
+
+
+def _from_here(folder: str) -> str:
+    if not Path(folder).is_relative_to(here := Path.cwd()):
+        return folder
+    relative = str(Path(folder).relative_to(here))
+    return folder if relative.startswith(("-", "~")) else relative
 
 
 def _fitting(parts: list[Part], room: int, up_to: Rank = Rank.ALWAYS) -> list[Part]:
@@ -94,7 +119,7 @@ def _findings(report: Report) -> Iterator[Part]:
         if sentence.startswith(finding["sentence"])
         or (finding["sentence"] in sentence and finding["severity"] != "alert")
     ]
-    label = _LABELS[level] if in_verdict else ""
+    label = LABELS[level] if in_verdict else ""
     verdict = Part(Rank.ALWAYS, paragraph(label + sentence, _STYLES[level]), tells=in_verdict)
     yield verdict
     commands, datasets, checks = set[str](), set[str | None](), set[str]()
@@ -107,8 +132,8 @@ def _findings(report: Report) -> Iterator[Part]:
                 severity == "alert" and not console.is_terminal()
             ):
                 rank = Rank.ALWAYS
-            lines = paragraph(_LABELS[severity] + finding["sentence"])
-            lines[0].stylize(_STYLES[severity], 0, len(_LABELS[severity]))
+            lines = paragraph(LABELS[severity] + finding["sentence"])
+            lines[0].stylize(_STYLES[severity], 0, len(LABELS[severity]))
             yield (part := Part(rank, lines, tells=[finding]))
         if next_command and next_command not in commands:
             yield Part(Rank.COMMAND if commands else Rank.ALWAYS, to_copy(next_command), part)
@@ -128,7 +153,8 @@ def _datasets(report: Report, watched: list[str]) -> Iterator[Part]:
         sentence = (
             f"Of {counted(prediction['rated_rows'], 'rated answer')}, "
             f"{percent(prediction['wrong_share'])} are wrong, and {percent(left)} without the "
-            f"quarter that p_error ranks highest (AUROC {prediction['auroc']:.2f})."
+            f"quarter that p_error ranks highest. Its AUROC is {prediction['auroc']:.2f}, where "
+            "0.5 is chance."
         )
         yield Part(Rank.ROWS + 1, paragraph(sentence))
     for name in names[:MOST_DATASETS]:
@@ -143,15 +169,19 @@ def _rows(report: Report, watched: list[str]) -> Iterator[Part]:
                 yield (part := Part(Rank.ROWS + place, lines, part))
 
 
-def _notes(report: Report) -> Iterator[Part]:
-    notes = [finding for finding in report["findings"] if finding["severity"] == "note"]
+def _notes(report: Report, logged: str) -> Iterator[Part]:
+    """Those on how the scores were fitted are the same every night, and so give way to the rows."""
+    of_the_fit = tuple(f"{name}: " for name in (*report["scores"], COMMON))
+    ranks = chain([Rank.FIRST_NOTE] * FIRST_NOTES, repeat(Rank.NOTE))
     yield Part(Rank.ALWAYS, [Text()])
-    for place, note in enumerate(notes):
-        lines = paragraph(_LABELS["note"] + note["sentence"])
-        part = Part(Rank.FIRST_NOTE if place < FIRST_NOTES else Rank.NOTE, lines, tells=[note])
-        yield part
+    for note in (finding for finding in report["findings"] if finding["severity"] == "note"):
+        if note["sentence"] in logged:
+            yield Part(Rank.ALWAYS, [], tells=[note])
+            continue
+        rank = Rank.ROWS + 2 if note["sentence"].startswith(of_the_fit) else next(ranks)
+        yield (part := Part(rank, paragraph(LABELS["note"] + note["sentence"]), tells=[note]))
         if note["next_command"]:
-            yield Part(Rank.COMMAND, to_copy(note["next_command"]), part)
+            yield Part(max(rank, Rank.COMMAND), to_copy(note["next_command"]), part)
 
 
 def _next_step(report: Report, watched: list[str]) -> Iterator[Part]:
@@ -167,6 +197,9 @@ def _next_step(report: Report, watched: list[str]) -> Iterator[Part]:
     yield Part(
         Rank.ALWAYS, paragraph(words) + to_copy(command(report, "rows", *options, "--top", "20"))
     )
+    if "`raybatch sample`" in report["verdict"]["sentence"]:
+        sampling = command(report, "sample", *["--new"] * has_new, "-o", "rated.csv")
+        yield Part(Rank.COMMAND, paragraph("To choose the rows to rate:") + to_copy(sampling))
 
 
 def _ending(report: Report, output: str, untold: Sequence[Finding]) -> Lines:

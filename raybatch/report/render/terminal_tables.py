@@ -64,7 +64,10 @@ def _detection(report: Report) -> Iterator[Lines]:
             lines += paragraph(f"Mean and deviation over {len(repeats['seeds'])} seeds", "bold")
             lines += table(header, ([s, *chain(*map(_over_seeds, grid.rows[s]))] for s in shown))
         if grid is grids[-1]:
-            lines += paragraph(f"{_CAUGHT}: the share of out-of-domain rows at 1% false alarms.")
+            lines += paragraph(
+                f"An AUROC of 1 tells the rows apart perfectly, and 0.5 is chance. `{_CAUGHT}` is "
+                "the share of the out-of-domain rows that are found at 1% false alarms."
+            )
             if len(shown) < len(means):
                 count = f"{len(shown)} of {len(means)}"
                 lines += paragraph(f"These are {count} scores; the report has them all.")
