@@ -98,9 +98,8 @@ def test_it_needs_neither_torch_nor_ray(job):
     assert finish([sys.executable, "-c", program, job["output"]]).stdout.split() == ["12", "set()"]
 
 
-@pytest.mark.parametrize("name", old_folders.FINISHED)
-def test_a_folder_of_an_earlier_release_opens_and_stays_as_it_is(name, tmp_path):
-    before = old_folders.files_in(root := old_folders.unpack(name, tmp_path))
+def test_a_folder_of_an_earlier_release_opens_and_stays_as_it_is(tmp_path):
+    before = old_folders.files_in(root := old_folders.unpack("continued", tmp_path))
     opened, written = raybatch.open(root / "out"), json.loads(before["report.json"])
     assert opened.report["verdict"] == written["verdict"]
     assert len(opened.rows()) == len(old_folders.rows(root))

@@ -181,8 +181,9 @@ class Detector:
             keep = present_in(head, self._fitted.kept)
             if not self._fitted.config.reads_answers:
                 columns = present_in(head, columns)
-        keys = {"table": [], "text": text, "text_pair": text_pair, "keep": keep}
-        given = Corpus.model_validate(keys | columns)
+        given = Corpus.model_validate(
+            {"table": [], "text": text, "text_pair": text_pair, "keep": keep, **columns}
+        )
         self._shared = shared = shared_worker(
             self._name, self._fitted.config, self._device, is_a_copy=self._is_a_copy
         )

@@ -168,7 +168,8 @@ class SavedDetector:
         It has the functions of its custom scores only after `with_functions`.
         """
         own = self._recipe
-        merged = own | {"trust_remote_code": False}  # a stored file must not grant that
+        # A stored file must not grant `trust_remote_code`.
+        merged: dict[str, Any] = own | {"trust_remote_code": False}
         for key, value in settings.items():
             if value not in ("auto", ["all"]):
                 merged[key] = (own.get(key) or {}) | value if isinstance(value, dict) else value
@@ -182,7 +183,7 @@ class SavedDetector:
         try:
             restored = ScoringConfig.model_validate(merged)
         except ValidationError as error:
-            key = next(iter(error.errors()[0]["loc"]), "model")
+            key = str(next(iter(error.errors()[0]["loc"]), "model"))
             raise JobError(f"The job's `{key}` does not fit the detector {self.folder}.") from error
         if restored.model and not restored.model.name:
             raise JobError(f"The detector {self.folder} has no `model`. Remove that key.")

@@ -184,9 +184,10 @@ class ScoringConfig(Section):
     @model_validator(mode="after")
     def _names_known_scores(self) -> Self:
         known = [*SCORES, *self.custom_scores]
-        named = {"scores": self.scores, "flag.score": [self.flag and self.flag.score]}
+        flagged_by = [self.flag.score] if self.flag and self.flag.score else []
+        named = {"scores": self.scores, "flag.score": flagged_by}
         for key, names in () if getattr(self, "detector", None) else named.items():
-            for name in (name for name in names if name and name not in ("all", *known)):
+            for name in (name for name in names if name not in ("all", *known)):
                 raise ValueError(f"{key}: {unknown('score', name, known)}")
         return self
 
