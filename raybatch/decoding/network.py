@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
 
-from raybatch.decoding import attention
+from raybatch.decoding import attention, unpadded
 from raybatch.decoding.active_rows import Kept
 from raybatch.decoding.batching import tokens_a_pass
 from raybatch.decoding.paths import Step
@@ -75,6 +76,7 @@ class Network(nn.Module):
             kernels.available()  # compiles them now, and not in the middle of a shard
         if not plain:
             linear.speed_up(self, device, self.dtype, int8=int8)
+        self._unpads = unpadded.can_run(model)
 
     def encode(
         self,
@@ -140,6 +142,8 @@ class Network(nn.Module):
         self, ids: Tensor, is_token: Tensor, masks: DropoutMasks | None, all_layers: bool
     ) -> tuple[Any, Cache | None]:
         """The model's output for a group of rows, and what a decoder will need of its cache."""
+        if self._unpads and masks is None and not all_layers:
+            return BaseModelOutput(unpadded.last_states(self.encoder, ids, is_token)), None
         if self._attends:
             mask = attention.additive_mask(is_token[:, None, None], self.dtype)
             given = {"input_ids": ids, "attention_mask": mask, "output_hidden_states": all_layers}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForTextEncoding, PreTrainedConfig
 
+from raybatch.decoding import unpadded
 from raybatch.decoding.batching import by_length, tokens_a_pass
 from raybatch.engine.batched import Batch
 from raybatch.engine.prefetch import Text
@@ -126,8 +127,11 @@ class SentenceEncoder(PretrainedRunner):
 
     def embed(self, rows: Sequence[Input]) -> Embedded:
         batch = collate(rows, self.model.config.get_text_config().pad_token_id or 0, self.device)
-        states = self.call(batch).last_hidden_state.float()
         is_token, (before, after) = batch["attention_mask"].bool(), self._reader.prompt.margins
+        if unpadded.can_run(self.model):
+            states = unpadded.last_states(self.model, batch["input_ids"], is_token).float()
+        else:
+            states = self.call(batch).last_hidden_state.float()
         positions = torch.arange(states.shape[1], device=self.device)
         is_text = (positions >= before) & (positions < is_token.sum(1, keepdim=True) - after)
         vectors = nn.functional.normalize(self._head.unscaled(states, is_token))

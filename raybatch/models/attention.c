@@ -163,6 +163,7 @@ INLINE void transpose(floats x[LANES]) {
 // Adds `factor` times a tensor's first `n` columns to `sums`, for the queries from `first` on.
 static void add_transposed(const head *h, int tensor, count first, count columns, count n,
                            float factor, lanes_row *sums) {
+    if (!h->at[tensor]) return;
     if (h->step[tensor] == 0) {
         EACH(i, n) EACH(c, columns) sums[i][c] += load(row_of(h, tensor, 0)[i]) * factor;
         return;
@@ -204,6 +205,10 @@ static int is_hidden(lanes_row mask, count columns) {
     VECTORS(reduction(| : is_visible)) EACH(i, columns * LANES)
         is_visible |= ((float *)mask)[i] != -INFINITY;
     return !is_visible;
+}
+
+INLINE count room_for_text(count keys, count width) {
+    return (keys + 4 + 2 * width) * (sizeof(lanes_row) + 2 * width * sizeof(float));
 }
 
 // `room` holds the weights of a block of queries, and a dense copy of the keys and the values.
@@ -255,8 +260,8 @@ static void attend_text(const head *h, void *room) {
 int attend(int threads, number *tensor[], cached *cache[], const count stride[][3], count inputs,
            count heads, count queries, count keys, count slots, count width, float scaling,
            int is_step) {
-    count bytes = is_step ? keys * (sizeof(four) + sizeof(visible_key))
-                          : (keys + 4 + 2 * width) * (sizeof(lanes_row) + 2 * width * sizeof(float));
+    count a_key = sizeof(four) + sizeof(visible_key);
+    count bytes = is_step ? keys * a_key : room_for_text(keys, width);
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
@@ -286,6 +291,32 @@ int attend(int threads, number *tensor[], cached *cache[], const count stride[][
                 listed = row_of(h, MASK, first);
                 attend_four(h, h + 1, rows, visible, n, room);
             }
+        }
+        free(room);
+    }
+    return failed;
+}
+
+// Texts that follow one another, with no mask. Each tensor is [tokens, heads, width], and `starts`
+// has each text's first token, and then the end. Returns 1 if memory ran out.
+int attend_unpadded(int threads, number *query, cached *key, cached *value, const count *starts,
+                    count texts, count heads, count width, float scaling, number *output) {
+    count longest = 0;
+    EACH(text, texts) longest = MOST(starts[text + 1] - starts[text], longest);
+    int failed = 0;
+#pragma omp parallel num_threads(threads) reduction(| : failed)
+    {
+        void *room = allocate(room_for_text(longest, width));
+        failed = !room;
+#pragma omp for schedule(static)
+        EACH(task, texts * heads) {
+            count text = task / heads, length = starts[text + 1] - starts[text];
+            count first = (starts[text] * heads + task % heads) * width;
+            head h = {.queries = length, .keys = length, .width = width, .scaling = scaling};
+            h.at[QUERY] = query + first, h.at[KEY] = key + first;
+            h.at[VALUE] = value + first, h.at[OUTPUT] = output + first;
+            EACH(t, TENSORS) h.step[t] = heads * width;
+            if (room) attend_text(&h, room);
         }
         free(room);
     }

@@ -45,6 +45,7 @@ def compiler_fault() -> str | None:
             _attention(*dtypes)
         for dtype in _DTYPES:
             _functions(dtype)
+            _unpadded_attention(dtype)
     except (OSError, subprocess.CalledProcessError) as error:
         cause = (getattr(error, "stderr", "") or str(error)).strip().partition("\n")[0]
         logging.getLogger("raybatch").info(
@@ -84,6 +85,19 @@ def attend(
     strides = _counts([stride for x in tensors + cache for stride in x.stride()[:3]])
     sizes = inputs, heads, queries, keys, slots, width
     _attention(dtype, cached)(tensors, cache, strides, *sizes, scaling, is_step)
+    return output
+
+
+def attend_unpadded(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, heads: int, scaling: float
+) -> Tensor:
+    """`attend` within each text of [tokens, heads * width], where the width is a multiple of 16.
+
+    `starts` has each text's first token, and then the end.
+    """
+    output = empty(*query.shape, dtype=query.dtype)
+    given = query.contiguous(), key.contiguous(), value.contiguous(), starts, len(starts) - 1
+    _unpadded_attention(query.dtype)(*given, heads, query.shape[1] // heads, scaling, output)
     return output
 
 
@@ -149,6 +163,14 @@ def _attention(dtype: torch.dtype, cached: torch.dtype) -> Callable[..., None]:
     library = _library("attention.c", BFLOAT16=dtype == narrow, CACHE_BFLOAT16=cached == narrow)
     types = Pointer(dtype), Pointer(cached), ctypes.POINTER(COUNT), *[COUNT] * 6
     return compiler.declared(library.attend, *types, ctypes.c_float, ctypes.c_int, allocates=True)
+
+
+@functools.cache
+def _unpadded_attention(dtype: torch.dtype) -> Callable[..., None]:
+    is_narrow, numbers = dtype == torch.bfloat16, Pointer(dtype)
+    library = _library("attention.c", BFLOAT16=is_narrow, CACHE_BFLOAT16=is_narrow)
+    types = *[numbers] * 3, Pointer(torch.long), *[COUNT] * 3, ctypes.c_float, numbers
+    return compiler.declared(library.attend_unpadded, *types, allocates=True)
 
 
 @functools.cache
