@@ -45,7 +45,7 @@ class Entry:
                 if not best:
                     raise
                 break
-            print(f"    {self.name.format(setting)}: {trial.seconds:.1f} s", flush=True)
+            print(f"    {self.name.format(setting)}: {trial.seconds:.2f} s", flush=True)
             if not best or trial.seconds < best.seconds:
                 best, self.settings = trial, [setting]
             elif trial.seconds > NOISE * best.seconds:

@@ -21,6 +21,7 @@ FILES = {
     ("onnx", "O3_dynamic"): "onnx/model_O3_dynamic.onnx",
     ("openvino", "plain"): "openvino/openvino_model.xml",
     ("openvino", "static"): "openvino/openvino_model_static.xml",
+    ("openvino", "static_f32"): "openvino/openvino_model_static.xml",  # with no bfloat16 between
 }
 
 
@@ -79,7 +80,8 @@ def load(folder: Path, backend: str, export: str, precision: str, threads: int):
         session.intra_op_num_threads = threads
         options |= {"provider": "CPUExecutionProvider", "session_options": session}
     else:  # left to itself, it takes bfloat16 for floats where the CPU has it
-        hint = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "float32" else {}
+        is_wide = precision == "float32" or export == "static_f32"
+        hint = {"INFERENCE_PRECISION_HINT": "f32"} if is_wide else {}
         options["ov_config"] = {"INFERENCE_NUM_THREADS": threads, **hint}
     return st.SentenceTransformer(str(folder), backend=backend, device="cpu", model_kwargs=options)
 

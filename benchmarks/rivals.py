@@ -28,6 +28,7 @@ EXPORTS = (
     ("onnx", "dynamic", "int8"),
     ("onnx", "O3_dynamic", "int8"),
     ("openvino", "static", "int8"),
+    ("openvino", "static_f32", "int8"),
 )
 
 
