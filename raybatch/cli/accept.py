@@ -164,7 +164,7 @@ def _print_effect(run: "LastRun", entry: "Acceptance", effect: "Effect") -> None
             tables,
         ):
             for row in (row for table in tables for row in table.to_pylist()):
-                show([clipped(f"  id {row['id']}:", row.get("passage") or row["text"])])
+                show(clipped(f"  id {row['id']}:", row.get("passage") or row["text"]))
         say()
 
 

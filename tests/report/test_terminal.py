@@ -157,16 +157,21 @@ def test_no_old_row_is_shown_on_a_night_that_brought_none(reports, capsys):
     assert "Row 2" not in capsys.readouterr().out
 
 
-def test_a_comparison_of_many_scores_shows_its_table_above_the_verdict(tmp_path, on_terminal):
-    datasets = {"news": Made(40, "in", references=True)}
+def test_a_comparison_of_many_scores_fits_a_screen_and_a_log_gets_more(
+    tmp_path, on_terminal, capsys
+):
+    datasets = {"news": Made(40, "in")}
     datasets |= {f"shift{n}": Made(40, "out", n) for n in range(4)}
     report = Folder(tmp_path, datasets, 24, report={"examples": 0}).report()
     lines = on_terminal(print_report, report, "out")
     flagging = [row for row in report["detection"] if row["score"] == report["flag"]["score"]]
-    for row in flagging:
-        assert f"{row['auroc']:.3f} ± {row['auroc_std']:.3f}" in "\n".join(lines)
-    assert "These are 20 of 24 scores; the report has them all." in lines
-    assert report["verdict"]["sentence"] in " ".join(lines[-23:])
+    [shown] = [line for line in lines if line.startswith(f"{report['flag']['score']}  ")]
+    assert shown.replace("*", "").split()[1:5] == [f"{row['auroc']:.3f}" for row in flagging]
+    assert "These are 10 of 24 scores; the report has them all." in lines
+    assert height(lines) < 24 and report["verdict"]["sentence"] in " ".join(lines)
+    print_report(report, "out")
+    logged = capsys.readouterr().out
+    assert all(f"{row['auroc']:.3f} ± {row['auroc_std']:.3f}" in logged for row in flagging)
 
 
 def test_users_texts_and_names_are_only_text(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -50,11 +51,18 @@ def to_copy(command: str, indent: str = "  ") -> Lines:
     return [Text(indent + one_line(command), "cyan")]
 
 
-def clipped(label: str, text: str, lines: int = 1) -> Text:
+def clipped(label: str, text: str, lines: Literal[1, 2] = 1) -> Lines:
     """The text ends the line, so that one that runs right to left moves nothing else."""
-    line = Text(one_line(f"{label} {' '.join(text.split())}"))
-    line.truncate(lines * width(), overflow="ellipsis")
-    return line
+    line, columns = one_line(f"{label} {' '.join(text.split())}"), width()
+    if lines == 1 or not is_terminal():
+        parts, columns = [Text(line)], lines * columns
+    else:
+        indent = " " * (len(label) - len(label.lstrip()) + 2)
+        first, *rest = textwrap.wrap(line, columns, break_on_hyphens=False)
+        parts = [Text(first), *[Text(indent + line[len(first) :].lstrip())] * bool(rest)]
+    for part in parts:
+        part.truncate(columns, overflow="ellipsis")
+    return parts
 
 
 def table(

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from pathlib import Path
 
 from rich.text import Text
@@ -64,15 +64,16 @@ def print_report(report: Report, output: str, logged: Sequence[str] = ()) -> Non
     if not any(finding["next_command"] for finding in _concerns(report)):
         parts += _next_step(report, watched)
 
-    room = console.room() - console.height(_ending(report, output, report["findings"]))
-    room -= min(MOST_LOGGED_LINES, console.height(map(Text, logged)))
-    shown = _fitting(parts, room)
-    if tables:  # they take the room of the rows, and never that of a finding
-        shown = _fitting(shown, room - console.height(tables), up_to=Rank.NOTE)
-    told = [finding for part in shown for finding in part.tells]
-    untold = [finding for finding in report["findings"] if finding not in told]
-    lines = (line for part in shown for line in part.lines)
-    console.show([*tables, *lines, *_ending(report, output, untold)])
+    room = console.room() - min(MOST_LOGGED_LINES, console.height(map(Text, logged)))
+    for ending_height in count(1):  # it depends on what is left out
+        shown = _fitting(parts, room - ending_height)
+        if tables:  # they never take the room of a finding
+            shown = _fitting(shown, room - ending_height - console.height(tables), Rank.NOTE)
+        told = [finding for part in shown for finding in part.tells]
+        ending = _ending(report, output, [f for f in report["findings"] if f not in told])
+        if console.height(ending) <= ending_height:
+            break
+    console.show([*tables, *(line for part in shown for line in part.lines), *ending])
 
 
 def _with_short_paths(report: Report) -> Report:
@@ -147,7 +148,8 @@ def _datasets(report: Report, watched: list[str]) -> Iterator[Part]:
     most = MOST_DATASETS + (len(names) == MOST_DATASETS + 1)
     if lines := datasets_table(report, names[:most]):
         more = paragraph(f"and {len(names) - most} more datasets") if names[most:] else []
-        yield Part(Rank.DATASETS, [Text(), *lines, *more])
+        only_compares = not watched and report["detection"] and console.is_terminal()
+        yield Part(Rank.ROWS if only_compares else Rank.DATASETS, [Text(), *lines, *more])
     if prediction := report["error_prediction"]:
         left = dict(zip(prediction["set_aside"], prediction["wrong_left"], strict=True))[0.25]
         sentence = (
@@ -205,7 +207,7 @@ def _next_step(report: Report, watched: list[str]) -> Iterator[Part]:
 def _ending(report: Report, output: str, untold: Sequence[Finding]) -> Lines:
     notes = sum(finding["severity"] == "note" for finding in untold)
     counts = {"more finding": len(untold) - notes, "more note": notes}
-    more = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+    more = " and ".join(counted(n, noun) for noun, n in counts.items() if n)
     rest = f"The rest, with {more}," if more else "The rest"
     page = files.join(without_secrets(output), "report.html")
     return paragraph(f"Done in {report['timing']['total_s']:.0f} s. {rest} is in {page}")

@@ -25,9 +25,9 @@ def listings(report: Report, dataset: str) -> Iterator[list[Lines]]:
     by = review_score(report["scores"])
     titled = {
         f"New kinds of rows in {dataset}": _groups,
-        f"The most unusual {new}rows of {dataset}": _unusual,
         f"The least supported {new}sentences in {dataset}": _unsupported,
         f"The {new}answers to review first in {dataset}, by {by}": _review,
+        f"The most unusual {new}rows of {dataset}": _unusual,
     }
     for title, entries_of in titled.items():
         if entries := list(entries_of(report, dataset))[:MOST_ROWS]:
@@ -56,10 +56,10 @@ def remarks(report: Report, dataset: str) -> Iterator[Lines]:
 
 def _groups(report: Report, dataset: str) -> Iterator[Lines]:
     for group in report["groups"].get(dataset, ()):
-        texts = (clipped("   ", text) for text in group["texts"][:1])
+        central = clipped("    such as:", group["texts"][0]) if group["texts"] else []
         language = f", in {group['language']}" if group.get("language") else ""
         figures = f"{sized(group)}{language}: {', '.join(group['words'])}".removesuffix(": ")
-        yield [clipped(f"  group {group['id']}:", figures, 2), *texts]
+        yield clipped(f"  group {group['id']}:", figures, 2) + central
 
 
 def _unusual(report: Report, dataset: str) -> Iterator[Lines]:
@@ -72,19 +72,17 @@ def _unusual(report: Report, dataset: str) -> Iterator[Lines]:
         rows = _new(report, dataset, report["examples"].get(dataset, ()))
     for row in rows[:MOST_ROWS]:
         reason = f" ({shortened(row['reason'], 30)})" if row["reason"] else ""
-        lines = [clipped(f"  {_id(row)}{reason}:", joined(row["text"], row["text_pair"]))]
+        lines = clipped(f"  {_id(row)}{reason}:", joined(row["text"], row["text_pair"]))
         if row["nearest"] and not reason:
-            lines.append(clipped("    nearest fit row:", row["nearest"]))
+            lines += clipped("    nearest familiar row:", row["nearest"])
         yield lines
 
 
 def _unsupported(report: Report, dataset: str) -> Iterator[Lines]:
     rows = _new(report, dataset, report["least_supported"].get(dataset, ()))
     for row, sentence in least_supported(rows):
-        yield [
-            clipped(f"  {sentence['score']:5.2f}  {_id(row)}:", sentence["text"], 2),
-            clipped("         evidence:", sentence["evidence"], 2),
-        ]
+        lines = clipped(f"  {sentence['score']:5.2f}  {_id(row)}:", sentence["text"], 2)
+        yield lines + clipped("         evidence:", sentence["evidence"], 2)
 
 
 def _review(report: Report, dataset: str) -> Iterator[Lines]:
@@ -97,10 +95,11 @@ def _review(report: Report, dataset: str) -> Iterator[Lines]:
             "sample": next(iter(row.get("samples", ())), None),
         }
         question = joined(row["text"], row["text_pair"])
-        yield [
-            clipped(f"  {row['scores'][score]:5.2f}  {_id(row)}:", question),
-            *(clipped(f"         {label}:", text) for label, text in details.items() if text),
-        ]
+        lines = clipped(f"  {row['scores'][score]:5.2f}  {_id(row)}:", question)
+        for label, text in details.items():
+            if text:
+                lines += clipped(f"         {label}:", text, 2 if label == "answer" else 1)
+        yield lines
 
 
 def _id(row: Mapping[str, Any]) -> str:

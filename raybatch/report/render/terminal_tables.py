@@ -6,12 +6,15 @@ from itertools import chain, compress
 from rich.text import Text
 
 from raybatch.report.checks.rows import latest_rows
-from raybatch.report.render.console import Lines, is_terminal, paragraph, table, width
+from raybatch.report.render.console import Lines, is_terminal, paragraph, room, table, width
 from raybatch.report.schema import Actor, DetectionRow, Report
 from raybatch.report.stats import comparison
 from raybatch.report.wording import METRICS, percent
 
-MOST_AUROC_LINES = 40
+MOST_AUROC_LINES = 40  # in a log
+FEWEST_SCORES = 3
+_OTHER_LINES = 10  # of a screen: the legend, the verdict, the command and the way to the page
+_MEANS = len("  1.000  caught")
 _WIDE = 100  # columns, from which three datasets fit side by side
 _CAUGHT = "caught"
 
@@ -46,23 +49,31 @@ def asked_for(report: Report) -> Lines:
 
 
 def _detection(report: Report) -> Iterator[Lines]:
+    """A terminal gets the best scores, and only their AUROCs if the datasets are many."""
     detection = report["detection"]
-    grids = list(comparison.grids(detection, 2 if is_terminal() and width() < _WIDE else 3))
-    means = comparison.mean_aurocs(detection)
-    most = max(2, MOST_AUROC_LINES // max(1, len(grids)))
+    outsides, means = {row["out"] for row in detection}, comparison.mean_aurocs(detection)
+    side_by_side = 2 if is_terminal() and width() < _WIDE else 3
+    has_repeats = any("repeats" in row for row in detection)
+    if is_brief := is_terminal() and len(outsides) > side_by_side and not has_repeats:
+        column = max(len("*1.000"), *map(len, outsides)) + 2
+        side_by_side = max(2, (width() - max(map(len, means), default=0) - _MEANS) // column)
+    grids = list(comparison.grids(detection, side_by_side))
+    most = room() - _OTHER_LINES - 3 * len(grids) if is_terminal() else MOST_AUROC_LINES
+    most = max(FEWEST_SCORES, most // max(1, len(grids)))
     shown = comparison.leading(list(means), report["flag"]["score"], most)
     has_means = len(detection) > len(means)
     for grid in grids:
-        header = ["score", *(name for outside in grid.outsides for name in (outside, _CAUGHT))]
-        rows = [[s, *(cell for pair in grid.rows[s] for cell in _auroc(grid, pair))] for s in shown]
+        header = ["score", *chain(*([name, *[_CAUGHT] * (not is_brief)] for name in grid.outsides))]
+        rows = [[s, *chain(*(_auroc(grid, p, is_brief) for p in grid.rows[s]))] for s in shown]
         for score, row in zip(shown, rows, strict=True) if has_means else ():
             row += [f"{means[score]:.3f}", _share(comparison.mean_tpr1(detection, score))]
         best = ", * the best" if len(means) > 1 else ""
         lines = paragraph(f"AUROC against {grid.inside} (in-domain){best}", "bold")
-        lines += table(header + ["mean", _CAUGHT] * has_means, rows)
+        lines += table(header + ["mean", _CAUGHT] * has_means, rows, is_ruled=False)
         if repeats := grid.rows[shown[0]][0].get("repeats"):
             lines += paragraph(f"Mean and deviation over {len(repeats['seeds'])} seeds", "bold")
-            lines += table(header, ([s, *chain(*map(_over_seeds, grid.rows[s]))] for s in shown))
+            rows = [[s, *chain(*map(_over_seeds, grid.rows[s]))] for s in shown]
+            lines += table(header, rows, is_ruled=False)
         if grid is grids[-1]:
             lines += paragraph(
                 f"An AUROC of 1 tells the rows apart perfectly, and 0.5 is chance. `{_CAUGHT}` is "
@@ -76,11 +87,11 @@ def _detection(report: Report) -> Iterator[Lines]:
         yield paragraph(f"No figures for {inside} against {outside}: {reason}.")
 
 
-def _auroc(grid: comparison.Grid, pair: DetectionRow) -> tuple[str, str]:
+def _auroc(grid: comparison.Grid, pair: DetectionRow, is_brief: bool) -> list[str]:
     if pair["auroc"] is None:
-        return "-", "-"
-    auroc = f"{'*' * grid.is_best(pair)}{pair['auroc']:.3f} ± {pair['auroc_std']:.3f}"
-    return auroc, _share(pair["tpr1"])
+        return ["-"] if is_brief else ["-", "-"]
+    auroc = f"{'*' * grid.is_best(pair)}{pair['auroc']:.3f}"
+    return [auroc] if is_brief else [f"{auroc} ± {pair['auroc_std']:.3f}", _share(pair["tpr1"])]
 
 
 def _over_seeds(pair: DetectionRow) -> tuple[str, str]:
