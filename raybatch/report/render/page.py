@@ -109,7 +109,8 @@ def _having(report: Report, names: Sequence[str]) -> dict[str, list[str]]:
 
 def _lead(report: Report, concerns: Sequence[Finding]) -> Finding | None:
     """The finding whose rows the verdict offers: that of the one slice at fault, if any."""
-    if report["verdict"]["level"] not in ("alert", "warning"):
+    # A converted folder keeps its run's verdict, which today's findings may not bear out.
+    if not concerns or report["verdict"]["level"] not in ("alert", "warning"):
         return None
     of_dataset = [f for f in concerns if f["dataset"] == concerns[0]["dataset"]]
     of_slices = [finding for finding in of_dataset if "slice" in finding]
