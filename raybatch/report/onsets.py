@@ -43,8 +43,14 @@ class Part(NamedTuple):
     column: str | None = None
     value: Any = None
 
+    @property
+    def counted(self) -> int:
+        """The place in `Counts` of the rows that a finding is about: all, or the flagged ones."""
+        return 0 if self.column == "group" else 2
 
-# By part, and by `time`, by `nights`, or for a group's own rows by `day` or a column of `by`.
+
+# By part, and by `time`, by `nights`, by the time of its `new` rows, or for a group's own rows by
+# `day` or a column of `by`.
 Tallies = dict[tuple[Part, str], Counts]
 
 
@@ -86,6 +92,9 @@ class _Counter:
             if held := held.filter(pc.field("night").is_null() | (pc.field("night") != "")):
                 tallies[part, "time"] = count_by(held["day"], held)
                 tallies[part, "nights"] = count_by(held["night"], held)
+                if self.arrivals and not file.last_seen:
+                    new = held.filter(self.arrivals.is_new(held))
+                    tallies[part, "new"] = count_by(new["day"], new)
         return tallies
 
     def _night(self, file: DataFile, first_seen: str | None) -> str | None:
@@ -126,15 +135,22 @@ def add_onsets(
         tallies: Tallies = {}
         for of_task in run(counter, list(in_tasks(stored))):
             _add(tallies, of_task)
-        periods = partial(_periods, tallies)
+        periods, late = partial(_periods, tallies), _late_rows(tallies, arrivals)
 
-        if is_high and (onset := timeline.onset(*periods(Part()), rate)):
+        if is_high and Part() in late:
+            drift["late"] = late[Part()]
+        onset = timeline.onset(*periods(Part()), rate) if is_high else None
+        if onset := onset if drift["since"] else _unless_over(onset, late.get(Part())):
             drift["onset"] = onset
             drift["since"] = onset["day"] if onset["basis"] == "time" else drift["since"]
         for one, part in zip(bad, of_slices, strict=True):
-            one["onset"] = timeline.onset(*periods(part), rate)
+            if part in late:
+                one["late"] = late[part]
+            one["onset"] = _unless_over(timeline.onset(*periods(part), rate), late.get(part))
             one["days"] = timeline.timeline(periods(part)[0])[-DAYS_SHOWN:]
         for group, part in zip(groups, of_groups, strict=True):
+            if part in late:
+                group["late"] = late[part]
             _place_group(group, part, tallies, by[name], rows.scored)
 
 
@@ -153,12 +169,36 @@ def _add(total: Tallies, other: Tallies) -> None:
 def _periods(tallies: Tallies, part: Part) -> tuple[Counts, schema.Basis]:
     """By the rows' own times if most flagged rows have one. A single night dates nothing."""
     days = tallies.get((part, "time"), {})
-    place = 0 if part.column == "group" else 2
+    place = part.counted
     dated = {day: counts for day, counts in days.items() if day is not None}
     if 2 * sum(counts[place] for counts in dated.values()) > sum(c[place] for c in days.values()):
         return dated, "time"
     nights = {night: c for night, c in tallies.get((part, "nights"), {}).items() if night}
     return nights if len(tallies.get((Part(), "nights"), {}).keys() - {None}) > 1 else {}, "nights"
+
+
+def _late_rows(tallies: Tallies, arrivals: Arrivals | None) -> dict[Part, schema.Late]:
+    """Of the parts in which most are dated before both the last run and its latest row."""
+    if not (arrivals and arrivals.since):
+        return {}
+    days, new_days = (tallies.get((Part(), by), {}) for by in ("time", "new"))
+    earlier = (day for day in days if day is not None and days[day][0] > new_days.get(day, [0])[0])
+    if (latest := max(earlier, default=None)) is None:
+        return {}
+    end = min(timeline.spelled(latest), arrivals.since_date or arrivals.since[:10])
+    late: dict[Part, schema.Late] = {}
+    for part in (part for part, by in tallies if by == "new"):
+        new = {day: int(counts[part.counted]) for day, counts in tallies[part, "new"].items()}
+        dated = {timeline.spelled(d): rows for d, rows in new.items() if d is not None and rows}
+        old = {day: rows for day, rows in dated.items() if day < end}
+        if 2 * sum(old.values()) > sum(new.values()):
+            late[part] = {"rows": sum(old.values()), "first_day": min(old), "last_day": max(old)}
+    return late
+
+
+def _unless_over(onset: schema.Onset | None, late: schema.Late | None) -> schema.Onset | None:
+    """A few flags after the days of the late rows are not what the finding is about."""
+    return None if onset and late and onset["day"] > late["last_day"] else onset
 
 
 def _place_group(
@@ -182,4 +222,5 @@ def _place_group(
         if period is not None
     }
     onset = timeline.onset(shares, basis, group["expected"] / max(1, scored))
+    onset = _unless_over(onset, group.get("late"))
     group["since"] = onset["day"] if onset and onset["scored_before"] else None

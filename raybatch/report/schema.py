@@ -144,6 +144,17 @@ class Onset(TypedDict):
     flagged_before: int
 
 
+class Late(TypedDict):
+    """Rows that are new in this run, but whose `time` is of a day that earlier runs had left behind.
+
+    The checks judge them with tonight's rows, and the timeline shows them on their own days.
+    """
+
+    rows: int
+    first_day: str
+    last_day: str
+
+
 class SliceName(TypedDict):
     column: str
     value: Value
@@ -180,6 +191,8 @@ class Slice(SliceRows):
     """
     days: NotRequired[list[Day]]
     """With `onset`, its last 60 days on the same basis."""
+    late: NotRequired[Late]
+    """With `onset`, its flagged rows that came late, if most did."""
 
 
 class DatasetFigures(RowCounts):
@@ -322,6 +335,8 @@ class Drift(TypedDict):
     """
     onset: Onset | None
     """When the rise began, with its evidence, if too many rows are flagged. It needs no `time`."""
+    late: NotRequired[Late]
+    """If too many new rows are flagged, those of them that came late, if most did."""
 
 
 class Arrivals(TypedDict):
@@ -528,6 +543,8 @@ class Group(TypedDict):
     """Its language, such as `French`, if that is not a language of the fit rows."""
     since: str | None
     """The day on which it appeared, if the folder has rows from before then."""
+    late: NotRequired[Late]
+    """Its rows that came late, if most did."""
     slices: list[SliceRows]
     """Its 20 commonest values in each column of `by`."""
     days: list[Day]

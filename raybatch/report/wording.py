@@ -3,7 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from raybatch.report.schema import DoubtfulToken, ErrorPrediction, ExpectedWrong, Onset, Quality
+from raybatch.report.schema import (
+    DoubtfulToken,
+    ErrorPrediction,
+    ExpectedWrong,
+    Late,
+    Onset,
+    Quality,
+)
 
 METRICS = {"bleu": "BLEU", "rouge2": "ROUGE-2", "exact_match": "Exact match"}
 
@@ -53,6 +60,14 @@ def run_moment(timestamp: str, date: str | None) -> str:
 def since_clause(onset: Onset) -> str:
     night = "the night of " * (onset["basis"] == "nights")
     return f"since {night}{onset['day']}{', the first on record' * (not onset['scored_before'])}"
+
+
+def with_late(sentence: str, late: Late | None) -> str:
+    """Says why rows that are new tonight stand on earlier days of the timeline."""
+    if not late:
+        return sentence
+    days = " to ".join(dict.fromkeys([late["first_day"], late["last_day"]]))
+    return f"{sentence} Of these, {counted(late['rows'], 'row')} came late, dated {days}."
 
 
 def without_secrets(text: str) -> str:

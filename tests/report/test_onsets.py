@@ -176,6 +176,21 @@ def test_runs_for_earlier_dates_are_told_by_those_dates_and_not_by_the_clock(job
     assert report["drift"]["logs"]["onset"]["day"] == "2025-03-02"
 
 
+def test_old_rows_that_come_tonight_are_told_by_their_own_days_and_as_late(job):
+    job["datasets"]["logs"]["time"] = "at"
+    arrive(job, "1", [row for day in (1, 4, 5) for row in traffic(day, web=1, ios=1)])
+    raybatch.run(job, date="2025-03-06")
+    late = traffic(2, web=30, ios=0) + traffic(3, web=30, ios=0)
+    arrive(job, "2", late + traffic(6, web=2, ios=2))
+    report = raybatch.run(job, date="2025-03-07")
+    whole, web = report["findings"]
+    for finding in (whole, web):
+        assert finding["sentence"].endswith("60 rows came late, dated 2025-03-02 to 2025-03-03.")
+        assert "since" not in finding and exported(finding) >= flagged_ids(late)
+    arrive(job, "3", traffic(6, tv=30) + traffic(7, tv=30))  # the last run had part of the 6th
+    assert "late" not in json.dumps(raybatch.run(job, date="2025-03-08")["findings"][0]["sentence"])
+
+
 def test_an_outage_in_runs_for_earlier_dates_began_on_one_of_those(job):
     arrive(job, "1", traffic(1, web=0))
     for day in (1, 2, 3):

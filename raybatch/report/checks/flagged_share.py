@@ -13,7 +13,7 @@ from raybatch.report.checks.rows import (
 )
 from raybatch.report.schema import Measurements
 from raybatch.report.stats.drift import flagged_p_value
-from raybatch.report.wording import counted, rate, since_clause
+from raybatch.report.wording import counted, rate, since_clause, with_late
 
 # Copies of one odd text are no evidence of drift, but so many of them are a fault in themselves.
 NOTABLE_FLOOD, GRAVE_FLOOD = 0.1, 0.5  # as shares of the rows
@@ -61,7 +61,9 @@ def _figures(report: Measurements, rows: Rows) -> dict[str, float]:
 
 def _dated(report: Measurements, rows: Rows, finding: Finding) -> Finding:
     """With `time`, the check `rise` says since when."""
-    if not (onset := report["drift"][rows.dataset].get("onset")):
+    drift = report["drift"][rows.dataset]
+    finding = replace(finding, sentence=with_late(finding.sentence, drift.get("late")))
+    if not (onset := drift.get("onset")):
         return finding
     since = f" The share has been high {since_clause(onset)}." * (onset["basis"] == "nights")
     figures = {**finding.figures, **since_figures(onset)}

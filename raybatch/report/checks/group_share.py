@@ -6,9 +6,9 @@ from dataclasses import replace
 from raybatch.groups import PERMUTATIONS
 from raybatch.report.checks.finding import Check, Finding
 from raybatch.report.checks.rows import Rows, level, on_rows, share_of
-from raybatch.report.schema import Measurements
+from raybatch.report.schema import Group, Measurements
 from raybatch.report.stats.groups import named
-from raybatch.report.wording import percent
+from raybatch.report.wording import percent, with_late
 
 LEVEL_FACTOR = 2  # a group must also be large, so the check fires less often than its level allows
 
@@ -16,9 +16,9 @@ LEVEL_FACTOR = 2  # a group must also be large, so the check fires less often th
 def alert(report: Measurements, rows: Rows) -> Finding | None:
     if not any(rows.groups.values()):
         return None
-    clause, export, figures, since = _largest(report, rows, rows.groups)
+    clause, export, figures, group = _largest(report, rows, rows.groups)
     finding = rows.over_limit(report, CHECK.name, clause, export, **figures)
-    return finding and _dated(finding, since)
+    return finding and _dated(finding, group)
 
 
 def standard(report: Measurements, rows: Rows) -> Finding | None:
@@ -29,14 +29,14 @@ def standard(report: Measurements, rows: Rows) -> Finding | None:
     ids = [g["id"] for g in groups if g["p_value"] <= least and rows.groups.get(g["id"])]
     if rows.domain == "out" or not ids:
         return None
-    clause, export, figures, since = _largest(report, rows, ids)
-    return _dated(rows.finding(CHECK.name, "warning", f"{clause}.", export, **figures), since)
+    clause, export, figures, group = _largest(report, rows, ids)
+    return _dated(rows.finding(CHECK.name, "warning", f"{clause}.", export, **figures), group)
 
 
 def _largest(
     report: Measurements, rows: Rows, ids: Collection[int]
-) -> tuple[str, str, dict[str, float], str | None]:
-    """A clause about it, the command that exports it, its figures, and when it appeared."""
+) -> tuple[str, str, dict[str, float], Group | None]:
+    """A clause about it, the command that exports it, its figures, and the group."""
     largest = max(ids, key=rows.groups.__getitem__)
     figures = share_of(rows.groups[largest], rows.scored) | {"group": largest}
     group = next((g for g in report["groups"].get(rows.dataset, ()) if g["id"] == largest), None)
@@ -46,13 +46,15 @@ def _largest(
     name = named(group) if group else f"group {largest}"
     size = f"{percent(figures['share'])} of its {rows.new}rows"
     export = rows.export(report, f"group-{largest}", "--group", str(largest))
-    since = group.get("since") if group else None
-    return f"{rows.dataset} has {kinds} {name}, with {size}", export, figures, since
+    return f"{rows.dataset} has {kinds} {name}, with {size}", export, figures, group
 
 
-def _dated(finding: Finding, since: str | None) -> Finding:
-    sentence = f"{finding.sentence} It appeared on {since}."
-    return replace(finding, sentence=sentence, since=since) if since else finding
+def _dated(finding: Finding, group: Group | None) -> Finding:
+    if not group:
+        return finding
+    sentence, since = with_late(finding.sentence, group.get("late")), group.get("since")
+    sentence += f" It appeared on {since}." if since else ""
+    return replace(finding, sentence=sentence, since=since)
 
 
 CHECK = Check("group_share", on_rows(alert, standard))

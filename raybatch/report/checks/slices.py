@@ -7,7 +7,7 @@ from raybatch.report.checks.finding import Check, Finding
 from raybatch.report.checks.rows import Rows, bad_slices, judged_rows, share_of, since_figures
 from raybatch.report.schema import Measurements, Slice
 from raybatch.report.stats.slice_values import slice_option
-from raybatch.report.wording import counted, percent, rate, since_clause
+from raybatch.report.wording import counted, percent, rate, since_clause, with_late
 from raybatch.text import shortened
 
 MOST_FINDINGS = 5  # of a dataset
@@ -43,11 +43,12 @@ def _finding(report: Measurements, rows: Rows, one: Slice) -> Finding:
         sentence = (
             f"{rows.dataset} is above the flag rate of {rate(normal)} where {where}: {counts}"
         )
+    sentence = with_late(f"{sentence}.", one.get("late"))
     if onset := one.get("onset"):
-        sentence += f". It has been high {since_clause(onset)}"
+        sentence += f" It has been high {since_clause(onset)}."
         figures |= since_figures(onset)
     export = rows.export(report, "slice", "--flagged", "--slice", slice_option(column, value))
-    finding = rows.finding(CHECK.name, "warning", f"{sentence}.", export, **figures)
+    finding = rows.finding(CHECK.name, "warning", sentence, export, **figures)
     since = onset["day"] if onset else None
     return replace(finding, slice={"column": column, "value": value}, since=since)
 
