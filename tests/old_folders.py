@@ -14,7 +14,7 @@ from raybatch.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FINISHED = ["nightly", "chats", "logged", "backfilled", "early", "continued"]
-TEXTS = ("text", "text_pair", "messages", "reason")
+TEXTS = ("text", "text_pair", "messages", "reason", "nearest")
 OF_THE_TEXT = (*TEXTS, "output", "embedding_enc")  # which d813e8d did not retain
 
 

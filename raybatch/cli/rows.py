@@ -47,6 +47,9 @@ def rows(output: str, file: str | None, **options: Any) -> None:
     Needs no corpus and no models, starts no Ray, and works while another run holds the folder.
     Sorts in TMPDIR, which needs room for the selected rows. A text that has expired is null.
 
+    `reason` is null unless a reliable rule applies. In a job that fits `ood`, `nearest` is the fit
+    row that is most like an unusual row.
+
     The filters combine. A DATE is YYYY-MM-DD. A VALUE is a text, a number, `true`, `false` or
     `null`, and may be shortened with `…` as in the report. A text in double quotes is read as JSON.
 

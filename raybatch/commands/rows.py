@@ -16,9 +16,12 @@ from raybatch.commands.filters import Columns, Days, Slices, sort_field, sort_ke
 from raybatch.commands.last_run import LastRun, last_run
 from raybatch.commands.selection import Selection, selected_files, selected_rows
 from raybatch.commands.sorting import Order, sorted_rows
-from raybatch.errors import JobError
+from raybatch.corpus.layout import KEEP
+from raybatch.errors import DamagedError, JobError
+from raybatch.groups import points
 from raybatch.opening import reading
-from raybatch.report.explain.reasons import ORDINARY, SHUFFLED, reasons
+from raybatch.report.explain.nearest import FitExamples
+from raybatch.report.explain.reasons import ORDINARY, SHUFFLED, is_unusual, reasons
 from raybatch.report.explain.unsupported import BESIDE_SPANS, sentence_texts
 from raybatch.report.render.export import BATCH_ROWS, spelled
 from raybatch.report.stats.slice_values import slice_option
@@ -26,11 +29,12 @@ from raybatch.report.wording import counted
 from raybatch.scores import column_names, ranking
 from raybatch.store.data_files import DataFile
 from raybatch.store.output import Output
-from raybatch.store.tables import TABLES
+from raybatch.store.tables import ROWS, TABLES
 
 log = logging.getLogger("raybatch")
 
 _TEXTS = ("text", "text_pair", "messages", "passage")
+_VECTOR = points.SCHEMA.field("vector").with_name(KEEP + "vector")  # no shown column begins so
 
 
 def read_rows(
@@ -67,6 +71,20 @@ def row_tables(
     if len(run.job.datasets) == 1 and not selection.retained:
         unused.add("dataset")
 
+    fit_examples = _fit_examples(run)
+    unused |= set() if fit_examples else {"nearest"}
+    # Only rows that today's detector scored have vectors that compare with its fit rows'.
+    current = (file for name in run.job.datasets for file in run.catalog.current(ROWS, name))
+    makers = {file.facts.get("made_by") for file in current} - {None}
+
+    def vectors(file: DataFile, rows: pa.Table) -> pa.Array | pa.ChunkedArray:
+        """Of the rows that need explaining."""
+        is_comparable = not file.last_seen or file.facts.get("made_by") in makers
+        if not (fit_examples and is_comparable and "vector" in rows.column_names):
+            return pa.nulls(len(rows), _VECTOR.type)
+        wanted = is_unusual(rows, run.context)
+        return columns.spread(rows["vector"].filter(wanted).cast(_VECTOR.type), wanted)
+
     slices, days = Slices(selection, schema), Days(selection)
     by = None if selection.sort is None else sort_field(selection.sort, schema)
     orders: list[Order] = ["ascending" if selection.ascending else "descending"]
@@ -77,7 +95,8 @@ def row_tables(
             rows = rows.filter(days.hold(file.partition, rows))
             named = _named(file, rows, selection)
             is_held = slices.hold(named, len(rows))
-            table = _as_schema(schema, named, len(rows)).filter(is_held)
+            table = _as_schema(schema, named, len(rows))
+            table = table.append_column(_VECTOR, vectors(file, rows)).filter(is_held)
             unused.difference_update(n for n in _TEXTS if table[n].null_count < len(table))
             keys = [sort_keys(table[by.name])] if by else []
             keys.append(_unusualness(run.context.flag_score, rows).filter(is_held))
@@ -88,9 +107,11 @@ def row_tables(
     with closing(sorted_rows(ranked(), selection.top, orders)) as in_order:
         # Once the first rows have come, the sort has read them all.
         tables = chain(list(islice(in_order, 1)), in_order)
-        shown = schema.insert(len(schema) - len(scores), pa.field("reason", pa.string()))
-        shown = pa.schema(field for field in shown if field.name not in unused)
-        yield shown, (rows.select(shown.names) for rows in _explained(run, selection, tables))
+        fields = list(schema)[: len(schema) - len(scores)]
+        fields += [pa.field("reason", pa.string()), pa.field("nearest", pa.string()), *scores]
+        shown = pa.schema(field for field in fields if field.name not in unused)
+        explained = _explained(run, selection, fit_examples, tables)
+        yield shown, (rows.select(shown.names) for rows in explained)
 
 
 def check_target(path: str, run: LastRun) -> None:
@@ -106,13 +127,21 @@ def check_target(path: str, run: LastRun) -> None:
             raise JobError(f"-o {path} is among the files that a run reads. Choose another place.")
 
 
+def _fit_examples(run: LastRun) -> FitExamples | None:
+    try:
+        return FitExamples.read(run.catalog)
+    except DamagedError as error:
+        log.warning("%s The column `nearest` is left out until the next run.", error)
+        return None
+
+
 def _public(rows: pa.Table, selection: Selection) -> pa.Table:
     """The public columns but the embeddings, under names that leave room for the added ones."""
     beside = {}
     if "best_evidence" in rows.column_names:
         beside = dict(zip(BESIDE_SPANS, [sentence_texts(rows), rows["best_evidence"]], strict=True))
     rows = columns.public(rows.drop_columns(_present(rows, (c.name for c in columns.EMBEDDINGS))))
-    added = {"dataset", *_TEXTS, "reason", *["date"] * selection.retained, *beside}
+    added = {"dataset", *_TEXTS, "reason", "nearest", *["date"] * selection.retained, *beside}
     names = [_apart(name, added, rows.column_names) for name in rows.column_names]
     return pa.table([*rows.columns, *beside.values()], names=[*names, *beside])
 
@@ -168,9 +197,9 @@ def _unusualness(score: str, rows: pa.Table) -> pa.Array:
 
 
 def _explained(
-    run: LastRun, selection: Selection, tables: Iterable[pa.Table]
+    run: LastRun, selection: Selection, fit_examples: FitExamples | None, tables: Iterable[pa.Table]
 ) -> Iterator[pa.Table]:
-    """With the column `reason`, and then with warnings about the texts."""
+    """With the columns `reason` and `nearest`, and then with warnings about the texts."""
     context, datasets, total, lacking = run.context, set[str](), 0, 0
     permuted = {name for name, dataset in run.job.datasets.items() if dataset.permute}
     needed = [n for s in (context.flag_score, *context.flag_parts) for n in column_names(s)]
@@ -188,7 +217,11 @@ def _explained(
                 why[place] = None
             elif name in permuted and why[place] not in (None, ORDINARY):
                 why[place] = SHUFFLED
-        yield rows.append_column("reason", pa.array(why, pa.string()))
+        explained = rows.append_column("reason", pa.array(why, pa.string()))
+        if fit_examples:
+            nearest = fit_examples.nearest(pa.table({"vector": rows[_VECTOR.name]}))
+            explained = explained.append_column("nearest", pa.array(nearest, pa.string()))
+        yield explained
         datasets.update(names)
         total += len(rows)
         lacking += rows["text"].filter(rows["error"].is_null()).null_count

@@ -14,7 +14,6 @@ import regex
 
 GIBBERISH, REPETITION, LANGUAGE = "gibberish", "repetition", "another language"
 SYMBOLS = "mostly digits or symbols"
-ENGLISH, LATIN = f"{LANGUAGE} (English)", "another script (Latin)"
 
 # The first that matches counts, since a traceback also holds code, and HTML may hold JSON.
 _SYNTAX = {

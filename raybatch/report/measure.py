@@ -18,6 +18,7 @@ from raybatch.report.checks.rows import bad_slices, judged_rows, least_excess, l
 from raybatch.report.context import ReportContext
 from raybatch.report.explain import examples
 from raybatch.report.explain.explanations import Explainer
+from raybatch.report.explain.nearest import FitExamples
 from raybatch.report.onsets import add_onsets
 from raybatch.report.stats import (
     distinct,
@@ -44,7 +45,7 @@ from raybatch.store.catalog import Catalog
 from raybatch.store.data_files import DataFile, read_file
 from raybatch.store.groups import read_groups
 from raybatch.store.shuffle import Mapper, in_tasks
-from raybatch.store.tables import FIT_EXAMPLES, GROUP_ROWS, ROWS
+from raybatch.store.tables import GROUP_ROWS, ROWS
 from raybatch.text import EXCERPT_CHARACTERS
 
 # Whatever needs rows in order (AUROC, curves, histograms) works on an evenly spaced sample.
@@ -113,7 +114,7 @@ def measure(
         )
         for name, search in searches.items()
     }
-    fit_examples = next(map(read_file, catalog.files(FIT_EXAMPLES)), None)
+    fit_examples = FitExamples.read(catalog)
     plain, permuted = (
         Explainer(replace(context, is_permuted=p), fit_examples) for p in (False, True)
     )

@@ -145,7 +145,7 @@ class Onset(TypedDict):
 
 
 class Late(TypedDict):
-    """Rows that are new in this run, but whose `time` is of a day that earlier runs had left behind.
+    """New rows whose `time` is on a day before both the last run and its latest row.
 
     The checks judge them with tonight's rows, and the timeline shows them on their own days.
     """
@@ -467,9 +467,8 @@ class Explained(TypedDict):
     """Its first 400 characters."""
     text_pair: str | None
     reason: str
-    """Why the row is unusual, such as `SQL`, `another language` or `a new topic`. It comes from
-    rules of thumb, can be wrong, and plays no part in flagging. A form that 0.2% of the fit rows
-    have is never a reason.
+    """[Why the row is unusual](../report.md#unusual-rows), such as `SQL` or `shuffled words`. It is
+    empty if no reliable rule applies. A form that 0.2% of the fit rows have is never a reason.
     """
     words: list[str]
     """Up to six words that the fit rows lack."""

@@ -56,7 +56,7 @@ def test_a_new_topic_from_night_20_alerts_is_dated_exported_and_accepted(job, tm
     assert command("rows", output, "--flagged", "-o", tmp_path / "rows.csv") == 0
     with (tmp_path / "rows.csv").open(encoding="utf-8-sig", newline="") as file:
         exported = list(csv.DictReader(file))
-    assert topic <= {row["text"] for row in exported} and all(row["reason"] for row in exported)
+    assert topic <= {row["text"] for row in exported} and all(row["nearest"] for row in exported)
 
     for group in json.loads(Path(output, "report.json").read_text())["groups"]["logs"]:
         assert command("accept", output, "--group", group["id"]) == 0

@@ -188,7 +188,7 @@ def test_old_rows_that_come_tonight_are_told_by_their_own_days_and_as_late(job):
         assert finding["sentence"].endswith("60 rows came late, dated 2025-03-02 to 2025-03-03.")
         assert "since" not in finding and exported(finding) >= flagged_ids(late)
     arrive(job, "3", traffic(6, tv=30) + traffic(7, tv=30))  # the last run had part of the 6th
-    assert "late" not in json.dumps(raybatch.run(job, date="2025-03-08")["findings"][0]["sentence"])
+    assert "late" not in raybatch.run(job, date="2025-03-08")["verdict"]["sentence"]
 
 
 def test_an_outage_in_runs_for_earlier_dates_began_on_one_of_those(job):

@@ -4,17 +4,15 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raybatch.columns import joined_texts, spread
-from raybatch.groups.points import vectors_of
-from raybatch.passes import FloatArray
+from raybatch.columns import joined_texts
 from raybatch.report.context import ReportContext, percentiles
 from raybatch.report.explain.examples import ANSWER_CHARACTERS, most_unusual, unusualness
+from raybatch.report.explain.nearest import FitExamples
 from raybatch.report.explain.reasons import diagnose, signals
 from raybatch.report.schema import Example, Explained, FlaggedRow
 from raybatch.scores import ranking
@@ -24,7 +22,7 @@ from raybatch.text import shortened
 @dataclass(frozen=True)
 class Explainer:
     context: ReportContext
-    fit_examples: pa.Table | None = None
+    fit_examples: FitExamples | None = None
 
     def examples(
         self, stored: pa.Table, score: str, count: int, characters: int = ANSWER_CHARACTERS
@@ -75,32 +73,21 @@ class Explainer:
 
     def _why(self, stored: pa.Table) -> list[Explained]:
         rows, reasons = _rows(stored), diagnose(joined_texts(stored), stored, self.context)
+        familiar = self.fit_examples.nearest(stored) if self.fit_examples else [None] * len(rows)
         return [
             Explained(
                 id=row.get("id"),
                 text=row.get("text") or "",
                 text_pair=row.get("text_pair"),
-                reason=reason.name if reason else "",
+                reason=(reason.name if reason else None) or "",
                 words=list(reason.words) if reason else [],
                 nearest=nearest,
                 new=row.get("new", True),
                 slices=json.loads(row.get("slices", "{}")),
                 day=row.get("day"),
             )
-            for row, reason, nearest in zip(rows, reasons, self._nearest(stored), strict=True)
+            for row, reason, nearest in zip(rows, reasons, familiar, strict=True)
         ]
-
-    def _nearest(self, stored: pa.Table) -> list[str | None]:
-        has_vectors = "vector" in stored.column_names and stored["vector"].drop_null()
-        if not (self.fit_examples and has_vectors):
-            return [None] * len(stored)
-        has_vector = stored["vector"].is_valid()
-        nearest = (vectors_of(stored.filter(has_vector)) @ self._fit_vectors.T).argmax(axis=1)
-        return spread(self.fit_examples["text"].take(nearest), has_vector).to_pylist()
-
-    @cached_property
-    def _fit_vectors(self) -> FloatArray:
-        return vectors_of(self.fit_examples)
 
 
 def _rows(stored: pa.Table) -> list[dict[str, Any]]:

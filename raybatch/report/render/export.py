@@ -25,7 +25,7 @@ log = logging.getLogger("raybatch")
 EXCEL_CHARACTERS = 32_767  # of a cell
 ROW_GROUP_BYTES = 16 << 20
 BATCH_ROWS = 4096  # that become Python objects at a time
-_TEXTS = ("text", "text_pair", "passage", "output", "reason", "error")
+_TEXTS = ("text", "text_pair", "passage", "output", "reason", "nearest", "error")
 
 
 def spelled(value: Any) -> str | None:
