@@ -38,6 +38,8 @@ NEW_FILE = re.compile(
 )
 # Drift is tested again, on the distinct texts of the new rows.
 OF_TODAYS_TESTS = {"verdict", "flagged_p_value", "flagged_of_computed_p_value", "ks", "ks_p_value"}
+# Fewer reasons are given now, and the answers to review are the new ones.
+OF_TODAYS_RULES = {"reason", "words", "review"}
 
 
 def convert(root):
@@ -102,14 +104,15 @@ def test_commands_answer_as_they_did_with_no_corpus_and_readers_change_nothing(n
                 )
             assert without(listed, *TEXTS) == without(expected, *TEXTS)
             for row, whole in zip(listed, expected, strict=True):
-                assert not row.get("text") or all(row.get(n) == whole.get(n) for n in TEXTS)
+                texts = set(TEXTS) - {"reason", "nearest"}
+                assert not row.get("text") or all(row.get(n) == whole.get(n) for n in texts)
     assert (
         call("accept", root / "out", "--list") == (root / "expected/last/accepted.txt").read_text()
     )
     assert "State: done" in call("status", root / "out", "--check")
     call("compare", root / "out", root / "out")
     assert files_in(root) == before
-    assert_holds(redraw(Output(str(root / "out"))), report, but=OF_TODAYS_TESTS)
+    assert_holds(redraw(Output(str(root / "out"))), report, but=OF_TODAYS_TESTS | OF_TODAYS_RULES)
 
 
 def test_every_text_that_the_folder_held_whole_is_given(tmp_path):

@@ -23,7 +23,7 @@ from tests.old_folders import (
 )
 
 LOCAL = ["resources.executor=local"]
-OF_THE_FIT = ("ood", "md_", "p_value", "flagged", "reason")
+OF_THE_FIT = ("ood", "md_", "p_value", "flagged")
 
 
 def rerun(root, *overrides, **options):
@@ -34,13 +34,13 @@ def rerun(root, *overrides, **options):
 def assert_as_then(root, name, *options, but=lambda row: False):
     """Apart from today's own columns, and from the rows that d813e8d could not score.
 
-    `group` differs too, because only the new rows are searched now. So does all that rests on a
-    fit which accepted rows had joined.
+    `group` differs too, because only the new rows are searched now. So do `reason`, and all that
+    rests on a fit which accepted rows had joined.
     """
     expected = expected_rows(root, name)
     failed = {row["id"] for n in ("next", "last") for row in _rows_then(root, n) if row["error"]}
-    columns = expected[0].keys() - {"group", *(OF_THE_TEXT if "--retained" in options else ())}
-
+    columns = expected[0].keys() - {"group", "reason"}
+    columns -= set(OF_THE_TEXT if "--retained" in options else ())
     if any(root.glob("out/accepted/*/*")):
         columns = {name for name in columns if not name.startswith(OF_THE_FIT)}
 
