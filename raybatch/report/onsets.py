@@ -139,14 +139,14 @@ def add_onsets(
 
         if is_high and Part() in late:
             drift["late"] = late[Part()]
-        onset = timeline.onset(*periods(Part()), rate) if is_high else None
-        if onset := onset if drift["since"] else _unless_over(onset, late.get(Part())):
+        # Late rows may be all that is bad, so then only a clear rise counts.
+        if is_high and (onset := timeline.onset(*periods(Part()), rate, is_bad=Part() not in late)):
             drift["onset"] = onset
             drift["since"] = onset["day"] if onset["basis"] == "time" else drift["since"]
         for one, part in zip(bad, of_slices, strict=True):
             if part in late:
                 one["late"] = late[part]
-            one["onset"] = _unless_over(timeline.onset(*periods(part), rate), late.get(part))
+            one["onset"] = timeline.onset(*periods(part), rate, is_bad=part not in late)
             one["days"] = timeline.timeline(periods(part)[0])[-DAYS_SHOWN:]
         for group, part in zip(groups, of_groups, strict=True):
             if part in late:
@@ -196,11 +196,6 @@ def _late_rows(tallies: Tallies, arrivals: Arrivals | None) -> dict[Part, schema
     return late
 
 
-def _unless_over(onset: schema.Onset | None, late: schema.Late | None) -> schema.Onset | None:
-    """A few flags after the days of the late rows are not what the finding is about."""
-    return None if onset and late and onset["day"] > late["last_day"] else onset
-
-
 def _place_group(
     group: schema.Group, part: Part, tallies: Tallies, by: Sequence[str], scored: int
 ) -> None:
@@ -221,6 +216,7 @@ def _place_group(
         for period, counts in tallies.get((Part(), basis), {}).items()
         if period is not None
     }
-    onset = timeline.onset(shares, basis, group["expected"] / max(1, scored))
-    onset = _unless_over(onset, group.get("late"))
+    onset = timeline.onset(
+        shares, basis, group["expected"] / max(1, scored), is_bad="late" not in group
+    )
     group["since"] = onset["day"] if onset and onset["scored_before"] else None

@@ -83,3 +83,10 @@ def test_counting_a_column_of_ids_stays_bounded_and_keeps_the_common_value(monke
         values = pa.chunked_array([[0] * 5 + [100 * (shard + 1) + n for n in range(25)]])
         slices.add_counts(total, slices.count_by(values, scores))
     assert len(total) <= 40 and total[0].tolist() == [100, 100, 0]
+
+
+@pytest.mark.parametrize(("usual", "since"), [(2, None), (10, "1970-01-01")])
+def test_a_burst_that_is_over_does_not_make_the_days_around_it_bad(usual, since):
+    counts = {day: np.array([100, 100, 90 if day == 1 else usual]) for day in range(5)}
+    start = onset(counts, "time", 0.01)
+    assert (start and start["day"]) == since

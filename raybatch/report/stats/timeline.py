@@ -51,7 +51,8 @@ def onset(counts: Counts, basis: Basis, rate: float, *, is_bad: bool = True) -> 
     that have twice the usual share: that of the calmest stretch, or the false-alarm rate.
 
     Rows that a test has found bad may show no such rise. Then theirs is the last stretches that
-    have twice the rate, or else the last days that do.
+    have twice the rate, or else the last days that do. After a rise that is over, which may be all
+    that the test found, those stretches need four times the rate.
     """
     if not (days := [day for day in sorted(counts)[-MOST_DAYS:] if counts[day][1]]):
         return None
@@ -62,7 +63,10 @@ def onset(counts: Counts, basis: Basis, rate: float, *, is_bad: bool = True) -> 
     calmest = min(((flags + np.sqrt(flags + 1)) / sizes)[:-1], default=0)
     shares = np.repeat(flags / sizes, np.diff([*starts, len(days)]))
     raised = [shares >= RISE * max(rate, calmest if calmest < 1 / RISE else 0)]
-    raised += [shares >= RISE * rate, flagged / rows >= RISE * rate] * is_bad
+    if is_bad and raised[0].any():
+        raised += [shares >= RISE**2 * rate]
+    elif is_bad:
+        raised += [shares >= RISE * rate, flagged / rows >= RISE * rate]
     if (is_raised := next((by_day for by_day in raised if by_day[-1]), None)) is None:
         return None
     first = len(days) - int(np.append(~is_raised[::-1], True).argmax())
