@@ -185,7 +185,8 @@ def measure(
     for name, summary in summaries.items():
         if listed := summary.flagged:
             bad, stored = bad_slices(judged_rows(report, name)), catalog.current(ROWS, name)
-            if bad and summary.counts["flagged"] > len(listed):
+            is_cut = len(listed) >= summarisers[name].flagged
+            if bad and (is_cut or not examples.has_rows_of(listed, bad)):
                 listed = _with_rows_of(bad, listed, summarisers[name], stored, run)
             report["flagged_rows"][name] = explain[name].flagged_rows(listed)
     return report

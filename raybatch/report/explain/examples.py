@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from raybatch.corpus.layout import KEEP
 from raybatch.report.explain.unsupported import sentence_texts, sentences_of
+from raybatch.report.schema import SliceName
 from raybatch.scores import is_of_answer, ranking
 from raybatch.text import EXCERPT_CHARACTERS, shortened
 
@@ -78,6 +79,12 @@ def merge_flagged(tables: Sequence[pa.Table | None], score: str, count: int) -> 
     if not (present := [table for table in tables if table]):
         return None
     return first_flagged(pa.concat_tables(present, promote_options="default"), score, count)
+
+
+def has_rows_of(listed: pa.Table, slices: Iterable[SliceName]) -> bool:
+    """Whether each slice has a listed row. A repeated text is listed under one of its slices."""
+    held = {item for row in listed["slices"].to_pylist() for item in json.loads(row).items()}
+    return all((one["column"], one["value"]) in held for one in slices)
 
 
 def with_rows_of_slices(
