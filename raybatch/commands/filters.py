@@ -135,7 +135,13 @@ def _parsed(option: str, names: Sequence[str]) -> tuple[str, str]:
 
 def _column(name: str, names: Sequence[str]) -> str | None:
     """A column of the job's `by` goes by the name that the report gives it."""
-    return next((column for column in (KEPT_BY + name, name) if column in names), None)
+    column = next((column for column in (KEPT_BY + name, name) if column in names), None)
+    if not column and name in ("reason", "nearest"):
+        raise JobError(
+            f"`{name}` is worked out only after the rows are chosen and sorted. Write them to a "
+            "file with -o, and filter or sort that."
+        )
+    return column
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -105,6 +105,7 @@ def test_a_mistake_is_answered_with_what_there_is(out, cli):
         "--slice ap=web": (2, "The columns are 'app', 'tier=', 'paid', 'heat', 'dataset', 'id'"),
         "--slice app": (2, "write COLUMN=VALUE"),
         "--sort nope": (2, "can be sorted by 'app'"),
+        "--slice reason=SQL": (2, "only after the rows are chosen"),
         "--day 3/1/26": (2, "Write YYYY-MM-DD"),
         "--since 2026-03-04 --until 2026-03-02": (2, "No day is both"),
         "--dataset plain --day 2026-03-01": (2, "the job names no `time`"),
