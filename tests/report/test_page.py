@@ -14,6 +14,7 @@ import pytest
 from markupsafe import escape
 from playwright.sync_api import sync_playwright
 
+from raybatch.report.checks import judge
 from raybatch.report.render import charts
 from raybatch.report.stats import metrics
 from raybatch.scores import SCORES
@@ -184,7 +185,11 @@ def test_filters_count_the_rows_that_are_not_listed_also_on_paper(
         page.emulate_media(media="screen")
 
         page.select_option("[name=slice]", label=IN_BAD_APP)
-        assert export(page.inner_text("#rows code")) == flagged_ids([8], BAD_APP)
+        of_both = flagged_ids([8], BAD_APP)
+        assert export(page.inner_text("#rows code")) == of_both
+        assert f": {len(of_both)} of {whole} flagged rows." in page.inner_text("#rows .status")
+        page.select_option("[name=day]", nights.TONIGHT)
+        page.fill("[name=search]", "1")
         assert f"Another {whole - 200} are not listed" in page.inner_text("#rows .status")
 
 
@@ -243,6 +248,18 @@ def test_an_outage_says_when_the_last_rows_came_and_shows_no_share(visit, pages)
         assert page.inner_text(".level").endswith("Alert")
         assert tiles(page) == {"New rows": "0", "Last rows arrived": nights.TONIGHT}
         assert page.locator(".finding .chart .value").first.text_content() == "0"
+
+
+def test_rows_that_came_late_are_dated_and_a_remark_on_the_fit_is_no_news(visit, tmp_path):
+    folder = Folder(tmp_path, {"logs": Made(strange=30)}, report={"examples": 0})
+    report, remark = folder.report(), f"{folder.context.scores[0]}: It has few rows."
+    late = {"rows": 30, "first_day": "2026-01-02", "last_day": "2026-01-04"}
+    report["drift"]["logs"]["late"], report["notes"] = late, [remark, "A file was passed over."]
+    folder.publish(**report | judge(report))
+    with visit(folder) as page:
+        assert "Came late\n30 rows\ndated 2026-01-02 to 2026-01-04" in page.inner_text("#figures")
+        assert page.locator("#notes li").all_inner_texts() == ["A file was passed over."]
+        assert remark in page.inner_text("#run")
 
 
 def test_a_changed_model_is_told_beside_the_verdict(visit, pages):

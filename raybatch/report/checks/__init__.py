@@ -8,6 +8,7 @@ from dataclasses import asdict
 from importlib import import_module
 from typing import cast, get_args
 
+from raybatch.detector.fitted import COMMON
 from raybatch.errors import ALERT_FIRED, RunError
 from raybatch.report import schema
 from raybatch.report.checks.finding import Check, Finding
@@ -65,6 +66,11 @@ def exit_status(report: schema.Judgement) -> int:
     if failure(report):
         return RunError.exit_status
     return ALERT_FIRED if report["alerts"] else 0
+
+
+def is_of_the_fit(report: schema.Measurements, note: schema.Finding) -> bool:
+    """Whether the note is about how a score was fitted, and so the same every night."""
+    return note["sentence"].startswith(tuple(f"{name}: " for name in (*report["scores"], COMMON)))
 
 
 def _run_checks(report: schema.Measurements) -> list[Finding]:

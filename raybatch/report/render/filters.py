@@ -4,12 +4,12 @@ A key is a control's name and value, such as `slice=app=web` or `day=2026-01-02`
 earlier release does not know its rows' slices and days.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 from urllib.parse import urlencode
 
 from raybatch.report.checks.rows import new_rows
-from raybatch.report.schema import Group, Report
+from raybatch.report.schema import Explained, Group, Report, Slice
 from raybatch.report.stats.slice_values import slice_option, spelled_value
 
 MOST_SLICES = 12  # in one table
@@ -42,7 +42,8 @@ def flagged_list(report: Report, dataset: str, listed: int) -> dict[str, Any]:
     figures, described = report["datasets"][dataset], list_of(report, dataset, "flagged rows")
     described["filters"] += ["group", "reason", "new", "search"]
     described["options"] += ["new", *(f"group={n}" for n in report["drift"][dataset]["groups"])]
-    described["totals"] = totals = [([], figures["flagged"])]
+    totals: list[tuple[list[str], int | None]] = [([], figures["flagged"])]
+    described["totals"] = totals
     if listed == figures["flagged"]:
         return described
     new = new_rows(report, dataset)
@@ -55,6 +56,7 @@ def flagged_list(report: Report, dataset: str, listed: int) -> dict[str, Any]:
         totals += (([*also, _slice_key(s["column"], s["value"])], s["flagged"]) for s in slices)
     days = report["timeline"].get(dataset, [])[-MOST_DAYS:]
     totals += (([f"day={day['day']}"], day["flagged"]) for day in days)
+    totals += _slices_by_day(report["slices"].get(dataset, ()), new.slices if new else ())
     groups = (group for group in report["groups"].get(dataset, ()) if "flagged" in group)
     totals += (([*of_latest, f"group={group['id']}"], group["flagged"]) for group in groups)
     return described
@@ -97,9 +99,22 @@ def _slice_key(column: str, value: Any) -> str:
     return f"slice={slice_option(column, value)}"
 
 
-def _listed_rows(report: Report) -> Iterable[Mapping[str, Any]]:
-    lists = *report["flagged_rows"].values(), *report["review"].values()
-    return (row for rows in lists for row in rows)
+def _slices_by_day(whole: Sequence[Slice], new: Sequence[Slice]) -> Iterator[tuple[list[str], int]]:
+    """The flagged rows of each day of the bad slices.
+
+    Such days may hold rows that have left the corpus, so they count only if they add up.
+    """
+    flagged = {_slice_key(one["column"], one["value"]): one["flagged"] for one in whole}
+    for one in (*whole, *new):
+        key, onset = _slice_key(one["column"], one["value"]), one.get("onset")
+        days = one.get("days", []) if onset and onset["basis"] == "time" else []
+        if sum(day["flagged"] for day in days) == flagged.get(key):
+            yield from (([key, f"day={day['day']}"], day["flagged"]) for day in days[-MOST_DAYS:])
+
+
+def _listed_rows(report: Report) -> Iterator[Explained]:
+    for rows in (*report["flagged_rows"].values(), *report["review"].values()):
+        yield from cast(Sequence[Explained], rows)
 
 
 def _groups(report: Report) -> Iterable[Group]:

@@ -14,6 +14,7 @@ import jinja2
 
 from raybatch.config.schema import OTHER_MODELS
 from raybatch.report import wording
+from raybatch.report.checks import is_of_the_fit
 from raybatch.report.checks.finding import command
 from raybatch.report.checks.rows import Rows, all_rows, latest_rows, new_rows, watched_datasets
 from raybatch.report.explain.unsupported import least_supported
@@ -39,6 +40,7 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
     job, datasets = manifest["job"], report["datasets"]
     watched = watched_datasets(report)
     concerns = [finding for finding in report["findings"] if finding["severity"] != "note"]
+    notes = [finding for finding in report["findings"] if finding["severity"] == "note"]
     troubled = [finding["dataset"] for finding in concerns]
     watched.sort(key=[*troubled, *watched].index)
     labelled = [name for name in datasets if name not in watched]
@@ -55,6 +57,8 @@ def render(report: Report, manifest: Mapping[str, Any]) -> str:
         watched=watched,
         labelled=labelled,
         concerns=concerns,
+        notes=[note for note in notes if not is_of_the_fit(report, note)],
+        fit_notes=[note for note in notes if is_of_the_fit(report, note)],
         troubled=troubled,
         having=_having(report, [*watched, *labelled]),
         week_before=str(date.fromisoformat(report["date"]) - timedelta(7)),

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.text import Text
 
 from raybatch import files
-from raybatch.detector.fitted import COMMON
+from raybatch.report.checks import is_of_the_fit
 from raybatch.report.checks.finding import command
 from raybatch.report.checks.rows import latest_rows, watched_datasets
 from raybatch.report.render import console, terminal_rows
@@ -173,14 +173,13 @@ def _rows(report: Report, watched: list[str]) -> Iterator[Part]:
 
 def _notes(report: Report, logged: str) -> Iterator[Part]:
     """Those on how the scores were fitted are the same every night, and so give way to the rows."""
-    of_the_fit = tuple(f"{name}: " for name in (*report["scores"], COMMON))
     ranks = chain([Rank.FIRST_NOTE] * FIRST_NOTES, repeat(Rank.NOTE))
     yield Part(Rank.ALWAYS, [Text()])
     for note in (finding for finding in report["findings"] if finding["severity"] == "note"):
         if note["sentence"] in logged:
             yield Part(Rank.ALWAYS, [], tells=[note])
             continue
-        rank = Rank.ROWS + 2 if note["sentence"].startswith(of_the_fit) else next(ranks)
+        rank = Rank.ROWS + 2 if is_of_the_fit(report, note) else next(ranks)
         yield (part := Part(rank, paragraph(LABELS["note"] + note["sentence"]), tells=[note]))
         if note["next_command"]:
             yield Part(max(rank, Rank.COMMAND), to_copy(note["next_command"]), part)

@@ -108,7 +108,7 @@ function followAddress() {
   }
   for (const list of lists) filterList(list, chosen);
   for (const button of all(".clear")) button.disabled = !chosen.length;
-  for (const line of all(".filtered-by")) line.textContent = chosen.length ? `The lists below are filtered by ${described(chosen)}.` : "";
+  for (const line of all(".filtered-by")) line.textContent = chosen.length ? `The lists of rows and groups below are filtered by ${described(chosen)}.` : "";
 }
 
 function go(place, query, method = "pushState") {
