@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -81,12 +81,21 @@ def score(work: Workload, bench: Bench) -> Run:
         job["groups"] = False
     if work.members:
         job["ensemble"] = {"members": work.members}
+    elif work.detector:
+        job["detector"] = work.detector
+        del job["model"], job["generation"]
     else:
         job["fit"] = {
             "path": str(bench.data.absolute() / "wmt_en_de/train.parquet"),
             "rows": work.fit_rows,
         }
     return run(job, folder / "output")
+
+
+def fitted(work: Workload, bench: Bench) -> Workload:
+    """With its detector saved, as `score_s` would include the reading of many fit rows."""
+    output = score(replace(work, texts=work.texts[:1]), bench).output
+    return replace(work, detector=str(output / "detector"))
 
 
 def bare_shard_s(work: Workload) -> float:

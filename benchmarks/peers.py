@@ -101,9 +101,14 @@ def main() -> None:
         model = load(folder, backend, export, precision, int(threads))
         model.encode(first[:2])
     print("ready", flush=True)
-    for batch_size in sys.stdin:
+    compiled = set()
+    for batch_size in map(int, sys.stdin):
+        # OpenVINO compiles kernels for each new shape, which a long job would hardly notice.
+        if backend == "openvino" and batch_size not in compiled:
+            model.encode(read_texts(texts), batch_size=batch_size)
+            compiled.add(batch_size)
         start = time.perf_counter()
-        vectors = model.encode(read_texts(texts), batch_size=int(batch_size))
+        vectors = model.encode(read_texts(texts), batch_size=batch_size)
         np.save(Path(texts).with_name("vectors.npy"), vectors)
         print(time.perf_counter() - start, flush=True)
 

@@ -59,7 +59,7 @@ def encoder(bench: Bench, heats: Heats) -> None:
 
 def default(bench: Bench, heats: Heats) -> None:
     """`ood` of sentences with all-MiniLM-L6-v2, against sentence-transformers' vectors alone"""
-    _race_encoders(bench, SENTENCES, heats.rows or ENCODED_ROWS[bench.device], heats, 16)
+    _race_encoders(bench, SENTENCES, heats.rows or ENCODED_ROWS[bench.device], heats, 8)
 
 
 def passages(bench: Bench, heats: Heats) -> None:
@@ -133,9 +133,14 @@ def _race_encoders(bench: Bench, task: Task, rows: int, heats: Heats, smallest_b
     if not (bench.data and importlib.util.find_spec("sentence_transformers")):
         print("  Skipped: it needs --data, and the `bench` extra.")
         return
+    from benchmarks import command
+
     work = replace(bench.workload(task, rows), passes=(PROFILE,), fit_rows=3000, groups=False)
     sizes = heats.batch_sizes or [smallest_batch * SCALE[bench.device] << n for n in range(5)]
-    ours, theirs = _our_entries(bench, work, heats), {p: [] for p in get_args(Precision)}
+    precisions = [p for p in _precisions(bench) if heats.has("raybatch", p)]
+    works = {p: command.fitted(replace(work, precision=p), bench) for p in precisions}
+    ours = {p: _ours(f"raybatch, {p}", bench, works[p]) for p in precisions}
+    theirs = {p: [] for p in get_args(Precision)}
     for precision in (p for p in _rivals_precisions(bench) if heats.has("torch", p)):
         encode = partial(apart, rivals.sentence_transformers, replace(work, precision=precision))
         theirs[precision].append(Entry(f"torch, {precision}, batches of {{}}", encode, sizes))
@@ -144,7 +149,7 @@ def _race_encoders(bench: Bench, task: Task, rows: int, heats: Heats, smallest_b
             theirs[precision].append(entry)
         entries = [e for p in theirs for e in (*theirs[p], ours.get(p)) if e]
         if "int8" in ours and heats.has("groups", "int8"):
-            grouped = replace(work, precision="int8", groups=True)
+            grouped = replace(works["int8"], groups=True)
             entries.append(_ours("raybatch, int8, with groups", bench, grouped))
         hold_heat(entries, len(work.texts), heats.turns)
     for precision in (p for p in ours if theirs[p]):

@@ -66,6 +66,7 @@ class Workload:
     precision: Precision = "float32"
     members: tuple[str, ...] = ()
     fit_rows: int = 16  # fitting is no part of `score_s`
+    detector: str | None = None  # a saved one, in the place of a fit
     groups: bool = True
 
     @property
