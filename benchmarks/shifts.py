@@ -1,0 +1,60 @@
+"""The AUROC that a lower precision loses, on the ten shifts of three jobs with t5-small.
+
+    python -m benchmarks.shifts --data DIR [--scores ood md_enc] [--precisions int8] [--output DIR]
+
+Each precision fits its own detector. A score that decodes, such as `nsp`, takes far longer.
+A loss is float32's AUROC less the other's.
+"""
+
+import argparse
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import raybatch
+
+JOBS = ("wmt_en_de", "simplequestions", "rubq")
+FOLDER = Path(__file__).parents[1] / "jobs"
+
+
+def aurocs(
+    data: Path, scores: list[str], precision: str, output: Path
+) -> dict[str, dict[str, float]]:
+    """By score, and then by shift."""
+    by_score: dict[str, dict[str, float]] = {score: {} for score in scores}
+    settings = [f"data={data}", f"scores={scores}", f"precision={precision}", "groups=false"]
+    settings.append("resources.executor=local")
+    for name in JOBS:
+        job = FOLDER / f"{name}.yaml"
+        for row in raybatch.run(job, output / precision / name, overrides=settings)["detection"]:
+            if row["score"] in by_score:
+                by_score[row["score"]][f"{name}, {row['out']}"] = row["auroc"]
+    return by_score
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--scores", nargs="+", default=["ood", "md_enc"])
+    parser.add_argument("--precisions", nargs="*", default=["int8"])
+    parser.add_argument("--output", type=Path, help="Keeps the model's results for the next time.")
+    options = parser.parse_args()
+    logging.getLogger("raybatch").setLevel(logging.ERROR)
+    precisions = ["float32", *options.precisions]
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = options.output or Path(scratch)
+        results = [aurocs(options.data, options.scores, p, kept) for p in precisions]
+    for score in options.scores:
+        shifts = list(results[0][score])
+        table = np.array([[result[score][shift] for result in results] for shift in shifts])
+        lines = dict(zip(shifts, table, strict=True)) | {"mean": table.mean(axis=0)}
+        lines["largest loss"] = (table[:, :1] - table).max(axis=0)
+        print(f"{score:32}", *(f"{precision:>9}" for precision in precisions))
+        for title, figures in lines.items():
+            print(f"  {title:30}", *(f"{figure:9.4f}" for figure in figures))
+
+
+if __name__ == "__main__":
+    main()
