@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from raybatch import files
 from raybatch.cluster import before_torch
-from raybatch.cluster.worker import Work, Worker, WorkerInfo
+from raybatch.cluster.worker import Work, Worker, WorkerInfo, kernels_on
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.errors import RunError
 from raybatch.models.spec import Spread
@@ -54,6 +54,7 @@ class Actor:
             device=self._device,
             cores=threads,
             precision=native_precision(self._device),
+            **kernels_on(self._device),
         )
 
     def join(self, leader: Any, rank: int, size: int, backend: str) -> None:

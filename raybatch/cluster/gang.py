@@ -4,6 +4,7 @@ A gang is never used again after an error. A member that has raised leaves its p
 collective, and its next call would pair with that one and return wrong numbers as a success.
 """
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from raybatch.config.schema import Resources
 
 HEARTBEAT_S = 0.5
 SETUP_FACTOR = 10  # starting and loading give no heartbeat, and may take this many timeouts
+_SWITCHES = "RAYBATCH_KERNELS", "RAYBATCH_CUDA_GRAPHS"  # which actors take from the driver
 
 
 class GangFailure(Exception):
@@ -104,12 +106,13 @@ class Gang:
     def _spawn(self) -> None:
         places = placement_group_table(self._group)["bundles_to_node_id"]
         self._nodes, live = [places[bundle] for bundle in range(self._shape.actors)], live_nodes()
+        switches = {name: os.environ[name] for name in _SWITCHES if name in os.environ}
         self._actors = [
             Actor.options(  # type: ignore[attr-defined]
                 num_cpus=self._shape.cpus,
                 num_gpus=self._shape.gpus,
                 # With an environment of its own, it takes no process that the tasks have ready.
-                runtime_env={"env_vars": {"RAYBATCH_ACTOR": "1"}},
+                runtime_env={"env_vars": {"RAYBATCH_ACTOR": "1", **switches}},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
             ).remote()
             for bundle in range(self._shape.actors)

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from raybatch import files
-from raybatch.cluster.worker import Work, Worker, WorkerInfo
+from raybatch.cluster.worker import Work, Worker, WorkerInfo, kernels_on
 from raybatch.config.resolved import ResolvedConfig
 from raybatch.config.schema import Resources
 from raybatch.errors import RaybatchError, RunError
@@ -61,9 +61,8 @@ class LocalExecutor:
         self._worker = Worker(config, device, self._beat, cores=cores)
         self._worker.load(passes)
         gpu = None if device == "cpu" else "0"
-        info = WorkerInfo(
-            socket.gethostname(), "local", os.getpid(), gpu, device, self.native_precision(), cores
-        )
+        place = socket.gethostname(), "local", os.getpid(), gpu, device
+        info = WorkerInfo(*place, self.native_precision(), cores, **kernels_on(device))
         actor = {"members": list(range(self._members)), **asdict(info)}
         self._gangs = [{"backend": None, "actors": [actor]}]
 

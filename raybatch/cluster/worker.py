@@ -40,7 +40,18 @@ class WorkerInfo:
     device: str  # the one that torch uses
     precision: Precision  # what `auto` means on it
     cores: int = 1  # that it computes on
+    kernels: bool = False  # whether it runs our C kernels
+    compiler_fault: str | None = None  # why it does not, if it was meant to
     versions: dict[str, str] = field(default_factory=installed_versions)
+
+
+def kernels_on(device: str) -> dict[str, Any]:
+    """Compile the C kernels if the device uses them. Returns what `WorkerInfo` says of them."""
+    from raybatch.models import kernels
+
+    if device != "cpu":
+        return {}
+    return {"kernels": kernels.available(), "compiler_fault": kernels.compiler_fault()}
 
 
 class Worker:

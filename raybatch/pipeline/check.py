@@ -14,7 +14,7 @@ from raybatch.report import Measurements, Report
 from raybatch.report.checks import judge
 from raybatch.report.context import ReportContext
 from raybatch.report.measure import measure
-from raybatch.report.schema import RowCounts
+from raybatch.report.schema import Cluster, RowCounts
 from raybatch.report.stats import history
 from raybatch.report.wording import listed
 from raybatch.scores.answers import FILLED_P_ERROR
@@ -28,6 +28,7 @@ REPORT_FORMAT = 1
 def check(run: Run, work: WorkPlan, detector: FittedDetector) -> Report:
     plan, config = run.plan, run.plan.config
     run.notes[:0] = _notes(plan, detector)
+    run.notes += _compiler_notes(run.executor.summary())
     measured = measure_run(run, detector)
     if later := {night["latest_date"] for night in measured["arrivals"].values()} - {None}:
         run.notes.append(
@@ -69,6 +70,18 @@ def measure_run(run: Run, detector: FittedDetector) -> Measurements:
     with run.step("reporting", "report_s"):
         tries = history.earlier_tries(run.catalog, night.date, night.is_named)
         return measure(run.plan.job, context, run.catalog, run.executor.map, night.date, tries)
+
+
+def _compiler_notes(cluster: Cluster) -> list[str]:
+    actors = (actor for gang in cluster["gangs"] for actor in gang["actors"])
+    faults = {actor["host"]: fault for actor in actors if (fault := actor.get("compiler_fault"))}
+    if not faults:
+        return []
+    return [
+        f"The model ran more slowly on {listed(sorted(faults))}, because raybatch's kernels could "
+        f"not be compiled ({faults[min(faults)]}). Install a C compiler that has OpenMP, such as "
+        "gcc."
+    ]
 
 
 def _notes(plan: Plan, detector: FittedDetector) -> list[str]:

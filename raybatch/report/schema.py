@@ -666,6 +666,10 @@ class Actor(TypedDict):
     device: str
     precision: str
     cores: NotRequired[int]
+    kernels: NotRequired[bool]
+    """Whether it ran raybatch's C kernels, which `RAYBATCH_KERNELS=0` turns off."""
+    compiler_fault: NotRequired[str | None]
+    """Why those kernels could not be compiled on its host."""
     versions: NotRequired[dict[str, str]]
 
 

@@ -12,6 +12,7 @@ from raybatch.cluster import executor
 from raybatch.config.schema import Resources
 from raybatch.engine.engine import Engine
 from tests.jobs import assert_same, command, finish, locally, scores, sentences, write
+from tests.models.targets import compiled_for
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,16 @@ def test_a_local_run_leaves_the_callers_threads_as_they_were(job):
     assert torch.get_num_threads() == own
     assert report["cluster"]["executor"] == "local"
     assert report["cluster"]["gangs"][0]["actors"][0]["members"] == [0]
+
+
+@pytest.mark.parametrize("switch", ["1", "0"])
+def test_a_run_notes_a_missing_compiler_unless_the_kernels_are_off(job, monkeypatch, switch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("RAYBATCH_KERNELS", switch)
+    with compiled_for("native"):
+        notes = raybatch.run(locally(job) | {"scores": ["md_enc"]})["notes"]
+    told = [note for note in notes if "more slowly" in note and "no-such-compiler" in note]
+    assert len(told) == int(switch)
 
 
 def test_a_model_that_raises_fails_a_local_run_with_its_cause(job, monkeypatch):

@@ -74,6 +74,9 @@ def without_models(members, tasks=2, **resources):
                 choose_device=choose_device, native_precision=lambda _: "float32", use_threads=int
             )
             sys.modules["raybatch.models.memory"] = SimpleNamespace(share_allocated=lambda _: 0)
+            sys.modules["raybatch.models.kernels"] = SimpleNamespace(
+                available=lambda: False, compiler_fault=lambda: None
+            )
             return super().start(threads, wanted)
 
         def join(self, leader, rank, size, *_):
@@ -187,6 +190,13 @@ def test_an_actors_refusal_is_passed_on_and_not_tried_again(cluster):
         without_models(1, device="gpu", actors=1),
     ):
         pass
+
+
+def test_actors_take_the_switch_of_the_kernels_from_the_driver(cluster, monkeypatch):
+    monkeypatch.setenv("RAYBATCH_KERNELS", "0")  # the cluster started without it
+    with without_models(1, tasks=1) as executor:
+        work = work_of(lambda *_: os.environ.get("RAYBATCH_KERNELS"))
+        assert dict(executor.infer(work, [0], lambda _: None)) == {0: "0"}
 
 
 def test_two_gangs_share_the_tasks(cluster):
