@@ -51,7 +51,7 @@ def examine() -> Diagnosis:
         agreement, timer = Agreement(Path(scratch)), Timer(Path(scratch))
         reports = [_examine(device, agreement, timer) for device in devices] + unusable
     notes = ["This machine shows no GPU."] if len(reports) == 1 else []
-    if not kernels.available():
+    if kernels.compiler_fault():
         notes.append("The CPU would be faster with a C compiler that has OpenMP, such as gcc.")
     if torch.get_float32_matmul_precision() != "highest":
         notes.append(

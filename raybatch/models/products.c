@@ -6,6 +6,8 @@
 // A step along the width takes 32 bits of a row: a float, or four levels. Without VNNI it takes two
 // levels that are widened to 16 bits, because the instruction that multiplies bytes overflows.
 
+#include <omp.h>
+
 #include "kernels.h"
 
 #ifndef __AVX2__
@@ -36,6 +38,7 @@ typedef int16_t level;
 #endif
 
 enum { PANEL = COLUMNS * LANES, DEPTH = sizeof(step) / sizeof(level) };
+enum { WIDENS = sizeof(level) > sizeof(stored) };
 const int panel_outputs = PANEL, step_depth = DEPTH;
 
 // The layer's numbers for each output, padded to whole panels, and each row's `terms`.
@@ -88,18 +91,18 @@ INLINE void tile(count rows, const step *states, const vector *panel, count step
     }
 }
 
-// `states` are [rows, steps] and `weights` [panels, steps, PANEL, DEPTH].
-static void multiply(int threads, const step *states, const stored *weights, finish all, count rows,
-                     count steps, count outputs, int activation, float *product) {
+// `states` are [rows, steps] and `weights` [panels, steps, PANEL, DEPTH]. If it WIDENS them,
+// `room` holds a panel for each thread.
+static void multiply(int threads, const step *states, const stored *weights, level *room, finish all,
+                     count rows, count steps, count outputs, int activation, float *product) {
     count size = PANEL * DEPTH * steps, tiles = (rows + ROWS - 1) / ROWS;
     count pace = (PANEL * DEPTH * sizeof(stored) + tiles - 1) / MOST(tiles, 1);
     IN_PARALLEL(p, (outputs + PANEL - 1) / PANEL) {
         const stored *source = weights + p * size;
         const char *ahead = (const char *)(source + size);
-        int widens = sizeof(level) > sizeof(stored);
-        level widened[widens ? size : 1] __attribute__((aligned(LINE)));
-        if (widens) VECTORS() EACH(i, size) widened[i] = source[i];
-        const vector *panel = widens ? (const vector *)widened : (const vector *)source;
+        level *widened = WIDENS ? room + omp_get_thread_num() * size : NULL;
+        if (WIDENS) VECTORS() EACH(i, size) widened[i] = source[i];
+        const vector *panel = WIDENS ? (const vector *)widened : (const vector *)source;
         count first = p * PANEL, left = outputs - first, stride = left < PANEL ? PANEL : outputs;
         for (count row = 0, n; row < rows; row += n, ahead += pace * steps) {
             float edge[ROWS][PANEL], *whole = product + row * outputs + first;
@@ -126,20 +129,22 @@ int linear(int threads, const float *states, const stored *weights, const float 
            const float *balance, const float *mean, count rows, count width, count outputs,
            int activation, float *product) {
     count steps = (width + DEPTH - 1) / DEPTH, padded = (outputs + PANEL - 1) / PANEL * PANEL;
-    step *levels = allocate(rows * (steps + 3) * sizeof(step));
-    if (!levels) return 1;
+    count panels = WIDENS * threads * PANEL * steps;
+    step *room = allocate((panels + rows * (steps + 3)) * sizeof(step));
+    if (!room) return 1;
+    step *levels = room + panels;
     float (*terms)[3] = (float (*)[3])(levels + rows * steps);
     quantise(threads, states, balance, mean, rows, width, DEPTH * steps, (level *)levels, terms);
     finish f = {by_output, by_output + padded, by_output + 2 * padded, (const float (*)[3])terms};
-    multiply(threads, levels, weights, f, rows, steps, outputs, activation, product);
-    free(levels);
+    multiply(threads, levels, weights, (level *)room, f, rows, steps, outputs, activation, product);
+    free(room);
     return 0;
 }
 #else
 int linear(int threads, const float *states, const stored *weights, const float *bias, count rows,
-            count width, count outputs, int activation, float *product) {
+           count width, count outputs, int activation, float *product) {
     finish f = {bias, NULL, NULL, NULL};
-    multiply(threads, states, weights, f, rows, width, outputs, activation, product);
+    multiply(threads, states, weights, NULL, f, rows, width, outputs, activation, product);
     return 0;
 }
 #endif

@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 from raybatch.models import compiler, kernels
 from raybatch.models.compiler import COUNT, FLOATS, Pointer
 
-MOST_LEVELS = 1 << 15  # in a row: their sum must fit in 32 bits, and their panel on the stack
+MOST_LEVELS = 1 << 15  # in a row, so that their sum fits in 32 bits
 
 _SOURCE = Path(__file__).with_suffix(".c")
 
@@ -35,7 +35,8 @@ def available() -> bool:
 @functools.cache
 def _compiles() -> bool:
     try:
-        _kernel(torch.float32)
+        for dtype in (torch.float32, torch.int8):
+            _kernel(dtype)
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", "") or str(error)
         logging.getLogger("raybatch").info("The model would run faster with AVX2: %s", cause)
