@@ -9,7 +9,6 @@ import torch
 from raybatch.decoding import graphs
 from raybatch.decoding.lock_step import LockStep, PeerOutOfMemory
 from raybatch.models.device import kind_of
-from raybatch.models.spec import Precision
 
 Result = TypeVar("Result")
 
@@ -52,12 +51,7 @@ def encoder_budget(device: torch.device, cores: int) -> Budget:
 
 
 def decoder_budget(
-    device: torch.device,
-    cores: int,
-    beams: int,
-    steps: int,
-    bytes_a_token: Sequence[int],
-    precision: Precision,
+    device: torch.device, cores: int, beams: int, steps: int, bytes_a_token: Sequence[int]
 ) -> Budget:
     """`bytes_a_token` is the size of the cache of each model that decodes the batch."""
     # Divided among both members and cores, the usual memory would leave each part too few rows.
@@ -67,8 +61,6 @@ def decoder_budget(
         total = gpu.get_device_properties(device).total_memory
         memory = int(_GPU_CACHE_SHARE * (total - gpu.memory_allocated(device)))
     sequences = cores * _SEQUENCES[kind_of(device)]
-    if device.type == "cpu" and precision == "float32":
-        sequences //= 2  # these products are slow enough to hide what a step costs besides
     return Budget(sequences // beams, memory // sum(bytes_a_token), beams * steps)
 
 

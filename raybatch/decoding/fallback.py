@@ -108,7 +108,7 @@ class Fallback(Network):
     def budget(self, beams: int, steps: int) -> batching.Budget:
         """`generate` holds a prompt's keys and values once for each beam."""
         sizes = [beams * self.cache_bytes_a_token]
-        tokens = batching.decoder_budget(self.device, 1, 1, steps, sizes, "float32").tokens
+        tokens = batching.decoder_budget(self.device, 1, 1, steps, sizes).tokens
         return batching.Budget(_SEQUENCES[kind_of(self.device)] // beams, tokens, steps)
 
     def _take_parts(self, model: Any) -> None:

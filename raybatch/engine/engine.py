@@ -59,9 +59,7 @@ class Engine(LoadedModel):
         steps, largest = self.settings.max_new_tokens, max(sizes, key=sum)
         if isinstance(network := self._networks.get(self.spec.model), Fallback):
             return network.budget(beams, steps)
-        return batching.decoder_budget(
-            self.device, self._cores.count, beams, steps, largest, self.spec.precision
-        )
+        return batching.decoder_budget(self.device, self._cores.count, beams, steps, largest)
 
     def _sequences(self, row: Prompted, passes: Collection[Pass]) -> int:
         """The most that a pass generates at a time. Samples are, even beside a logged answer."""
