@@ -22,7 +22,7 @@ from typing import get_args
 
 import torch
 
-from benchmarks import limit, rivals, trials
+from benchmarks import kernels, limit, rivals, trials
 from benchmarks.heat import Entry, Heats, compared, hold_heat
 from benchmarks.trials import apart
 from benchmarks.workloads import LONG, PASSAGES, SENTENCES, SHORT, Bench, Task, Workload
@@ -231,7 +231,10 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=get_args(Precision), default=())
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=(), help="The rivals'.")
     parser.add_argument("--rows", type=int, help="In the place of each part's own number.")
+    parser.add_argument("--avx2", action="store_true", help="Limit the decoders to AVX2.")
     options = parser.parse_args()
+    if options.avx2:
+        kernels.limit_to_avx2()
     heats = Heats(
         options.turns, options.only, options.precisions, options.batch_sizes, options.rows
     )

@@ -79,7 +79,7 @@ class Reducer:
 
     def _choose(self, scores: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
         scores = self._penalties.apply(prefixes, scores)
-        return top_k(scores, min(self._settings.candidates, scores.shape[1]))
+        return scores.topk(min(self._settings.candidates, scores.shape[1]))
 
     def _chunks(self, rows: int, values_a_row: int) -> Iterator[slice]:
         size = math.ceil(self._chunk_values / values_a_row)
@@ -94,12 +94,6 @@ class GivenTokens(Reducer):
 
     def _takes_the_likeliest(self) -> bool:
         return False
-
-
-def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    if count <= kernels.MOST_WANTED and kernels.can_take(scores):
-        return kernels.top_k(scores, count)
-    return scores.topk(count)
 
 
 def mix(logits: Sequence[Tensor], weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:

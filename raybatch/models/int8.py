@@ -76,7 +76,9 @@ class Int8Linear(nn.Module):
             product = _onednn_product(levels, self.weight, self.scale, self._zeros)[: len(rows)]
         else:
             product = levels.float() @ self.weight.T * self.scale
-        return rescale(product, terms, self.sums, self.bias).view(*states.shape[:-1], -1)
+        scale, zero, common = terms.split(1, dim=1)
+        product.addcmul_(zero, self.sums, value=-1).mul_(scale).add_(common).add_(self.bias)
+        return product.view(*states.shape[:-1], -1)
 
 
 def is_quantised(module: nn.Module) -> bool:
@@ -99,14 +101,6 @@ def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Ten
     scale = ((high - low) / 254).clamp(min=_TINY)
     zero, common = (-low / scale).ceil(), (states * mean).sum(1, keepdim=True)
     return mixed.div_(scale).add_(zero + 0.5).to(torch.uint8), torch.cat([scale, zero, common], 1)
-
-
-def rescale(product: Tensor, terms: Tensor, sums: Tensor, bias: Tensor) -> Tensor:
-    """The layer's output, in the place of the levels' product with weights that have these sums."""
-    if kernels.can_take(product):
-        return kernels.rescale(product, terms, sums, bias)
-    scale, zero, common = terms.split(1, dim=1)
-    return product.addcmul_(zero, sums, value=-1).mul_(scale).add_(common).add_(bias)
 
 
 def _mixed(rows: Tensor) -> Tensor:

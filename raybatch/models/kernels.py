@@ -101,14 +101,6 @@ def attend_unpadded(
     return output
 
 
-def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`scores.topk(count)`, in float32."""
-    scores, (rows, size) = _by_rows(scores, scores.dtype), scores.shape
-    best, token = empty(rows, count), empty(rows, count, dtype=torch.long)
-    _functions(scores.dtype)["top_k"](scores, rows, scores.stride(0), size, count, best, token)
-    return best, token
-
-
 def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """`logits.log_softmax(-1).topk(count)`, and each row's entropy."""
     logits, (rows, size) = _by_rows(logits, logits.dtype), logits.shape
@@ -134,12 +126,6 @@ def quantise(states: Tensor, balance: Tensor, mean: Tensor) -> tuple[Tensor, Ten
     given = states.contiguous(), balance, mean, rows, width, width
     _functions(torch.float32)["quantise"](*given, *results)
     return results
-
-
-def rescale(product: Tensor, terms: Tensor, sums: Tensor, bias: Tensor) -> Tensor:
-    """What `int8.rescale` gives."""
-    _functions(torch.float32)["rescale"](product, terms, sums, bias, *product.shape)
-    return product
 
 
 def _by_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -178,10 +164,8 @@ def _functions(dtype: torch.dtype) -> dict[str, Callable[..., None]]:
     library = _library("softmax.c", "levels.c", BFLOAT16=dtype == torch.bfloat16)
     numbers, counts, tokens = Pointer(dtype), ctypes.POINTER(COUNT), Pointer(torch.long)
     types = {
-        "top_k": (numbers, *[COUNT] * 4, FLOATS, tokens),
         "likeliest": (numbers, *[COUNT] * 4, FLOATS, tokens, FLOATS),
         "mix": (numbers, counts, *[COUNT] * 3, *[FLOATS] * 4),
         "quantise": (*[FLOATS] * 3, *[COUNT] * 3, Pointer(torch.uint8), FLOATS),
-        "rescale": (*[FLOATS] * 4, COUNT, COUNT),
     }
     return {name: compiler.declared(library[name], *given) for name, given in types.items()}

@@ -1,4 +1,4 @@
-// The two sides of an int8 product: from states to levels, and from their sums to states.
+// From states to the levels that an int8 product multiplies.
 
 #include "kernels.h"
 
@@ -45,14 +45,5 @@ void quantise(int threads, const float *states, const float *balance, const floa
     IN_PARALLEL(row, rows) {
         quantise_row(states + row * width, balance, mean, width, levels + row * stride, terms[row]);
         for (count d = width; d < stride; d++) levels[row * stride + d] = 0;
-    }
-}
-
-void rescale(int threads, float *product, const float terms[][3], const float *sums,
-             const float *bias, count rows, count width) {
-    IN_PARALLEL(row, rows) {
-        float *out = product + row * width;
-        float scale = terms[row][0], zero = terms[row][1], common = terms[row][2];
-        VECTORS() EACH(d, width) out[d] = (out[d] - zero * sums[d]) * scale + common + bias[d];
     }
 }

@@ -47,12 +47,6 @@ static float log_sum(const number *logits, count size, float most, float *entrop
     return log(total);
 }
 
-void top_k(int threads, const number *scores, count rows, count stride, count size, count wanted,
-           float *best, count *token) {
-    IN_PARALLEL(row, rows)
-        find_best(scores + row * stride, size, wanted, best + row * wanted, token + row * wanted);
-}
-
 void likeliest(int threads, const number *logits, count rows, count stride, count size,
                count wanted, float *log_p, count *token, float *entropy) {
     IN_PARALLEL(row, rows) {

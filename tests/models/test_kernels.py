@@ -153,8 +153,7 @@ def test_a_callers_default_type_and_device_change_nothing(default):
     logits, weights = normal(0, 3, 64), torch.full((3, 2, 2), 0.5)
 
     def results():
-        tops = *kernels.top_k(logits, 4), *kernels.likeliest(logits, 4)
-        mixed = kernels.mix([logits, -logits], weights)
+        tops, mixed = kernels.likeliest(logits, 4), kernels.mix([logits, -logits], weights)
         return *tops, *mixed, *kernels.quantise(logits, logits[0], logits[1])
 
     expected = results()

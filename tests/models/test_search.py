@@ -5,12 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
-from raybatch.decoding.reduction import top_k
 from raybatch.engine.engine import Engine
 from raybatch.runners.decoder import DECODER
 from raybatch.runners.encoder import ENCODER
@@ -137,14 +134,3 @@ def test_with_dropout_a_row_does_not_depend_on_its_batch(checkpoint, family, one
     rows = [4, 2, 2, 3]
     apart = engine.run(rows_of([TEXTS[row] for row in rows]), {one_pass}).results[one_pass]
     assert_same(apart, together, rows)
-
-
-@settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.integers(8, 3000), st.integers(1, 8), st.integers(0, 100))
-def test_top_k_is_torchs(vocabulary, count, seed):
-    scores = torch.randn(3, vocabulary, generator=torch.Generator().manual_seed(seed))
-    scores[1] = scores[1].sort().values  # the best lie together, past the last whole block
-    scores[2, count:] = -torch.inf
-    values, tokens = top_k(scores, count)
-    assert torch.equal(values, scores.topk(count).values)
-    assert torch.equal(scores.gather(1, tokens), values)
