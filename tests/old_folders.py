@@ -17,6 +17,17 @@ FINISHED = ["nightly", "chats", "logged", "backfilled", "early", "continued"]
 TEXTS = ("text", "text_pair", "messages", "reason", "nearest")
 OF_THE_TEXT = (*TEXTS, "output", "embedding_enc")  # which d813e8d did not retain
 
+# Reasons that d813e8d gave, and that are too often wrong to be given now.
+WITHDRAWN = {
+    "a new topic",
+    "everyday words that the fit rows rarely use",
+    "input far from the fit rows",
+    "no fit row is like it",
+    "unfamiliar word order",
+    "unusual punctuation or sentence form",
+    "unusual style for its length",
+}
+
 
 def unpack(name, root):
     with tarfile.open(FIXTURES / "old_folders" / f"{name}.tar.xz") as archive:
@@ -49,6 +60,12 @@ def expected_rows(root, name):
 
 def without(listed, *columns):
     return [{k: v for k, v in row.items() if k not in columns} for row in listed]
+
+
+def is_withheld(reason, old_reason, dataset):
+    """The rule for shuffled words is stricter too, but those of a permuted dataset are certain."""
+    is_a_guess = old_reason == "shuffled words" and dataset != "shuffled"
+    return not reason and (old_reason in WITHDRAWN or is_a_guess)
 
 
 def assert_alike(listed, expected):

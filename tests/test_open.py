@@ -4,6 +4,7 @@ import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -60,6 +61,9 @@ def test_it_gives_the_report_and_the_commands_rows(job, cli, tmp_path):
     assert ids(flagged=True) == list(range(11, 2, -1))
     assert ids(slice={"lang": "fr"}) == ids(slice="lang=fr") == [10, 7, 4, 1]
     assert ids(slice="lang=fr", day=datetime.date(2026, 3, 2)) == [7, 1]
+    assert ids(slice={"id": np.array([1, 2])}) == [2, 1]
+    with pytest.raises(raybatch.JobError, match="no value of `lang`"):
+        ids(slice={"lang": []})
     assert ids(sort="id", ascending=True, top=2) == [0, 1]
     cli("rows", job["output"], "--flagged", "--slice", "lang=fr", "-o", f"{tmp_path}/rows.parquet")
     written = pq.read_table(tmp_path / "rows.parquet")

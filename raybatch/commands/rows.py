@@ -21,7 +21,7 @@ from raybatch.errors import DamagedError, JobError
 from raybatch.groups import points
 from raybatch.opening import reading
 from raybatch.report.explain.nearest import FitExamples
-from raybatch.report.explain.reasons import ORDINARY, SHUFFLED, is_unusual, reasons
+from raybatch.report.explain.reasons import SHUFFLED, is_unusual, reasons
 from raybatch.report.explain.unsupported import BESIDE_SPANS, sentence_texts
 from raybatch.report.render.export import BATCH_ROWS, spelled
 from raybatch.report.stats.slice_values import slice_option
@@ -45,14 +45,22 @@ def read_rows(
     `slice` is `COLUMN=VALUE`, several of those, or a mapping from columns to a value or a list.
     """
     if isinstance(slice, Mapping):
-        lists = {c: v if isinstance(v, list | tuple | set) else [v] for c, v in slice.items()}
-        slice = [slice_option(column, v) for column, values in lists.items() for v in values]
+        slice = [option for column in slice for option in _slice_options(column, slice[column])]
     selection = Selection(slices=[slice] if isinstance(slice, str) else list(slice), **filters)
     with (
         reading(Output(files.absolute(output, "."))) as catalog,
         row_tables(last_run(catalog), selection) as (schema, tables),
     ):
         return pa.concat_tables([schema.empty_table(), *tables])
+
+
+def _slice_options(column: str, values: Any) -> list[str]:
+    """`values` is one, or a collection such as a list or an array."""
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        values = [values]
+    if not (options := [slice_option(column, value) for value in values]):
+        raise JobError(f"`slice` names no value of `{column}`.")
+    return options
 
 
 @contextmanager
@@ -212,10 +220,11 @@ def _explained(
         scores = {name: pa.nulls(len(rows), pa.float64()) for name in ("p_value", *needed)}
         scores |= {name: rows[name] for name in _present(rows, scores)}
         why = reasons(texts, pa.table(scores), context)
+        needs_a_reason = is_unusual(pa.table(scores), context)
         for place, name in enumerate(names):
             if selection.retained and texts[place] is None:
                 why[place] = None
-            elif name in permuted and why[place] not in (None, ORDINARY):
+            elif name in permuted and needs_a_reason[place]:
                 why[place] = SHUFFLED
         explained = rows.append_column("reason", pa.array(why, pa.string()))
         if fit_examples:

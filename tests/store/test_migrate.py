@@ -23,6 +23,7 @@ from tests.old_folders import (
     call,
     expected_rows,
     files_in,
+    is_withheld,
     read_json,
     rows,
     unpack,
@@ -38,8 +39,6 @@ NEW_FILE = re.compile(
 )
 # Drift is tested again, on the distinct texts of the new rows.
 OF_TODAYS_TESTS = {"verdict", "flagged_p_value", "flagged_of_computed_p_value", "ks", "ks_p_value"}
-# Fewer reasons are given now, and the answers to review are the new ones.
-OF_TODAYS_RULES = {"reason", "words", "review"}
 
 
 def convert(root):
@@ -70,6 +69,23 @@ def assert_holds(report, expected, place="report", but=()):
         assert report == (pytest.approx(expected) if isinstance(expected, float) else expected), (
             place
         )
+
+
+def assert_redrawn(report, old):
+    """Some reasons are withheld now, and only new answers are listed for review."""
+    for dataset, listed in old.get("review", {}).items():
+        new = {row["id"] for row in report["review"][dataset] if row["new"]}
+        listed[:] = [row for row in listed if row["id"] in new]
+        assert listed
+        del report["review"][dataset][len(listed) :]
+    for key in ("examples", "flagged_rows", "review"):
+        for dataset, listed in old.get(key, {}).items():
+            for row, old_row in zip(report[key][dataset], listed, strict=True):
+                if is_withheld(row["reason"], old_row["reason"], dataset):
+                    if old_row["reason"] == "shuffled words":  # which blamed pairs of words
+                        del old_row["words"]
+                    old_row["reason"] = ""
+    assert_holds(report, old, but=OF_TODAYS_TESTS)
 
 
 @pytest.mark.parametrize("name", [*FINISHED, "failed"])
@@ -104,15 +120,17 @@ def test_commands_answer_as_they_did_with_no_corpus_and_readers_change_nothing(n
                 )
             assert without(listed, *TEXTS) == without(expected, *TEXTS)
             for row, whole in zip(listed, expected, strict=True):
-                texts = set(TEXTS) - {"reason", "nearest"}
-                assert not row.get("text") or all(row.get(n) == whole.get(n) for n in texts)
+                if is_withheld(row.get("reason"), whole.get("reason"), row.get("dataset")):
+                    whole["reason"] = None
+                whole["nearest"] = row.get("nearest")  # which d813e8d did not give
+                assert not row.get("text") or all(row.get(n) == whole.get(n) for n in TEXTS)
     assert (
         call("accept", root / "out", "--list") == (root / "expected/last/accepted.txt").read_text()
     )
     assert "State: done" in call("status", root / "out", "--check")
     call("compare", root / "out", root / "out")
     assert files_in(root) == before
-    assert_holds(redraw(Output(str(root / "out"))), report, but=OF_TODAYS_TESTS | OF_TODAYS_RULES)
+    assert_redrawn(redraw(Output(str(root / "out"))), report)
 
 
 def test_every_text_that_the_folder_held_whole_is_given(tmp_path):

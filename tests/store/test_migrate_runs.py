@@ -16,6 +16,7 @@ from tests.old_folders import (
     assert_alike,
     call,
     expected_rows,
+    is_withheld,
     read_json,
     rows,
     run_next_night,
@@ -23,7 +24,7 @@ from tests.old_folders import (
 )
 
 LOCAL = ["resources.executor=local"]
-OF_THE_FIT = ("ood", "md_", "p_value", "flagged")
+OF_THE_FIT = ("ood", "md_", "p_value", "flagged", "reason")
 
 
 def rerun(root, *overrides, **options):
@@ -34,21 +35,25 @@ def rerun(root, *overrides, **options):
 def assert_as_then(root, name, *options, but=lambda row: False):
     """Apart from today's own columns, and from the rows that d813e8d could not score.
 
-    `group` differs too, because only the new rows are searched now. So do `reason`, and all that
-    rests on a fit which accepted rows had joined.
+    `group` differs too, because only the new rows are searched now. So does all that rests on a
+    fit which accepted rows had joined, and some reasons are withheld.
     """
-    expected = expected_rows(root, name)
+    listed, expected = rows(root, *options), expected_rows(root, name)
+    reasons = {(row.get("dataset"), row["id"]): row["reason"] for row in listed}
+    for row in expected:
+        dataset = row.get("dataset")
+        if is_withheld(reasons.get((dataset, row["id"])), row.get("reason"), dataset):
+            row["reason"] = None
     failed = {row["id"] for n in ("next", "last") for row in _rows_then(root, n) if row["error"]}
-    columns = expected[0].keys() - {"group", "reason"}
-    columns -= set(OF_THE_TEXT if "--retained" in options else ())
+    columns = expected[0].keys() - {"group", *(OF_THE_TEXT if "--retained" in options else ())}
     if any(root.glob("out/accepted/*/*")):
         columns = {name for name in columns if not name.startswith(OF_THE_FIT)}
 
-    def compared(listed):
-        kept = (row for row in listed if row["id"] not in failed and not but(row))
+    def compared(some):
+        kept = (row for row in some if row["id"] not in failed and not but(row))
         return [{name: row[name] for name in columns} for row in kept if not row["error"]]
 
-    assert_alike(compared(rows(root, *options)), compared(expected))
+    assert_alike(compared(listed), compared(expected))
 
 
 def _rows_then(root, night):
