@@ -174,6 +174,26 @@ def test_a_comparison_of_many_scores_fits_a_screen_and_a_log_gets_more(
     assert all(f"{row['auroc']:.3f} ± {row['auroc_std']:.3f}" in logged for row in flagging)
 
 
+def test_tables_give_way_to_the_findings_on_a_terminal_but_not_in_a_log(
+    tmp_path, on_terminal, capsys
+):
+    datasets = {"news": Made(40, "in", references=True), "shift": Made(40, "out", 2)}
+    datasets |= {f"queue{n}": Made(100, strange=30, references=True) for n in range(2)}
+    report = Folder(tmp_path, datasets, 3, report={"examples": 0}).report()
+    actor = {"members": [0, 1], "host": "h", "node": "n", "device": "cpu", "gpu": None}
+    report["cluster"] = {"gangs": [{"backend": "gloo", "actors": [actor]}]}
+    report["cluster"]["agreement"] = {"difference": 0, "tolerance": 0.1}
+    for row in report["detection"]:
+        row["repeats"] = {"seeds": [0, 1], "mean": 0.5, "std": 0.1, "tpr1": [0.1, 0.2]}
+    lines = on_terminal(print_report, report, "out")
+    words = " ".join(lines)
+    assert height(lines) < 24 and "members agree" in words
+    assert all(f"rows of queue{n}" in words for n in range(2))
+    print_report(report, "out")
+    logged = capsys.readouterr().out
+    assert all(title in logged for title in ("AUROC against", "2 seeds", "set aside", "gloo"))
+
+
 def test_users_texts_and_names_are_only_text(tmp_path, capsys):
     texts = {
         "[bold red]x[/] \x1b]0;title\x07": r"[bold red]x[/] \x1b]0;title\x07",

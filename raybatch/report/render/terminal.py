@@ -1,5 +1,6 @@
 """A run in one screen: the verdict, the findings with their commands, and what else has room."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from raybatch.report.checks.finding import command
 from raybatch.report.checks.rows import latest_rows, watched_datasets
 from raybatch.report.render import console, terminal_rows
 from raybatch.report.render.console import Lines, paragraph, to_copy
-from raybatch.report.render.terminal_tables import asked_for, datasets_table
+from raybatch.report.render.terminal_tables import datasets_table, optional_tables
 from raybatch.report.schema import Finding, Report
 from raybatch.report.wording import counted, percent, without_secrets
 from raybatch.scores.answers import review_score
@@ -50,25 +51,27 @@ class Part:
 
 
 def print_report(report: Report, output: str, logged: Sequence[str] = ()) -> None:
-    """Tables that the job asks for come first and whole, so that the verdict stays in sight.
+    """A log gets all of the job's tables, and a terminal those that the findings leave room for.
 
-    So do the lines that the run has `logged` on the screen, if they are few.
+    The lines that the run has `logged` on the screen stay in sight, if they are few.
     """
     if console.is_terminal():  # a log is read from elsewhere
         report, output = _with_short_paths(report), _from_here(output)
     watched = watched_datasets(report)
     watched.sort(key=lambda name: -latest_rows(report, name).flagged_share)
-    tables = asked_for(report)
-    parts = [*_findings(report), *_datasets(report, watched), *_rows(report, watched)]
-    parts += _notes(report, " ".join(logged))
+    all_tables = optional_tables(report)
+    parts = [*_findings(report), *_agreement(report), *_datasets(report, watched)]
+    parts += [*_rows(report, watched), *_notes(report, " ".join(logged))]
     if not any(finding["next_command"] for finding in _concerns(report)):
         parts += _next_step(report, watched)
 
     room = console.room() - min(MOST_LOGGED_LINES, console.height(map(Text, logged)))
     for ending_height in count(1):  # it depends on what is left out
         shown = _fitting(parts, room - ending_height)
-        if tables:  # they never take the room of a finding
-            shown = _fitting(shown, room - ending_height - console.height(tables), Rank.NOTE)
+        taken = console.height(chain(*(part.lines for part in shown if part.rank <= Rank.NOTE)))
+        spare = room - ending_height - taken if console.is_terminal() else math.inf
+        tables = _fitting_tables(all_tables, spare, is_the_result=not watched)
+        shown = _fitting(shown, room - ending_height - console.height(tables), Rank.NOTE)
         told = [finding for part in shown for finding in part.tells]
         ending = _ending(report, output, [f for f in report["findings"] if f not in told])
         if console.height(ending) <= ending_height:
@@ -103,6 +106,15 @@ def _fitting(parts: list[Part], room: int, up_to: Rank = Rank.ALWAYS) -> list[Pa
         if part.after in kept and (part.rank <= up_to or height + sum(kept.values()) <= room):
             kept[part] = height
     return [part for part in parts if part in kept]
+
+
+def _fitting_tables(tables: list[Lines], room: float, *, is_the_result: bool) -> Lines:
+    """Where the first one `is_the_result` of the job, it is kept even if there is no room."""
+    kept: Lines = []
+    for lines in tables:
+        if (is_the_result and not kept) or console.height(kept + lines) <= room:
+            kept += lines
+    return kept
 
 
 def _concerns(report: Report) -> list[Finding]:
@@ -141,6 +153,15 @@ def _findings(report: Report) -> Iterator[Part]:
             commands.add(next_command)
         datasets.add(finding["dataset"])
         checks.add(finding["check"])
+
+
+def _agreement(report: Report) -> Iterator[Part]:
+    if agreement := report["cluster"]["agreement"]:
+        sentence = (
+            f"Spread and packed members agree: their scores differ by {agreement['difference']:.1e}"
+            f", where {agreement['tolerance']:g} is allowed."
+        )
+        yield Part(Rank.ALWAYS, paragraph(sentence))
 
 
 def _datasets(report: Report, watched: list[str]) -> Iterator[Part]:

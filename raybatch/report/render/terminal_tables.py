@@ -42,10 +42,10 @@ def datasets_table(report: Report, names: Sequence[str]) -> Lines:
     return table(list(compress(header, is_used)), cells, is_ruled=False) if lines else []
 
 
-def asked_for(report: Report) -> Lines:
-    """The tables for which a job has domains, references or `resources.verify`."""
-    tables = [*_detection(report), *_quality(report), *_agreement(report)]
-    return [line for lines in tables for line in (*lines, Text())]
+def optional_tables(report: Report) -> list[Lines]:
+    """Those of a job with domains, references or `resources.verify`, the most telling first."""
+    tables = [*_detection(report), *_quality(report), *_gangs(report)]
+    return [[*lines, Text()] for lines in tables]
 
 
 def _detection(report: Report) -> Iterator[Lines]:
@@ -58,31 +58,36 @@ def _detection(report: Report) -> Iterator[Lines]:
         column = max(len("*1.000"), *map(len, outsides)) + 2
         side_by_side = max(2, (width() - max(map(len, means), default=0) - _MEANS) // column)
     grids = list(comparison.grids(detection, side_by_side))
-    most = room() - _OTHER_LINES - 3 * len(grids) if is_terminal() else MOST_AUROC_LINES
-    most = max(FEWEST_SCORES, most // max(1, len(grids)))
+    tables = len(grids) * (1 + has_repeats)
+    most = room() - _OTHER_LINES - 3 * tables if is_terminal() else MOST_AUROC_LINES
+    most = max(FEWEST_SCORES, most // max(1, tables if is_terminal() else len(grids)))
     shown = comparison.leading(list(means), report["flag"]["score"], most)
     has_means = len(detection) > len(means)
+    aurocs, over_seeds = list[Text](), list[Text]()
     for grid in grids:
         header = ["score", *chain(*([name, *[_CAUGHT] * (not is_brief)] for name in grid.outsides))]
         rows = [[s, *chain(*(_auroc(grid, p, is_brief) for p in grid.rows[s]))] for s in shown]
         for score, row in zip(shown, rows, strict=True) if has_means else ():
             row += [f"{means[score]:.3f}", _share(comparison.mean_tpr1(detection, score))]
         best = ", * the best" if len(means) > 1 else ""
-        lines = paragraph(f"AUROC against {grid.inside} (in-domain){best}", "bold")
-        lines += table(header + ["mean", _CAUGHT] * has_means, rows, is_ruled=False)
+        aurocs += [Text(), *paragraph(f"AUROC against {grid.inside} (in-domain){best}", "bold")]
+        aurocs += table(header + ["mean", _CAUGHT] * has_means, rows, is_ruled=False)
         if repeats := grid.rows[shown[0]][0].get("repeats"):
-            lines += paragraph(f"Mean and deviation over {len(repeats['seeds'])} seeds", "bold")
+            title = f"Mean and deviation over {len(repeats['seeds'])} seeds, against {grid.inside}"
             rows = [[s, *chain(*map(_over_seeds, grid.rows[s]))] for s in shown]
-            lines += table(header, rows, is_ruled=False)
-        if grid is grids[-1]:
-            lines += paragraph(
-                f"An AUROC of 1 tells the rows apart perfectly, and 0.5 is chance. `{_CAUGHT}` is "
-                "the share of the out-of-domain rows that are found at 1% false alarms."
-            )
-            if len(shown) < len(means):
-                count = f"{len(shown)} of {len(means)}"
-                lines += paragraph(f"These are {count} scores; the report has them all.")
-        yield lines
+            over_seeds += [Text(), *paragraph(title, "bold"), *table(header, rows, is_ruled=False)]
+    legend = paragraph(
+        f"An AUROC of 1 tells the rows apart perfectly, and 0.5 is chance. `{_CAUGHT}` is "
+        "the share of the out-of-domain rows that are found at 1% false alarms."
+    )
+    if len(shown) < len(means):
+        legend += paragraph(
+            f"These are {len(shown)} of {len(means)} scores; the report has them all."
+        )
+    if aurocs:
+        yield aurocs[1:] + legend
+    if over_seeds:
+        yield over_seeds[1:]
     for (inside, outside), reason in comparison.pairs_without_figures(detection).items():
         yield paragraph(f"No figures for {inside} against {outside}: {reason}.")
 
@@ -120,8 +125,8 @@ def _quality(report: Report) -> Iterator[Lines]:
         yield paragraph(title, "bold") + table(header, rows, text_columns=2)
 
 
-def _agreement(report: Report) -> Iterator[Lines]:
-    if not (agreement := report["cluster"]["agreement"]):
+def _gangs(report: Report) -> Iterator[Lines]:
+    if not report["cluster"]["agreement"]:
         return
     rows = (
         [number, member, actor["host"], actor["node"], _device(actor), gang["backend"]]
@@ -130,10 +135,7 @@ def _agreement(report: Report) -> Iterator[Lines]:
         for member in actor["members"]
     )
     header = ["gang", "member", "host", "node", "device", "backend"]
-    yield table(header, rows, text_columns=6) + paragraph(
-        f"Spread and packed members agree: their scores differ by {agreement['difference']:.1e}"
-        f", where {agreement['tolerance']:g} is allowed."
-    )
+    yield table(header, rows, text_columns=6)
 
 
 def _device(actor: Actor) -> str:
