@@ -4,7 +4,7 @@ import random
 import shutil
 import sys
 import textwrap
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
 
@@ -251,6 +251,12 @@ def test_a_notebooks_function_is_known_by_its_code_and_the_values_that_it_names(
     detector = raybatch.Detector.fit(sentences(9, 1), custom_scores={"hits": notebook.hits})
     assert detector.score(["ab", "b", "c"])["hits"].to_pylist() == [2, 1, 0]
     assert len({first, digest_after("WORDS.add('c')"), digest_after("def count(t): return 0")}) == 3
+
+
+def test_a_wrapper_is_not_taken_for_the_function_whose_name_it_has():
+    negated = wraps(textwrap.dedent)(lambda rows: [-1] * len(rows))
+    with pytest.raises(raybatch.JobError, match="another function than textwrap:dedent"):
+        raybatch.Detector.fit(sentences(9, 1), custom_scores={"negated": negated})
 
 
 def test_a_package_goes_with_what_it_imports_and_needs_its_files_no_more(tmp_path):

@@ -1,6 +1,7 @@
 """The top level of a job file, and the rules between its sections."""
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -50,7 +51,10 @@ def _score_name(name: str) -> str:
 
 def _function_name(given: Any) -> str:
     if callable(given):
-        given = f"{getattr(given, '__module__', '')}:{getattr(given, '__qualname__', '')}"
+        module, function = (getattr(given, name, "") for name in ("__module__", "__qualname__"))
+        if getattr(sys.modules.get(module), function, given) is not given:
+            raise ValueError(f"it is another function than {module}:{function}, whose name it has")
+        given = f"{module}:{function}"
     module, _, function = given.partition(":") if isinstance(given, str) else ("", "", "")
     if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), function])):
         raise ValueError(
