@@ -57,22 +57,20 @@ def test_a_classifier_is_loaded_once(checker):
     assert (new.call_count, first) == (1, second)
 
 
-def test_forked_and_spawned_processes_give_the_same_numbers_without_ray(job, detector, tmp_path):
-    (tmp_path / "pools.py").write_text("""
-import multiprocessing, pickle, sys, raybatch
-if __name__ == "__main__":
-    import torch
-    torch.set_num_threads(2)
-    torch.ones(1 << 20).exp()  # starts the threads for which a forked process would wait
-    detector, texts = raybatch.Detector.load(sys.argv[1]), sys.argv[2:]
-    tables = [detector.score(texts)]
-    for method in ("fork", "spawn"):
-        with multiprocessing.get_context(method).Pool(1) as pool:
-            tables += pool.map_async(detector.score, [texts]).get(120)
-    assert "ray" not in sys.modules
-    print(pickle.dumps(tables).hex())
-""")
-    done = finish([sys.executable, str(tmp_path / "pools.py"), detector, *sentences(40, 3)])
+def test_a_new_process_and_a_forked_one_give_the_same_numbers_without_ray(job, detector, tmp_path):
+    (tmp_path / "sent").write_bytes(pickle.dumps(raybatch.Detector.load(detector)))
+    program = """
+import multiprocessing, pickle, sys, torch, raybatch
+torch.set_num_threads(2)
+torch.ones(1 << 20).exp()  # starts the threads for which a forked process would wait
+sent, folder, *texts = sys.argv[1:]
+tables = [pickle.load(open(sent, "rb")).score(texts)]
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    tables += pool.map_async(raybatch.Detector.load(folder).score, [texts]).get(120)
+assert "ray" not in sys.modules
+print(pickle.dumps(tables).hex())
+"""
+    done = finish([sys.executable, "-c", program, f"{tmp_path}/sent", detector, *sentences(40, 3)])
     assert done.returncode == 0, done.stderr
     for table in pickle.loads(bytes.fromhex(done.stdout)):
         assert_same(table, scores(job["output"]))

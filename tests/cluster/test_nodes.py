@@ -1,6 +1,6 @@
 """One real cluster that grows, loses nodes and actors, and runs a job that lives in object storage.
 
-A process takes seconds to import torch, so only the last three tests give their actors models.
+A process takes seconds to import torch, so only the last two tests give their actors models.
 """
 
 import logging
@@ -15,7 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import pyarrow.compute as pc
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -311,14 +311,21 @@ def test_members_are_trained_on_the_cluster_and_published_to_object_storage(
     assert member.validation_loss[1] == pytest.approx(loss_by_teacher_forcing(copy, CHECKS), 1e-4)
 
 
-def test_the_example_scores_rows_within_ray_data(cluster, job, tmp_path):
-    raybatch.run(locally(job))
+def test_the_example_scores_rows_within_ray_data(cluster, tmp_path):
+    """The calibration rows' losses are 0.1 to 3.9, so a row's p-value follows from its own."""
+
+    def logs(losses):
+        texts = [f"loss {loss}" for loss in losses]
+        return pa.table({"text": texts, "logprobs": [[-loss] for loss in losses]})
+
+    calibration = {"table": logs([n / 10 for n in range(1, 40)]), "logprobs": "logprobs"}
+    raybatch.Detector.fit(calibration=calibration, flag={"rate": 0.1}).save(tmp_path / "detector")
+    pq.write_table(logs([1.0, 3.85, 5.0]), tmp_path / "logs.parquet")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_data.py"))
-    example["main"](f"{job['output']}/detector", job["datasets"]["new"]["path"], f"{tmp_path}/to")
-    expected = scores(job["output"]).filter(pc.field("flagged")).select(["id", "p_value"])
-    assert (
-        expected and pq.read_table(tmp_path / "to").sort_by("id").drop_columns("text") == expected
-    )
+    example["main"](*(str(tmp_path / name) for name in ("detector", "logs.parquet", "to")))
+    flagged = pq.read_table(tmp_path / "to").sort_by("text")
+    assert flagged["text"].to_pylist() == ["loss 3.85", "loss 5.0"]
+    assert flagged["p_value"].to_pylist() == pytest.approx([2 / 40, 1 / 40])
 
 
 def kill_a_member_once(monkeypatch, mark):
