@@ -319,10 +319,11 @@ def test_the_example_scores_rows_within_ray_data(cluster, tmp_path):
         return pa.table({"text": texts, "logprobs": [[-loss] for loss in losses]})
 
     calibration = {"table": logs([n / 10 for n in range(1, 40)]), "logprobs": "logprobs"}
-    raybatch.Detector.fit(calibration=calibration, flag={"rate": 0.1}).save(tmp_path / "detector")
+    job = {"calibration": calibration, "datasets": {"logs": calibration}, "flag": {"rate": 0.1}}
+    raybatch.run(locally(job), tmp_path / "out")
     pq.write_table(logs([1.0, 3.85, 5.0]), tmp_path / "logs.parquet")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_data.py"))
-    example["main"](*(str(tmp_path / name) for name in ("detector", "logs.parquet", "to")))
+    example["main"](*(str(tmp_path / name) for name in ("out/detector", "logs.parquet", "to")))
     flagged = pq.read_table(tmp_path / "to").sort_by("text")
     assert flagged["text"].to_pylist() == ["loss 3.85", "loss 5.0"]
     assert flagged["p_value"].to_pylist() == pytest.approx([2 / 40, 1 / 40])
