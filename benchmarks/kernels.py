@@ -21,13 +21,14 @@ from unittest import mock
 import pyarrow as pa
 import torch
 
-from benchmarks.workloads import LONG, SHORT, Bench, Workload
-from raybatch.decoding import attention, reduction
+from benchmarks.workloads import LONG, SENTENCES, SHORT, Bench, Workload
+from raybatch.decoding import attention, reduction, unpadded
 from raybatch.engine.engine import Engine
 from raybatch.models import int8, kernels, products
 from raybatch.models.spec import EngineSpec, Weights
 from raybatch.runners.encoder import ENCODER
 from raybatch.runners.ensemble import ENSEMBLE
+from raybatch.runners.profile import PROFILE
 
 # These imitate a CPU that has only AVX2. Its caches and its clock stay those of this one.
 AVX2 = {
@@ -81,6 +82,8 @@ def cases(bench: Bench, rows: int) -> dict[str, Case]:
     levels = replace(floats, precision="int8")
     articles = replace(floats, texts=bench.workload(LONG, rows // 4).texts, passes=(ENCODER,))
     members = replace(levels, texts=levels.texts[: rows // 4], passes=(ENSEMBLE,))
+    sentences = replace(bench.workload(SENTENCES, 8 * rows), precision="int8", passes=(PROFILE,))
+    padded = partial(mock.patch.object, unpadded, "can_run", lambda _: False)
     attend = partial(in_torch, attention, "weighted_values")
     no_products = partial(mock.patch.object, products, "available", lambda: False)
     return {
@@ -88,6 +91,7 @@ def cases(bench: Bench, rows: int) -> dict[str, Case]:
         "int8_products": Case(levels, no_products),
         "step_attention": Case(floats, partial(attend, lambda is_step: is_step)),
         "text_attention": Case(articles, partial(attend, lambda is_step: not is_step)),
+        "unpadded": Case(sentences, padded),
         "likeliest": Case(levels, without_likeliest),
         "mix": Case(members, partial(in_torch, reduction, "mix")),
         # This precedes oneDNN's product, which serves CPUs with AMX.

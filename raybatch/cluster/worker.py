@@ -41,17 +41,18 @@ class WorkerInfo:
     precision: Precision  # what `auto` means on it
     cores: int = 1  # that it computes on
     kernels: bool = False  # whether it runs our C kernels
-    compiler_fault: str | None = None  # why it does not, if it was meant to
+    compiler_fault: str | None = None  # why some that it was meant to run could not be compiled
     versions: dict[str, str] = field(default_factory=installed_versions)
 
 
 def kernels_on(device: str) -> dict[str, Any]:
     """Compile the C kernels if the device uses them. Returns what `WorkerInfo` says of them."""
-    from raybatch.models import kernels
+    from raybatch.models import kernels, products
 
     if device != "cpu":
         return {}
-    return {"kernels": kernels.available(), "compiler_fault": kernels.compiler_fault()}
+    fault = kernels.compiler_fault() or products.compiler_fault()
+    return {"kernels": kernels.available(), "compiler_fault": fault}
 
 
 class Worker:

@@ -1,7 +1,8 @@
 """BERT's layers over a batch's tokens without its padding, on a CPU.
 
-The modules are the model's own, and give the same bits as in its `forward`. With a small model in
-int8, the padding and the Python of that `forward` would take a sixth of the time.
+This is the one place where we call a model's layers ourselves. The modules are the model's own,
+and give the same bits as in its `forward`. With all-MiniLM-L6-v2 in int8, that `forward` takes
+1.16 times as long, and 1.06 times if its attention function leaves out the padding.
 """
 
 from typing import Any

@@ -13,7 +13,7 @@ from raybatch.doctor.agreement import Agreement, Check
 from raybatch.doctor.scoring import scoring_checks
 from raybatch.doctor.speed import Speed, Timer
 from raybatch.errors import RaybatchError
-from raybatch.models import kernels
+from raybatch.models import kernels, products
 from raybatch.models.device import choose_device, kind_of, native_precision
 from raybatch.models.hub import one_line
 from raybatch.models.memory import size
@@ -51,7 +51,7 @@ def examine() -> Diagnosis:
         agreement, timer = Agreement(Path(scratch)), Timer(Path(scratch))
         reports = [_examine(device, agreement, timer) for device in devices] + unusable
     notes = ["This machine shows no GPU."] if len(reports) == 1 else []
-    if kernels.compiler_fault():
+    if kernels.compiler_fault() or products.compiler_fault():
         notes.append("The CPU would be faster with a C compiler that has OpenMP, such as gcc.")
     if torch.get_float32_matmul_precision() != "highest":
         notes.append(

@@ -64,6 +64,20 @@ def declared(function: Any, *types: Any, allocates: bool = False) -> Callable[..
     return call
 
 
+def fault_of(load: Callable[[], object]) -> str | None:
+    """Call a function that loads libraries. Returns the cause in one line, if it cannot."""
+    try:
+        load()
+    except (OSError, subprocess.CalledProcessError) as error:
+        lines = (getattr(error, "stderr", "") or str(error)).strip().split("\n")
+        cause = next((line for line in lines if "error" in line), lines[0])
+        logging.getLogger("raybatch").info(
+            "The model would run faster with a C compiler that has OpenMP, such as gcc: %s", cause
+        )
+        return cause
+    return None
+
+
 def library(*sources: Path, **macros: int) -> ctypes.CDLL:
     """Compile the sources, unless the cache has them. Raises OSError or CalledProcessError."""
     flags = _FLAGS + _X86_FLAGS * (platform.machine() == "x86_64")

@@ -7,9 +7,7 @@ these loops, and its attention is no faster than torch's own.
 
 import ctypes
 import functools
-import logging
 import os
-import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -40,19 +38,15 @@ def compiler_fault() -> str | None:
     """Why the kernels cannot be compiled, if they are wanted and cannot."""
     if os.environ.get("RAYBATCH_KERNELS") == "0":
         return None
-    try:
-        for dtypes in _ATTENTION_DTYPES:
-            _attention(*dtypes)
-        for dtype in _DTYPES:
-            _functions(dtype)
-            _unpadded_attention(dtype)
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = (getattr(error, "stderr", "") or str(error)).strip().partition("\n")[0]
-        logging.getLogger("raybatch").info(
-            "The model would run faster with a C compiler that has OpenMP, such as gcc: %s", cause
-        )
-        return cause
-    return None
+    return compiler.fault_of(_load_all)
+
+
+def _load_all() -> None:
+    for dtypes in _ATTENTION_DTYPES:
+        _attention(*dtypes)
+    for dtype in _DTYPES:
+        _functions(dtype)
+        _unpadded_attention(dtype)
 
 
 def attend(

@@ -6,8 +6,6 @@ that call also quantises and rescales. Without VNNI, oneDNN's int8 sums overflow
 
 import ctypes
 import functools
-import logging
-import subprocess
 from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
@@ -29,19 +27,19 @@ class Activation(IntEnum):
 
 
 def available() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx2")) and kernels.available() and _compiles()
+    return _is_wanted() and compiler_fault() is None
 
 
 @functools.cache
-def _compiles() -> bool:
-    try:
-        for dtype in (torch.float32, torch.int8):
-            _kernel(dtype)
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = getattr(error, "stderr", "") or str(error)
-        logging.getLogger("raybatch").info("The model would run faster with AVX2: %s", cause)
-        return False
-    return True
+def compiler_fault() -> str | None:
+    """Why these cannot be compiled where the other kernels can, as with an old compiler."""
+    if not _is_wanted():
+        return None
+    return compiler.fault_of(lambda: (_kernel(torch.float32), _kernel(torch.int8)))
+
+
+def _is_wanted() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx2")) and kernels.available()
 
 
 class PanelLinear(nn.Module):

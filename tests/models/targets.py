@@ -18,7 +18,7 @@ _TARGETS = {  # the instructions that each needs, and its flags
 }
 _CACHED = (
     *(kernels.available, kernels.compiler_fault, kernels._attention, kernels._functions),
-    *(kernels._unpadded_attention, products._compiles, products._kernel),
+    *(kernels._unpadded_attention, products.compiler_fault, products._kernel),
 )
 
 

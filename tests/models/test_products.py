@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from transformers.models.t5.modeling_t5 import T5Config, T5DenseActDense
 from transformers.pytorch_utils import Conv1D
 
-from raybatch.models import linear, products
+from raybatch.cluster.worker import kernels_on
+from raybatch.models import kernels, linear, products
 from tests.models.targets import compiled_for
 
 pytestmark = pytest.mark.skipif(not products.available(), reason="needs AVX2 and a C compiler")
@@ -82,6 +83,8 @@ def test_states_of_another_width_or_device_are_refused(states):
         linear.panel_layer(torch.nn.Linear(8, 4))(states)
 
 
-def test_a_compiler_that_does_not_target_avx2_is_passed_over():
+def test_a_compiler_that_does_not_target_avx2_is_passed_over_and_reported(monkeypatch):
+    monkeypatch.setattr(kernels, "_load_all", lambda: None)  # it could compile the other kernels
     with compiled_for("128 bits"):
-        assert not products._compiles()
+        assert not products.available()
+        assert "does not target AVX2" in kernels_on("cpu")["compiler_fault"]
