@@ -36,6 +36,11 @@ FOREIGN_ROWS, CLASS_ROWS, UNREADABLE_ROWS = 50, 40, 100
 Night = Callable[..., Report]
 
 
+def unseen_classes(classes: np.ndarray) -> list[str]:
+    """Every fourth class of the rows, unless it has a fifth of them."""
+    return [name for name in sorted(set(classes))[3::4] if np.mean(classes == name) < 0.2]
+
+
 def nightly_job(folder: Path, fit: Sequence[str]) -> Night:
     """A function that runs the next night on some texts, or with None on no new file.
 
@@ -90,7 +95,7 @@ def play(data: Path, corpus: str, kept: Path, scratch: Path, nights: int, seed: 
     rows = pa.concat_tables(splits).to_pydict()
     texts, classes = np.array(rows["text"], object), np.array(rows["label_name"])
     foreign = [pq.read_table(data / name)["text"][:500].to_pylist() for name in FOREIGN]
-    unseen = [name for name in sorted(set(classes))[3::4] if np.mean(classes == name) < 0.2]
+    unseen = unseen_classes(classes)
     known = random.permutation(texts[~np.isin(classes, unseen)])
     played, alerts = Counter[str](), Counter[str]()
 

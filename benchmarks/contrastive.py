@@ -3,25 +3,21 @@
     python -m benchmarks.contrastive --data DIR [--sets stack ...] [--output DIR]
 
 It tunes the upper half of all-MiniLM-L6-v2 for one epoch, so that the vectors of one class draw
-together (Khosla et al., 2020). It then measures `ood` as `benchmarks.encoders` does.
+together (Khosla et al., 2020). It compares `ood` before and after, as `benchmarks.encoders` does.
 """
 
-import argparse
-import logging
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 from transformers import AutoModel
 
-from benchmarks.encoders import CALIBRATION_ROWS, FIT_ROWS, LINE, measure
-from benchmarks.topics import MINILM, SETS, open_set
+from benchmarks.encoders import try_tuning
+from benchmarks.topics import MINILM
 from raybatch.engine.sentence_encoder import SentenceEncoder
 from raybatch.models import checkpoint
 from raybatch.models.fetching import find
@@ -76,25 +72,5 @@ def tune(fit: pa.Table, folder: Path) -> None:
         shutil.copyfile(str(find(weights, name)), folder / name)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--output", type=Path, help="Keeps models and results for the next time.")
-    options = parser.parse_args()
-    logging.getLogger("raybatch").setLevel(logging.ERROR)
-    by_set = []
-    with tempfile.TemporaryDirectory() as scratch:
-        kept = options.output or Path(scratch)
-        for name in options.sets:
-            tables = open_set(options.data, name, FIT_ROWS + CALIBRATION_ROWS, seed=0)
-            if not (tuned := kept / name).exists():
-                tune(tables[0][:FIT_ROWS], tuned)
-            settings = {"model": str(tuned), "precision": "float32"}
-            by_set.append(measure(settings, tables, "with labels", kept / "out"))
-            print(LINE.format("tuned", name, *by_set[-1]), flush=True)
-    print(LINE.format("tuned", "mean", *np.mean(by_set, axis=0)))
-
-
 if __name__ == "__main__":
-    main()
+    try_tuning(tune, "with labels", __doc__)

@@ -9,6 +9,7 @@ brackets is the share of in-domain rows that the job flagged at a rate of 1%.
 import argparse
 import logging
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,29 @@ def measure(
     sides = [pq.read_table(output / "scores" / name) for name in ("in", "out")]
     flagged = sides[0]["flagged"].to_numpy().mean()
     return *figures(*(side["ood"].to_numpy() for side in sides)), flagged
+
+
+def try_tuning(tune: Callable[[pa.Table, Path], None], labels: str, description: str) -> None:
+    """The command of a trial, whose `tune` saves MiniLM in a folder after training on fit rows."""
+    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--output", type=Path, help="Keeps models and results for the next time.")
+    options = parser.parse_args()
+    logging.getLogger("raybatch").setLevel(logging.ERROR)
+    by_set: dict[str, list[tuple[float, ...]]] = {"stock": [], "tuned": []}
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = options.output or Path(scratch)
+        for name in options.sets:
+            tables = open_set(options.data, name, FIT_ROWS + CALIBRATION_ROWS, seed=0)
+            if not (tuned := kept / name).exists():
+                tune(tables[0][:FIT_ROWS], tuned)
+            for kind, model in (("stock", MINILM), ("tuned", str(tuned))):
+                settings = {"model": model, "precision": "float32"}
+                by_set[kind].append(measure(settings, tables, labels, kept / "out"))
+                print(LINE.format(kind, name, *by_set[kind][-1]), flush=True)
+    for kind, cells in by_set.items():
+        print(LINE.format(kind, "mean", *np.mean(cells, axis=0)))
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import raybatch
+from benchmarks.alerts import unseen_classes
 from benchmarks.groups_cost import time_groups
 from raybatch.columns import POINT_COLUMNS, as_points
 from raybatch.groups.points import Reference, sample
@@ -53,7 +54,7 @@ def play(corpus: Path, out: Path, options: argparse.Namespace) -> None:
     train, test = (pq.read_table(corpus / f"{split}.parquet") for split in ("train", "test"))
     rows = pa.concat_tables([train, test])
     classes = rows["label_name"].to_numpy()
-    unseen = [name for name in sorted(set(classes))[3::4] if np.mean(classes == name) < 0.2]
+    unseen = unseen_classes(classes)
     known = np.flatnonzero(~np.isin(classes, unseen))
     of_train, of_test = known[known < len(train)], known[known >= len(train)]
     fit = rows.take(random.permutation(of_train)[:CALIBRATION_ROWS])
