@@ -3,13 +3,14 @@
 import numpy as np
 
 from raybatch.groups.regions import Region
-from raybatch.groups.scan import LEAST_ROWS, Pool
+from raybatch.groups.scan import CONTRAST, LEAST_ROWS, Pool
 from raybatch.groups.words import MOST_WORDS
 from raybatch.passes import FloatArray
 
 _ROUNDS = 3
 _ABOVE_ANY_COSINE = 2.0
 _AXIS_ROWS = 512
+_LEAST_OF_CORE, _CONTRASTED_ROWS = 0.8, 80
 _LEAST_DISTANCE = 0.25  # squared, between the means of two topics
 
 Grown = tuple[Region, np.ndarray]  # and whether it holds each row of the pool
@@ -22,7 +23,7 @@ def narrowing(pool: Pool, core: np.ndarray, is_free: np.ndarray) -> list[Grown]:
     """
     sides, regions = pool.sides, []
     sides[~is_free, 0] = 0  # reference rows still count, or an earlier group's rim would look new
-    while grown := _grow(pool, core, sides):
+    while grown := _grown(pool, core, sides):
         regions.append(grown)
         core = grown[1] & (sides[:, 0] > 0)
         if not len(other := _other_topic(pool.vectors[core])):
@@ -45,16 +46,34 @@ def _other_topic(vectors: FloatArray) -> np.ndarray:
     return np.flatnonzero(is_other & (distance > max(spread, _LEAST_DISTANCE)))
 
 
-def _grow(pool: Pool, core: np.ndarray, sides: FloatArray) -> Grown | None:
+def _grown(pool: Pool, core: np.ndarray, sides: FloatArray) -> Grown | None:
     """The region with the highest statistic around some of the dataset's rows.
+
+    Its centre points away from the reference rows' mean. Next to a known topic such a region may
+    lose much of the core, and then one that points away from the nearest of them is tried too.
+    """
+    reference = pool.vectors[pool.sizes[0] :]
+    usual = reference.mean(axis=0)
+    value, grown = _grow(pool, core, sides, usual, usual)
+    if grown and sides[grown[1], 0].sum() >= _LEAST_OF_CORE * core.sum():
+        return grown
+    nearest = np.argsort(reference @ pool.vectors[core].mean(axis=0))[-_CONTRASTED_ROWS:]
+    origin = CONTRAST * reference[nearest].mean(axis=0)
+    local_value, local = _grow(pool, core, sides, usual, origin)
+    return local if local_value > value else grown
+
+
+def _grow(
+    pool: Pool, core: np.ndarray, sides: FloatArray, usual: FloatArray, origin: FloatArray
+) -> tuple[float, Grown | None]:
+    """The best region whose centre points away from `origin`, after its statistic.
 
     Each round centres it on the rows that it holds, and tries it with and without their most
     telling word.
     """
     best, grown = 0.0, None
-    usual = pool.vectors[pool.sizes[0] :].mean(axis=0)
     for _ in range(_ROUNDS):
-        centre = pool.vectors[core].mean(axis=0) - usual
+        centre = pool.vectors[core].mean(axis=0) - origin
         centre /= np.linalg.norm(centre).clip(min=1e-9)
         cosines = pool.vectors @ centre
         halfway = (np.median(cosines[core]) + usual @ centre) / 2
@@ -66,7 +85,7 @@ def _grow(pool: Pool, core: np.ndarray, sides: FloatArray) -> Grown | None:
                 inside = has_word | (cosines > cosine)
                 best, grown = value, (Region(centre.tolist(), cosine, hashed), inside)
         core = grown[1] & (sides[:, 0] > 0) if grown else core
-    return grown
+    return best, grown
 
 
 def _widest(

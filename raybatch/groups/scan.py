@@ -27,6 +27,8 @@ LEAST_EXCESS = 3  # times the expected rows: with enough rows, any trifle is sig
 LEAST_ROWS = 5
 NEIGHBOURS = (10, 14, 20, 28, 40, 56, 80, 160)
 MOST_CENTRES = 4096
+CONTRAST = 0.8  # how much of the mean of the usual rows around a centre is taken off it
+_WORD_BY_CHANCE, _NEIGHBOURS_BY_CHANCE = 0.05, 0.01
 _AT_ONCE = 128  # centres or permutations, which bounds the matrices
 
 
@@ -73,23 +75,52 @@ class Pool:
 
 
 def candidates(pool: Pool, random: np.random.Generator) -> sparse.csr_array:
-    """[regions, rows]: the rows that hold a word, and the nearest rows of a row.
+    """[regions, rows]: the rows that hold a word, and the nearest rows of a centre.
 
-    Nothing here may tell a dataset's row from a calibration row, or the null would be wrong.
+    Nothing here may tell a dataset's row from a calibration row, or the null would be wrong. A
+    region is left out if it is so small that a shuffle would often give all of it to the dataset:
+    it could only raise the null.
     """
     shuffled, rows = sum(pool.sizes[:2]), len(pool.vectors)
-    centres = pool.vectors[random.permutation(shuffled)[:MOST_CENTRES]]
-    order = random.permutation(rows)  # so that ties favour no side
-    others, most = pool.vectors[order], min(max(NEIGHBOURS), rows)
-    chunks = (centres[n : n + _AT_ONCE] for n in range(0, len(centres), _AT_ONCE))
-    nearest = order[np.vstack([_highest(chunk @ others.T, most) for chunk in chunks])]
-    regions = [pool.holds[pool.holds[:, :shuffled].sum(axis=1) >= LEAST_ROWS]]
-    for k in (k for k in NEIGHBOURS if k <= most):
-        ones, starts = np.ones(len(centres) * k, np.float32), np.arange(len(centres) + 1) * k
-        regions.append(
-            sparse.csr_array((ones, nearest[:, :k].ravel(), starts), (len(centres), rows))
-        )
+    share, order = pool.sizes[0] / shuffled, random.permutation(rows)  # so that ties favour no side
+    counts = pool.holds[:, :shuffled].sum(axis=1)
+    regions = [pool.holds[(counts >= LEAST_ROWS) & (share**counts <= _WORD_BY_CHANCE)]]
+    sizes = [k for k in NEIGHBOURS if k <= rows and share**k <= _NEIGHBOURS_BY_CHANCE]
+
+    def nearest_to(centres: FloatArray) -> np.ndarray:
+        others, starts = pool.vectors[order], range(0, max(len(centres), 1), _AT_ONCE)
+        products = (centres[start : start + _AT_ONCE] @ others.T for start in starts)
+        return order[np.vstack([_highest(product, sizes[-1]) for product in products])]
+
+    if sizes:
+        nearest = nearest_to(pool.vectors[random.permutation(shuffled)[:MOST_CENTRES]])
+        nearest = nearest_to(_away_from_the_fit(pool, nearest, sizes[0]))
+        regions += [_as_regions(nearest[:, :k], rows) for k in sizes]
     return sparse.vstack(regions, format="csr")
+
+
+def _away_from_the_fit(pool: Pool, nearest: np.ndarray, closest: int) -> FloatArray:
+    """A centre for each neighbourhood whose `closest` rows hold no more fit rows than usual.
+
+    It is the mean of the other rows among those, less most of the mean of the neighbourhood's fit
+    rows. What a new topic shares with a known one next to it then counts for little.
+    """
+    rows, is_fit = len(pool.vectors), nearest >= sum(pool.sizes[:2])
+    is_sparse = is_fit[:, :closest].mean(axis=1) <= pool.sizes[2] / rows
+    nearest, is_fit = nearest[is_sparse], is_fit[is_sparse]
+
+    def mean(is_taken: np.ndarray) -> FloatArray:
+        weights = is_taken / is_taken.sum(axis=1, keepdims=True).clip(min=1)
+        return _as_regions(nearest[:, : is_taken.shape[1]], rows, weights) @ pool.vectors
+
+    return mean(~is_fit[:, :closest]) - CONTRAST * mean(is_fit)
+
+
+def _as_regions(members: np.ndarray, rows: int, weights: FloatArray | int = 1) -> sparse.csr_array:
+    """[regions, rows], from each region's rows."""
+    values = np.broadcast_to(weights, members.shape).astype(np.float32).ravel()
+    starts = np.arange(len(members) + 1) * members.shape[1]
+    return sparse.csr_array((values, members.flatten(), starts), (len(members), rows))
 
 
 def null_maxima(pool: Pool, regions: sparse.csr_array, random: np.random.Generator) -> FloatArray:

@@ -3,13 +3,15 @@
 - It samples up to 8,192 distinct texts of the dataset, and at most eight for each calibration row.
   It compares them with up to 4,096 calibration rows and 8,192 fit rows. Texts that differ only in
   case, spacing or punctuation are one text.
-- The candidate regions are the 10 to 160 nearest neighbours of a row, and the rows that share a
-  word. Words find a new product's name, which may hardly move a vector.
+- The candidate regions are the 10 to 160 rows nearest to a centre, and the rows that share a word.
+  A centre starts at a row and moves away from the fit rows around it, which parts a new topic from
+  a known one next to it. Words find a new product's name, which may hardly move a vector.
 - The best region is tested against the best after each of 999 shuffles.
 - A significant region grows to the radius that fits best. Two topics far apart within it are
   parted, unless too few rows would be left for a group. The search goes on among the other rows.
 - Training text and live traffic always differ a little. So a group must hold three times its
-  expected rows, and exceed them by 15 texts, or by 1.5% of a sample under 1,000.
+  expected rows, and exceed them by 15 texts, or by 1.5% of a sample under 1,000. If it exceeds
+  them by under 0.6% of the sample, its p-value must be at most 0.01.
 - A smaller group counts from 0.5% if it is three times as common as among the dataset's own
   earlier rows that were in no group. With under 1,000 such rows, it counts from 1%.
 """
@@ -31,6 +33,7 @@ LEVEL = 0.05
 # A group's rows exceed the expected by so many, or by this share of a small dataset.
 LEAST_SURPLUS, LEAST_SURPLUS_SHARE = 15, 0.015
 SHARE_IF_RISEN, SHARE_WITH_NO_HISTORY = 0.005, 0.01
+SLIGHT_SHARE, LEVEL_IF_SLIGHT = 0.006, 0.01
 LEAST_EARLIER_ROWS = 1000
 MOST_GROUPS = 20
 NAMING_EXCESS = 5  # a word like "an" easily doubles in a few dozen rows
@@ -106,6 +109,8 @@ def _is_large(group: Group, searched: int, earlier: Callable[[], pa.Table]) -> b
     if rows < max(LEAST_ROWS, LEAST_EXCESS * expected):
         return False
     surplus = rows - expected
+    if surplus < SLIGHT_SHARE * searched and group.p_value > LEVEL_IF_SLIGHT:
+        return False
     if surplus >= min(LEAST_SURPLUS, LEAST_SURPLUS_SHARE * searched):
         return True
     if surplus < SHARE_IF_RISEN * searched:

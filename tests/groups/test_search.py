@@ -95,6 +95,14 @@ def test_repeats_of_one_text_are_no_topic(reference):
     assert find_groups(night(rows(300, USUAL, 3), repeats), reference, 0) == []
 
 
+def test_a_new_topic_beside_a_known_one_is_found():
+    vectors = vectors_of(rows(45, [0], 4)) + 0.35 * TOPICS[10]
+    beside = as_points(vectors, [f"the new{n}" for n in range(45)])
+    dataset = night(rows(1500, USUAL, 3), beside)
+    [group] = find_groups(dataset, Reference(rows(300, USUAL, 1), rows(1200, USUAL, 2)), 0)
+    assert sum("new" in text for text in texts_of(group, dataset)) > max(25, len(group.rows) * 0.8)
+
+
 def test_a_known_topic_that_has_not_even_doubled_is_no_group(reference):
     assert find_groups(night(rows(1200, [0, *USUAL], 3)), reference, 0) == []
 
@@ -175,7 +183,8 @@ def test_a_region_takes_the_id_of_the_earlier_one_with_its_rows():
 def test_a_small_group_counts_only_if_earlier_nights_had_far_less_of_it():
     def sizes(count, *earlier):
         dataset = night(rows(1000 - count, USUAL, 3), rows(count, [10], 4, "refund"))
-        return [len(g.rows) for g in find_groups(dataset, calibrated, 0, lambda: night(*earlier))]
+        groups = find_groups(dataset, calibrated, 0, lambda: night(*earlier))
+        return [sum("refund" in text for text in texts_of(group, dataset)) for group in groups]
 
     calibrated = Reference(rows(1000, USUAL, 1), rows(4000, USUAL, 2))
     quiet, always = rows(2000, USUAL, 5), rows(14, [10], 6, "refund")
