@@ -2,10 +2,11 @@
 # With the corpora of docs/results.md in DIR:
 #
 #   python jobs/prepare_mnli.py DIR runs/mnli/data
-#   raybatch train --kind classifier --model FacebookAI/roberta-base --rows 4200 --epochs 2 \
-#       --data runs/mnli/data/train.parquet --learning-rate 3e-5 -o runs/mnli/classifier
+#   raybatch train --kind classifier --model FacebookAI/roberta-base --seeds 2 --epochs 2 \
+#       --data runs/mnli/data/train.parquet --batch-size 32 --learning-rate 3e-5 \
+#       --precision bfloat16 -o runs/mnli/classifier
 #   raybatch train --kind lm --model distilbert/distilgpt2 --data runs/mnli/data/train.parquet \
-#       --rows 600 -o runs/mnli/lm
+#       --rows 2000 --seeds 1 --epochs 1 --precision bfloat16 -o runs/mnli/lm
 #   raybatch run jobs/meta_mnli.yaml
 #
 # HANS has only the labels entailment and non-entailment. `meta_labelled` reads the second as neutral.
@@ -13,7 +14,7 @@ classifier: ../runs/mnli/classifier
 language_model: ../runs/mnli/lm
 sentence_encoder: sentence-transformers/all-MiniLM-L6-v2
 data: ../runs/mnli/data
-fit: {path: held_out.parquet, rows: 400}
+fit: held_out.parquet
 datasets:
   mnli: {path: dev_even.parquet, sample: 500, domain: in}
   hans: {path: hans.parquet, sample: 500, domain: out}
