@@ -242,8 +242,11 @@ class SavedDetector:
         config = replace(config, engine_version=self.index.get("engine_version", 1))
         if (fit := self.fits().get("ood")) and ood_v1.wrote(fit.arrays):
             config = replace(config, saved_scores={"ood": ood_v1.SCORE})
-        elif fit and restored.classifier and self.index["versions"]["ood"] == 2:
-            config = replace(config, saved_scores={"ood": ood.as_version_2(config.score("ood"))})
+        elif fit and (version := self.index["versions"].get("ood")) in ood.SCORED_BY_ARRAYS:
+            has_new_classifier = restored.classifier and "ood_energy.scale" not in fit.arrays
+            if has_new_classifier or version != ood.OF_A_MODEL.version:
+                saved = ood.as_saved(config.score("ood"), version, fit.arrays)
+                config = replace(config, saved_scores={"ood": saved})
         return config
 
     @property

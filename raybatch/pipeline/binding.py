@@ -18,7 +18,6 @@ from raybatch.runners.encoder import ENCODER
 from raybatch.runners.samples import SAMPLES
 from raybatch.runners.sentence import SENTENCE
 from raybatch.scores import SCORES
-from raybatch.scores.ood import INDEPENDENT
 from raybatch.store.output import Manifest
 
 log = logging.getLogger("raybatch")
@@ -65,11 +64,17 @@ def bind(job: Job, settings: ScoringConfig, earlier: Manifest) -> ResolvedConfig
     flag, calibrated = settings.flag or Flag(), calibrated_scores(job, config)
     if not flag.score and calibrated and config.flag_score not in calibrated:
         config = config.having(flag=flag.model_copy(update={"score": calibrated[0]}))
-    if settings.classifier and config.flag_score == "ood" and not (flag.score or job.calibration):
-        # The threshold is then set on fit rows, which the classifier may have been trained on.
-        scores = list(dict.fromkeys([*config.settings.scores, INDEPENDENT.name]))
-        flag = flag.model_copy(update={"score": INDEPENDENT.name})
-        config = config.having(scores=scores, flag=flag)
+    if settings.classifier and not (flag.score or job.calibration):
+        return _flagging_without_the_classifier(config, flag)
+    return config
+
+
+def _flagging_without_the_classifier(config: ResolvedConfig, flag: Flag) -> ResolvedConfig:
+    """The threshold is set on fit rows, which the classifier may have been trained on."""
+    for name, score in SCORES.items():
+        if score.ignores_classifier and score.made_from == config.flag_score:
+            scores = list(dict.fromkeys([*config.settings.scores, name]))
+            return config.having(scores=scores, flag=flag.model_copy(update={"score": name}))
     return config
 
 

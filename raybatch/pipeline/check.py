@@ -17,8 +17,8 @@ from raybatch.report.measure import measure
 from raybatch.report.schema import Cluster, RowCounts
 from raybatch.report.stats import history
 from raybatch.report.wording import listed
+from raybatch.scores import SCORES
 from raybatch.scores.answers import FILLED_P_ERROR
-from raybatch.scores.ood import INDEPENDENT
 from raybatch.store.output import now
 from raybatch.store.tables import ACCEPTED
 
@@ -92,9 +92,10 @@ def _notes(plan: Plan, detector: FittedDetector) -> list[str]:
                 f"{counts['failed']:,} of {counts['rows']:,} {role} rows could not be scored."
             )
     if job.classifier and job.fit and not (job.calibration or job.detector):
+        flag_score = plan.config.flag_score
         effect = (
-            f"Rows are therefore flagged by `{INDEPENDENT.name}`, which leaves out its signals"
-            if plan.config.flag_score == INDEPENDENT.name
+            f"Rows are therefore flagged by `{flag_score}`, which leaves out its signals"
+            if SCORES[flag_score].ignores_classifier
             else "If it was, several times `flag.rate` of ordinary rows can be flagged"
         )
         notes.append(

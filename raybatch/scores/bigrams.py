@@ -58,6 +58,17 @@ class Bigrams:
         return _row_means(np.log((expected + 1) / (seen + 1)), rows)
 
 
+def repetition(rows: Sequences) -> FloatArray:
+    """The share of each row's tokens that stand earlier in it too."""
+    return 1 - np.bincount(distinct_tokens(rows)[0], minlength=len(rows)) / _lengths(rows)
+
+
+def distinct_tokens(rows: Sequences) -> tuple[IntArray, IntArray]:
+    """Each token of each row, once: the row's position, and the token."""
+    places = np.arange(len(rows)).repeat(_lengths(rows))
+    return np.divmod(np.unique(places * 2**32 + np.frombuffer(b"".join(rows), "<i4")), 2**32)
+
+
 def _background(ids: IntArray) -> FloatArray:
     return 1 / ((ids + _ZIPF_OFFSET) * _ZIPF_TOTAL)
 

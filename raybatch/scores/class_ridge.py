@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from raybatch.passes import FloatArray, IntArray, TextArray
+from raybatch.scores.bigrams import distinct_tokens
 from raybatch.scores.device import Array, beside, blocks, namespace, to_host
 from raybatch.scores.neighbours import unit
 
@@ -42,7 +43,7 @@ class ClassRidge:
 
         chosen = _evenly(classes)
         vectors, ids, classes = vectors[chosen], ids[chosen], classes[chosen]
-        tokens, counts = np.unique(_distinct_tokens(ids)[1], return_counts=True)
+        tokens, counts = np.unique(distinct_tokens(ids)[1], return_counts=True)
         tokens, counts = tokens[counts > 1], counts[counts > 1]
         idf = np.log((len(ids) + 2) / np.append(counts + 1, 1))
         centre, bags = vectors.mean(axis=0), _bags(ids, tokens, idf)
@@ -75,17 +76,11 @@ def _kernel(points: Array, known: Array) -> Array:
     return namespace(known).exp(SHARPNESS * (points @ known.T - 1))
 
 
-def _distinct_tokens(ids: TextArray) -> tuple[IntArray, IntArray]:
-    """Each token of each row, once: the row's position, and the token."""
-    rows = np.arange(len(ids)).repeat(np.fromiter(map(len, ids), np.int64) // 4)
-    return np.divmod(np.unique(rows * 2**32 + np.frombuffer(b"".join(ids), "<i4")), 2**32)
-
-
 def _bags(ids: TextArray, tokens: IntArray, idf: FloatArray) -> "csr_array":
     """[rows, tokens]. A row has unit length together with its other tokens."""
     from scipy.sparse import csr_array
 
-    rows, own = _distinct_tokens(ids)
+    rows, own = distinct_tokens(ids)
     columns = np.where(np.isin(own, tokens), np.searchsorted(tokens, own), len(tokens))
     values = idf[columns] / np.sqrt(np.bincount(rows, idf[columns] ** 2))[rows]
     return csr_array((np.float32(values), (rows, columns)), (len(ids), len(idf)))[:, :-1]

@@ -47,10 +47,15 @@ class Evidence:
 
 def features(rows: Rows, evidence: Collection[str]) -> Features:
     """Named `kind.feature`. The job's other scores, and the text's length, are always there."""
+    from raybatch.scores import SCORES  # which imports this module
+
     assert rows.texts is not None
-    found: Features = {f"scores.{name}": values for name, values in rows.scores.items()}
+    found: Features = {
+        f"scores.{name}": values
+        for name, values in rows.scores.items()
+        if not SCORES[name].made_from  # such a score only joins other columns
+    }
     found.pop("scores.output_nll", None)  # it is the mean log-probability again
-    found.pop("scores.ood_independent", None)  # it only joins other columns
     found["text.characters"] = _lengths(rows.texts)
     for kind in evidence:
         found |= {f"{kind}.{n}": values for n, values in EVIDENCE[kind].features(rows).items()}

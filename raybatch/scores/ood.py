@@ -54,10 +54,12 @@ LEADING_TEMPERATURE = 0.5
 # The leader's weight, against 1 for the others. Those of a second model see what it cannot.
 LEADER, LEADER_OF_A_SECOND_MODEL = 2, 0.5
 CLASSES_BOOST = 2.5  # multiplies it, if the classes are wholly reliable
+MOST_CLASSES_OF_NO_TOPIC = 5  # such as a review's stars
 FOLDS = 5
 SCALE_ROWS = 2000  # enough to standardise on, so a large fit needs fewer folds
 FEWEST_ROWS = 3  # so that every fold leaves two to fit on
 MOST_ROWS = 32_768
+SCORED_BY_ARRAYS = (2, 3, 4)  # the versions whose saved arrays tell `compute` all that it needs
 _ENCODERS = {PROFILE, SENTENCE}
 _NO_CLASSES: tuple[IntArray, float, tuple[str, ...]] = (np.empty(0, int), 0, ())
 
@@ -101,7 +103,11 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
     if CLASS_PROFILE in rows.results:
         parts = _standardised(arrays, values, lengths, leader)
         neighbours = leader if arrays["semantic"] and not is_classifier_alone else None
-        arrays |= ood_classifier.learn(parts, lengths, neighbours, CLASSES_BOOST**reliability)
+        has_many = rows.results[CLASS_PROFILE].logits.shape[1] > MOST_CLASSES_OF_NO_TOPIC
+        are_topics = has_many if is_classifier_alone else reliability >= 0.5
+        arrays |= ood_classifier.learn(
+            parts, lengths, neighbours, CLASSES_BOOST**reliability, classes_are_topics=are_topics
+        )
     elif arrays["semantic"] or reliability:
         others = _joined(_standardised(arrays, values, lengths, leader), without=leader)
         arrays["others.scale"] = np.array(astuple(Scale.of(others, lengths, given_length=False)))
@@ -182,8 +188,10 @@ def _with_classes(arrays: Arrays, values: Columns, leader: str) -> Columns:
 
 def _standardised(arrays: Arrays, values: Columns, lengths: FloatArray, leader: str) -> Columns:
     parts: Columns = {}
-    for name, found in _with_classes(arrays, values, leader).items():
-        z = Scale(*arrays[f"{name}.scale"]).standardise(found, lengths)
+    for name, signal in _with_classes(arrays, values, leader).items():
+        if f"{name}.scale" not in arrays:  # the signal is newer than the fit
+            continue
+        z = Scale(*arrays[f"{name}.scale"]).standardise(signal, lengths)
         # A row's mean hides a short foreign passage, and a passage is too noisy for a faint shift.
         part = name.removesuffix(PASSAGE)
         parts[part] = np.maximum(z, parts.get(part, z))
@@ -199,17 +207,15 @@ def log_lengths(rows: Rows) -> FloatArray:
     return np.log(profile_of(rows).n_tokens)
 
 
-def as_version_2(score: Score) -> Score:
-    """For a saved detector. That version read a lone classifier's energy, and no other's."""
-    parts = {name: part for name, part in score.parts.items() if name not in _CLASSIFIER_PARTS}
-    if CLASS_PROFILE in score.needs:
-        parts["ood_energy"] = score.parts["ood_energy"]
-    return replace(score, version=2, parts=parts)
+def as_saved(score: Score, version: int, arrays: Arrays) -> Score:
+    """The score of a saved detector, with only the classifier's signals that it was fitted on."""
+    lacked = {name for name in _CLASSIFIER_PARTS if f"{name}.scale" not in arrays}
+    parts = {name: part for name, part in score.parts.items() if name not in lacked}
+    return replace(score, version=version, parts=parts)
 
 
 def _with_a_classifier(source: Pass) -> Score:
-    parts = _parts(source) | _CLASSIFIER_PARTS
-    return replace(OF_A_MODEL, needs=(source,), parts=parts, version=3)
+    return replace(OF_A_MODEL, needs=(source,), parts=_parts(source) | _CLASSIFIER_PARTS)
 
 
 def _parts(source: Pass) -> dict[str, tuple[Pass, str]]:
@@ -220,7 +226,8 @@ def _parts(source: Pass) -> dict[str, tuple[Pass, str]]:
 
 
 _CLASSIFIER_PARTS = {
-    name: (CLASS_PROFILE, SIGNALS[name].meaning) for name in signals.OF_A_CLASSIFIER
+    name: (CLASS_PROFILE, SIGNALS[name].meaning)
+    for name in (*signals.OF_A_CLASSIFIER, "ood_repetition")
 } | {"ood_perplexity": (LANGUAGE, SIGNALS["ood_perplexity"].meaning)}
 # Those that a job has only if it names the model of their pass.
 OPTIONAL_PARTS = {"ood_meaning": SENTENCE} | {n: part[0] for n, part in _CLASSIFIER_PARTS.items()}
@@ -228,7 +235,7 @@ OF_A_MODEL = Score(
     "ood",
     needs=(PROFILE,),
     meaning="unlike the fit rows, all signals together",
-    version=2,
+    version=4,
     most_rows=MOST_ROWS,
     fit=fit,
     compute=compute,
@@ -249,6 +256,7 @@ INDEPENDENT = Score(
     compute=compute_independent,
     parts={name: _parts(CLASS_PROFILE)[name] for name in _WITHOUT_STATES},
     made_from="ood",
+    ignores_classifier=True,
 )
 SCORES = (
     replace(

@@ -1,6 +1,7 @@
-"""The signals that `ood` is made of. Each sees a kind of shift that the others miss.
+"""`ood` is made of several signals, and each sees a kind of shift that the others miss.
 
-Each is a column, in standard deviations above an in-domain row.
+Each signal is an output column. Its unit is the standard deviation of in-domain rows, whose mean
+is 0.
 
 - `ood_distance` is the log of the Mahalanobis distance of the mean state. It sees another language
   or register.
@@ -21,14 +22,16 @@ A job with a classifier has these too:
 - `ood_relative_distance` is that distance less the one to all the fit rows.
 - `ood_confidence` is the log of the odds against the predicted class.
 - `ood_energy` is −log Σ exp(logits).
+- `ood_repetition` is the share of a row's tokens that stand earlier in it too. It sees padding,
+  loops, and a pair whose second half copies its first.
 - `ood_perplexity` is how far the log of the perplexity under `language_model` lies to either side
   of the usual, if the job names one. Garbled text lies above, and repeated text below. That model
   reads only a row's first window, and should not have been trained on the fit rows.
 
-Style, ending, order and vocabulary are judged against rows of the same length, by a parabola in the
-log of the token count. In a row of over 128 tokens, order and vocabulary are also taken over
-passages of 64 tokens, and the column holds the larger value. The worst passage alone would miss a
-faint shift of the whole text.
+Style, ending, order, vocabulary, repetition and perplexity are judged against rows of the same
+length, by a parabola in the log of the token count. In a row of over 128 tokens, order and
+vocabulary are also taken over passages of 64 tokens, and the column holds the larger value. The
+worst passage alone would miss a faint shift of the whole text.
 """
 
 from collections.abc import Mapping
@@ -44,7 +47,7 @@ from raybatch.runners.profile import PROFILE, Profile
 from raybatch.runners.sentence import SENTENCE
 from raybatch.runners.sentence_profile import SENTENCE_PROFILE
 from raybatch.scores import by_class
-from raybatch.scores.bigrams import Bigrams
+from raybatch.scores.bigrams import Bigrams, repetition
 from raybatch.scores.by_class import ClassGaussians
 from raybatch.scores.class_ridge import ClassRidge
 from raybatch.scores.density import Density, FitOptions
@@ -91,7 +94,10 @@ SIGNALS = {
     "ood_relative_distance": Signal(1, "between the classifier's classes"),
     "ood_confidence": Signal(1, "classifier unsure"),
     "ood_energy": Signal(1, "no class of the classifier fits"),
-    "ood_perplexity": Signal(1.5, "too surprising or too predictable", two_sided=True),
+    "ood_repetition": Signal(1.5, "repeats its own words", given_length=True),
+    "ood_perplexity": Signal(
+        1.5, "too surprising or too predictable", given_length=True, two_sided=True
+    ),
 }
 OF_A_CLASSIFIER = ("ood_class_distance", "ood_relative_distance", "ood_confidence", "ood_energy")
 
@@ -99,7 +105,7 @@ OF_A_CLASSIFIER = ("ood_class_distance", "ood_relative_distance", "ood_confidenc
 def learn(
     rows: Rows, options: FitOptions, *, semantic: bool, classes: IntArray | None, shrink: bool
 ) -> Fit:
-    """The fit rows, in the form that the signals compare a row with."""
+    """Put the fit rows into the form that the signals compare a row with."""
     bigrams, notes = Bigrams.of(profile_of(rows).ids), {}
     arrays: dict[str, np.ndarray] = {"codes": bigrams.codes, "counts": bigrams.counts}
     states = states_of(rows)
@@ -121,7 +127,7 @@ def learn(
 
 
 def _predicted_classes(profile: ClassProfile) -> ClassGaussians:
-    """A rare class has no mean, which would be little else than a row's own vector."""
+    """Fit a Gaussian to each predicted class. A rare one is left out, as it would show its rows."""
     classes = by_class.class_numbers(profile.logits.argmax(axis=1))
     has_class = classes != by_class.NO_CLASS
     chosen = has_class if has_class.any() else slice(None)
@@ -129,7 +135,7 @@ def _predicted_classes(profile: ClassProfile) -> ClassGaussians:
 
 
 def of_states_and_tokens(arrays: Arrays, states: States, ids: TextArray) -> dict[str, FloatArray]:
-    """The signals of the Gaussians and of the bigrams, over each whole row."""
+    """Compute the signals of the Gaussians and of the bigrams over each whole row."""
     values = {}
     for name in (name for name in GAUSSIANS if name in states):
         density = Density(arrays[f"{name}.mean"], arrays[f"{name}.whitening"])
@@ -139,7 +145,7 @@ def of_states_and_tokens(arrays: Arrays, states: States, ids: TextArray) -> dict
 
 
 def measure(arrays: Arrays, rows: Rows) -> dict[str, FloatArray]:
-    """Each signal on a scale on which the fit rows' values are near to normal; any class terms."""
+    """Compute each signal and any class terms, on scales where the fit rows are nearly normal."""
     states, ids = states_of(rows, arrays["ood_distance.mean"]), profile_of(rows).ids
     values = of_states_and_tokens(arrays, states, ids)
     bigrams = Bigrams(arrays["codes"], arrays["counts"])
@@ -169,6 +175,7 @@ def _of_a_classifier(gaussians: ClassGaussians, rows: Rows) -> dict[str, FloatAr
         "ood_class_distance": np.log(nearest.clip(min=_LEAST_DISTANCE)),
         "ood_relative_distance": nearest - overall,
         "ood_confidence": np.logaddexp.reduce(logits[:, :-1], axis=1) - logits[:, -1],
+        "ood_repetition": repetition(profile_of(rows).ids),
     }
     if predicted := rows.results.get(LANGUAGE):
         values["ood_perplexity"] = -predicted.log_probability / predicted.length
@@ -182,7 +189,7 @@ def profile_of(rows: Rows) -> Profile:
 
 
 def states_of(rows: Rows, fitted: Array = _ON_HOST) -> States:
-    """The vectors that each signal reads, beside an array of the fit."""
+    """Give the vectors that each signal reads, on the device of the array `fitted`."""
     profile = profile_of(rows)
     if SENTENCE_PROFILE in rows.results:
         return dict.fromkeys(("ood_distance", "ood_topic"), beside(profile.mean, fitted))
@@ -195,14 +202,14 @@ def states_of(rows: Rows, fitted: Array = _ON_HOST) -> States:
 
 
 def topic_states(rows: Rows, fitted: Array = _ON_HOST) -> Array:
-    """Those of the sharpest signal alone."""
+    """Give only the vectors of the signal that `sharpest` names."""
     has_sentences = SENTENCE in rows.results
     vectors = rows.results[SENTENCE].embedding if has_sentences else profile_of(rows).mean
     return unit(beside(vectors, fitted))
 
 
 def sharpest(rows: Rows) -> str:
-    """The signal whose space shows topics best."""
+    """Name the signal whose space shows topics best."""
     return "ood_meaning" if SENTENCE in rows.results else "ood_topic"
 
 
@@ -211,7 +218,7 @@ def class_features(rows: Rows) -> tuple[FloatArray, TextArray]:
 
 
 def stored(kind: Any, name: str, arrays: Arrays) -> Any:
-    """None if the fit has none."""
+    """Rebuild a dataclass from the arrays under its name, or give None if the fit lacks them."""
     keys = [f"{name}.{field.name}" for field in fields(kind)]
     return kind(*(arrays[key] for key in keys)) if keys[0] in arrays else None
 

@@ -51,6 +51,8 @@ class Score:
     on_device: tuple[str, ...] = ()
     rated: bool = False  # whether it is fitted on the rated rows, and on the other scores
     made_from: str | None = None  # the score whose passes, fit and columns it reads
+    # Whether it is that score less the signals that a classifier's training on the fit rows moves.
+    ignores_classifier: bool = False
 
     @property
     def checks_against(self) -> frozenset[str]:

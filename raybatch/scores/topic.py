@@ -1,11 +1,13 @@
-"""Is any fit row on this row's topic? The cosine to its neighbours, in a space that suits them.
+"""A row's topic is judged by its cosine to the nearest fit rows.
 
-Each fit row's cosine is discounted by half of that to its own neighbours, as in CSLS (Conneau et
-al., 2018). Being near a tight topic then takes more than being near a loose one.
+Each fit row's cosine is lowered by half of that row's mean cosine to its own neighbours, as in CSLS
+(Conneau et al., 2018). A row must therefore come closer to a tight topic than to a loose one.
 
-Mean states are scaled to unit length and centred. A sentence encoder's largest directions are
-topics, so each is stretched by the fourth root of its variance. Any other model's are length and
-style, so its space is whitened, with 60% shrinkage.
+Mean states are scaled to unit length and centred. The largest directions of most models hold length
+and style, so their space is whitened, with 60% shrinkage. A sentence encoder's space is stretched
+along the directions that part its topics. To find them, up to 4,096 fit rows are each replaced by
+the mean of their nearest rows, four times over, which averages out their wording. Each principal
+axis of those means is scaled by the eighth root of its variance.
 """
 
 from dataclasses import dataclass
@@ -16,20 +18,19 @@ import numpy as np
 from raybatch.passes import FloatArray
 from raybatch.runners.profile import Profile
 from raybatch.scores.device import Array, beside
-from raybatch.scores.neighbours import nearest_similarity, unit
+from raybatch.scores.neighbours import nearest_rows, nearest_similarity, unit
 
 DISCOUNT = 0.5
 SHRINKAGE = 0.6  # full whitening would drown the topic in the smallest directions
-STRETCH = 0.25  # the power of its variance by which a semantic space's direction is scaled
+STRETCH = 0.125  # the power of its variance by which a semantic space's direction is scaled
+SMOOTHED_ROWS, SMOOTHING_ROUNDS = 4096, 4
+MOST_AVERAGED, ROWS_AN_AVERAGED = 10, 150  # a small fit averages fewer, or its topics would merge
 SEMANTIC_AGREEMENT = 0.62  # sentence encoders were measured above 0.7, other models below 0.55
-_LEAST_VARIANCE = 1e-12
+_LEAST_VARIANCE, _LEAST_SHARE = 1e-12, 1e-6
 
 
 def is_semantic(profile: Profile) -> bool:
-    """Whether the model was trained to give a whole text one meaning, which each token then holds.
-
-    The largest directions of such a model are topics. Those of another are length and style.
-    """
+    """Tell whether the model is a sentence encoder, whose every token holds the text's meaning."""
     mean, end = (unit(states - states.mean(axis=0)) for states in (profile.mean, profile.end))
     return bool((mean * end).sum(axis=1).mean() > SEMANTIC_AGREEMENT)
 
@@ -43,12 +44,10 @@ class Neighbours:
 
     @classmethod
     def of(cls, vectors: FloatArray, *, semantic: bool) -> Self:
+        """The rows must be in a random order."""
         centre = vectors.mean(axis=0)
         centred = vectors - centre
-        variances, axes = np.linalg.eigh(centred.T @ centred / len(vectors))
-        variances = variances.clip(min=_LEAST_VARIANCE)
-        shrunk = (1 - SHRINKAGE) * variances + SHRINKAGE * variances.mean()
-        projection = axes * ((variances / variances.max()) ** STRETCH if semantic else shrunk**-0.5)
+        projection = _stretching(centred[:SMOOTHED_ROWS]) if semantic else _whitening(centred)
         points = unit(centred @ projection).astype(np.float32)
         discounts = DISCOUNT * nearest_similarity(points, points, skip=1)
         return cls(centre, projection, points, discounts.astype(np.float32))
@@ -59,3 +58,23 @@ class Neighbours:
 
     def remoteness(self, vectors: Array) -> FloatArray:
         return -nearest_similarity(self.project(vectors), self.points, self.discounts)
+
+
+def _whitening(centred: FloatArray) -> FloatArray:
+    variances, axes = _principal_axes(centred)
+    return axes / np.sqrt((1 - SHRINKAGE) * variances + SHRINKAGE * variances.mean())
+
+
+def _stretching(centred: FloatArray) -> FloatArray:
+    count = min(max(len(centred) // ROWS_AN_AVERAGED, 2), MOST_AVERAGED)
+    points = unit(centred).astype(np.float32)
+    nearest = nearest_rows(points, points, count)  # each row is among its own
+    for _ in range(SMOOTHING_ROUNDS):
+        centred = np.mean([centred[rows] for rows in nearest.T], axis=0)
+    variances, axes = _principal_axes(centred)
+    return axes * (variances / variances.max() + _LEAST_SHARE) ** STRETCH
+
+
+def _principal_axes(centred: FloatArray) -> tuple[FloatArray, FloatArray]:
+    variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
+    return variances.clip(min=_LEAST_VARIANCE), axes

@@ -17,10 +17,12 @@ from raybatch.runners.class_profile import CLASS_PROFILE, ClassProfile
 from raybatch.runners.language import LANGUAGE, Predicted
 from raybatch.runners.profile import PROFILE
 from raybatch.scores import SCORES, ood
+from raybatch.scores.bigrams import repetition
 from raybatch.scores.ood_signals import measure
 from raybatch.scores.scale import normal_scores, quantiles_of
 from raybatch.scores.score import Fit
-from tests.scores.test_ood import OPTIONS, WIDTH, made_up
+from tests.scores.fitting import gaussian
+from tests.scores.test_ood import OPTIONS, WIDTH, made_up, sequences
 
 
 def classified(count, seed, between=False, surprise=0, **keys):
@@ -57,17 +59,47 @@ def test_the_signals_equal_their_formulas():
     assert_allclose(values["ood_confidence"], -special.logit(confidence))
 
 
-def test_the_score_is_the_harmonic_mean_p_value_of_its_columns(fitted):
-    columns = ood.compute(fitted, classified(30, 1, sentences=True))
+def harmonic_mean(fitted, columns, **more_weights):
     summed = {"meaning": 4, "class_distance": 1, "relative_distance": 1, "vocabulary": 1}
     summed |= {"confidence": 0.5, "energy": 0.5}
     deviation, _, _, mean, *_ = fitted.arrays["sum.scale"]
     total = (sum(w * columns[f"ood_{name}"] for name, w in summed.items()) - mean) / deviation
     weights = dict.fromkeys(["distance", "style", "ending", "topic", "meaning"], 1)
-    weights |= dict.fromkeys(["order", "vocabulary", "perplexity"], 1.5)
+    weights |= dict.fromkeys(["order", "vocabulary", "perplexity"], 1.5) | more_weights
     p_values = stats.norm.sf([total, *(columns[f"ood_{name}"] for name in weights)])
-    expected = stats.hmean(p_values, weights=np.array([4, *weights.values()])[:, None])
-    assert_allclose(columns["ood"], -np.log(expected))
+    return stats.hmean(p_values, weights=np.array([4, *weights.values()])[:, None])
+
+
+def without(fitted, *prefixes):
+    return Fit({key: a for key, a in fitted.arrays.items() if not key.startswith(prefixes)})
+
+
+def test_the_score_joins_the_test_of_edits_and_the_harmonic_mean_p_value(fitted):
+    columns = ood.compute(fitted, classified(30, 1, surprise=2, sentences=True))
+    deviation, _, _, mean, *_ = fitted.arrays["edits.scale"]
+    edits = stats.norm.sf(columns["ood_confidence"] + columns["ood_perplexity"], mean, deviation)
+    others = harmonic_mean(fitted, columns, repetition=8, perplexity=4)
+    assert_allclose(columns["ood"], np.log(1 / edits + 0.02 / others**2))
+
+
+def test_a_slight_rise_in_perplexity_is_not_hidden_by_the_other_signals(fitted):
+    sides = classified(600, 1, sentences=True), classified(600, 2, surprise=0.5, sentences=True)
+    values = np.concatenate([ood.compute(fitted, side)["ood"] for side in sides])
+    # One deviation in one of two summed signals allows Φ(1 / 2) = 0.69.
+    assert roc_auc_score(np.arange(1200) >= 600, values) > 0.63
+
+
+@pytest.mark.parametrize(("classes", "tests_edits"), [(5, True), (6, False)])
+def test_a_lone_classifier_with_many_classes_is_taken_for_one_of_topics(classes, tests_edits):
+    rows = classified(60, 0)
+    profile = replace(rows.results[CLASS_PROFILE], logits=gaussian(60, classes))
+    rows = replace(rows, results={**rows.results, CLASS_PROFILE: profile})
+    assert ("edits.scale" in ood.fit(rows, OPTIONS).arrays) == tests_edits
+
+
+def test_repetition_is_the_share_of_tokens_that_stand_earlier_too():
+    rows = sequences([[7], [1, 2, 3, 4], [1, 2, 1, 2], [5, 5, 5, 5, 5]])
+    assert_allclose(repetition(rows), [0, 0, 0.5, 0.8])
 
 
 @pytest.mark.parametrize(
@@ -138,10 +170,18 @@ def test_normal_scores_keep_all_rows_in_order_however_the_fit_rows_tie(values):
     assert (np.diff(scores) > 0).all()
 
 
+def test_a_fit_of_version_3_still_gives_the_harmonic_mean_p_value(fitted):
+    old = without(fitted, "edits.", "ood_repetition.")
+    score = ood.as_saved(SCORES["ood"].of_a_classifier, 3, old.arrays)
+    columns = score.compute(old, classified(30, 1, sentences=True))
+    assert columns.keys() == {"ood", *score.parts} and "ood_repetition" not in columns
+    assert_allclose(columns["ood"], -np.log(harmonic_mean(old, columns)))
+
+
 def test_a_fit_of_version_2_still_gives_the_soft_maximum_with_energy(fitted):
-    score = ood.as_version_2(SCORES["ood"].of_a_classifier)
-    is_new = lambda key: key.startswith(("classifier.", "sum."))  # noqa: E731
-    old = Fit({key: values for key, values in fitted.arrays.items() if not is_new(key)})
+    newer = "class_distance", "relative_distance", "confidence", "repetition", "perplexity"
+    old = without(fitted, "classifier.", "sum.", *(f"ood_{name}." for name in newer))
+    score = ood.as_saved(SCORES["ood"].of_a_classifier, 2, old.arrays)
     columns = score.compute(old, classified(9, 1, sentences=True))
     assert columns.keys() == {"ood", *score.parts} and "ood_energy" in columns
     weights = dict.fromkeys(score.parts, 1) | {"ood_order": 1.5, "ood_vocabulary": 1.5}

@@ -9,7 +9,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import cosine_similarity
-from sklearn.neighbors import NearestNeighbors
+from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 
 from raybatch.runners.profile import PROFILE, Profile
 from raybatch.scores import by_class, class_ridge, ood
@@ -37,15 +37,19 @@ def on_topics(count, topics, seed, *, semantic=True, labelled=False):
 
 @pytest.mark.parametrize("semantic", [False, True])
 def test_remoteness_is_the_discounted_cosine_to_five_neighbours(semantic):
-    known, asked = np.float64(gaussian(200, 8)), np.float64(gaussian(30, 8, seed=1))
-    covariance = np.cov(known.T, bias=True)
-    base, power = (covariance, 0.25) if semantic else (shrunk_covariance(covariance, 0.6), -0.5)
+    known, asked = np.float64(gaussian(450, 8)), np.float64(gaussian(30, 8, seed=1))
+    centred = known - known.mean(0)
+    base, power = shrunk_covariance(np.cov(known.T, bias=True), 0.6), -0.5
+    if semantic:  # 450 rows average three each
+        graph = kneighbors_graph(centred, 3, metric="cosine", include_self=True).toarray()
+        means = np.linalg.matrix_power(graph / 3, 4) @ centred
+        base, power = means.T @ means, 0.125
     ours, theirs = (
         (x - known.mean(0)) @ fractional_matrix_power(base, power) for x in (known, asked)
     )
     own = 1 - NearestNeighbors(n_neighbors=5, metric="cosine").fit(ours).kneighbors()[0].mean(1)
     expected = -np.sort(cosine_similarity(theirs, ours) - own / 2)[:, -5:].mean(1)
-    assert_allclose(Neighbours.of(known, semantic=semantic).remoteness(asked), expected, atol=1e-5)
+    assert_allclose(Neighbours.of(known, semantic=semantic).remoteness(asked), expected, atol=1e-4)
 
 
 def test_the_relative_distance_is_the_nearest_classs_less_the_whole_corpuss():

@@ -6,7 +6,6 @@ from raybatch.report.checks.rows import LEAST_SHIFT, Rows, is_surprising, on_row
 from raybatch.report.schema import Measurements
 from raybatch.report.wording import percentile
 from raybatch.scores import SCORES
-from raybatch.scores.ood import INDEPENDENT
 
 
 def alert(report: Measurements, rows: Rows) -> Finding | None:
@@ -47,7 +46,7 @@ def _can_be_drift(name: str, mean_percentile: float, flag_score: str) -> bool:
     if score.of_answer:
         return True
     # The classifier may then have been trained on the calibration rows, which shifts its scores.
-    if flag_score == INDEPENDENT.name and name != flag_score:
+    if SCORES[flag_score].ignores_classifier and not score.ignores_classifier:
         return False
     # Rows that repeat the fit rows are more familiar than any calibration row, and no drift.
     return mean_percentile > 0.5 or not (score.fit or score.made_from)
