@@ -116,6 +116,28 @@ def test_the_most_severe_come_first_then_the_watched_datasets(tmp_path):
     ]
 
 
+def test_among_equally_severe_findings_the_worst_affected_dataset_leads(tmp_path):
+    datasets = {
+        "labelled": Made(60, "in", failed=30),
+        "idle": Made(60, new=0),
+        "one_failed": Made(60, failed=1),
+        "flagged": Made(200, strange=26, failed=2),
+        "many_failed": Made(60, failed=20),
+        "empty": Made(0),
+    }
+    report = Folder(tmp_path, datasets, report={"examples": 0}).findings()
+    assert [kind[1:] for kind in kinds(report) if kind[0] == "warning"] == [
+        ("empty", "min_rows"),
+        ("many_failed", "failed_share"),
+        ("flagged", "flagged_share"),
+        ("flagged", "failed_share"),
+        ("one_failed", "failed_share"),
+        ("idle", "min_rows"),
+        ("labelled", "failed_share"),
+    ]
+    assert report["verdict"]["sentence"] == "empty has no rows."
+
+
 @pytest.mark.parametrize(
     ("made", "check", "limits", "share"),
     [

@@ -76,17 +76,28 @@ def is_of_the_fit(report: schema.Measurements, note: schema.Finding) -> bool:
 def _run_checks(report: schema.Measurements) -> list[Finding]:
     """The most severe first, and the job's own limits before the standard checks.
 
-    Then come the datasets with no domain, and in each its new rows.
+    Then come the datasets with no domain, the worst affected first, and in each its new rows.
     """
-    datasets, findings = report["datasets"], []
-    for dataset in sorted(datasets, key=lambda name: datasets[name]["domain"] is not None):
+    ranked: list[tuple[tuple[bool, float], Finding]] = []
+    for dataset, figures in report["datasets"].items():
         of_dataset = [finding for check in CHECKS for finding in check.find(report, dataset)]
         if any(_fails_run(finding.check) for finding in of_dataset):  # warnings add nothing to it
             of_dataset = [finding for finding in of_dataset if finding.severity != "warning"]
-        of_dataset.sort(key=lambda f: "new_rows" not in f.figures)
-        findings += of_dataset
+        for finding in sorted(of_dataset, key=lambda f: "new_rows" not in f.figures):
+            as_severe = (f for f in of_dataset if f.severity == finding.severity)
+            worst = max(_affected_share(report, dataset, f) for f in as_severe)
+            ranked.append(((figures["domain"] is not None, -worst), finding))
+    findings = [finding for _, finding in sorted(ranked, key=lambda pair: pair[0])]
     findings.sort(key=lambda f: (not _fails_run(f.check), "limit" not in f.figures))
     return sorted(findings, key=lambda finding: -get_args(schema.Severity).index(finding.severity))
+
+
+def _affected_share(report: schema.Measurements, dataset: str, finding: Finding) -> float:
+    """Of the dataset's rows, or of its new ones. It is 1 if rows are missing that were due."""
+    figures, rows = finding.figures, report["datasets"][dataset]["rows"]
+    if finding.check == "min_rows":
+        return float("limit" in figures or not rows or report["arrivals"][dataset]["overdue"])
+    return figures["count"] / figures.get("new_rows", rows) if "of" in figures else 0
 
 
 def _notes_of_run(report: schema.Measurements, findings: list[Finding]) -> Iterator[Finding]:
