@@ -134,7 +134,8 @@ def test_the_first_screen_says_where_and_since_when_and_copies_the_command_for_t
         page.wait_for_selector("#verdict button:text('Copied')")
         ids = export(page.evaluate("navigator.clipboard.readText()"))
         assert ids == flagged_ids((7, 8, 9), BAD_APP)
-        assert page.inner_text("#verdict .title") == f"Export the slice’s {len(ids)} flagged rows"
+        title = page.inner_text("#verdict .title")
+        assert title == f"Export the slice’s {len(ids)} new flagged rows"
 
 
 def test_without_a_script_all_is_readable_and_each_command_gives_the_rows_that_it_counts(
@@ -166,6 +167,9 @@ def test_filters_count_the_rows_that_are_not_listed_also_on_paper(
 ):
     whole = len(flagged_ids())
     with visit(tonight) as page:
+        page.emulate_media(media="print")
+        assert page.locator(".listing li:visible").count() == 20
+        page.emulate_media(media="screen")
         page.select_option("[name=day]", BAD_SINCE)
         of_day, listed = flagged_ids([8]), listed_ids(page)
         assert listed < of_day == export(page.inner_text("#rows code"))
@@ -180,7 +184,7 @@ def test_filters_count_the_rows_that_are_not_listed_also_on_paper(
             f"Filtered by {BAD_SINCE}: {len(of_day)} of {whole} flagged rows. "
             f"This page lists {len(listed)} of them, and the command exports them all."
         )
-        assert page.locator(".listing li:visible").count() == len(listed)
+        assert page.locator(".listing li:visible").count() == len(listed) > 20
         assert page.locator(".filtered-by").is_visible()
         page.emulate_media(media="screen")
 
