@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -51,18 +52,28 @@ def visit():
     if not chromium:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no `chromium` is on PATH")
 
-    @contextmanager
-    def visit(file, width=1100, **options):
-        page, events = browser.new_page(viewport={"width": width, "height": 800}, **options), []
-        url = Path(file.output.path("report.html") if isinstance(file, Folder) else file).as_uri()
+    @cache  # a new one costs more than most of these tests
+    def tab(has_script):
+        permissions = ["clipboard-read", "clipboard-write"]
+        page = browser.new_page(java_script_enabled=has_script, permissions=permissions)
         page.on("request", lambda request: events.append(request.url))
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda what: events.append(what))
+        return page
+
+    @contextmanager
+    def visit(file, width=1100, has_script=True, color_scheme="light", forced_colors="none"):
+        page = tab(has_script)
+        url = Path(file.output.path("report.html") if isinstance(file, Folder) else file).as_uri()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(media="screen", color_scheme=color_scheme, forced_colors=forced_colors)
+        page.goto("about:blank")  # or a second visit would keep the scroll position
+        events.clear()
         page.goto(url)
         yield page
         assert set(events) == {url}
-        page.close()
 
+    events = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         yield visit
@@ -124,7 +135,7 @@ def export(cli, monkeypatch, tmp_path):
 def test_the_first_screen_says_where_and_since_when_and_copies_the_command_for_those_rows(
     visit, tonight, flagged_ids, export, width
 ):
-    with visit(tonight, width, permissions=["clipboard-read", "clipboard-write"]) as page:
+    with visit(tonight, width) as page:
         assert page.inner_text(".level").endswith("Alert")
         assert (tiles(page)["Where"], tiles(page)["Since"]) == (IN_BAD_APP, BAD_SINCE)
         assert page.locator("#verdict button").bounding_box()["y"] < 700
@@ -141,7 +152,7 @@ def test_the_first_screen_says_where_and_since_when_and_copies_the_command_for_t
 def test_without_a_script_all_is_readable_and_each_command_gives_the_rows_that_it_counts(
     visit, tonight, flagged_ids, export
 ):
-    with visit(tonight, java_script_enabled=False) as page:
+    with visit(tonight, has_script=False) as page:
         sections = [section.get_attribute("id") for section in page.locator("section").all()]
         assert sections == ["verdict", "findings", "groups", "slices", "rows", "datasets", "run"]
         assert page.locator("button:visible, select:visible, input:visible").count() == 0
