@@ -22,7 +22,7 @@ from raybatch.store.output import Manifest
 
 log = logging.getLogger("raybatch")
 
-WITHOUT_A_MODEL = ("class_msp", "meta_density", "ppl")  # the default is the first that can
+WITHOUT_A_MODEL = ("class_msp", "ood", "ppl")  # the default is the first that can
 CHECKS = {"context": "ungrounded", "samples": "disagreement"}  # the default score for each
 
 

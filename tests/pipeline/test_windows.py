@@ -148,7 +148,7 @@ def test_short_rows_have_no_pass_of_windows_and_are_not_computed_again(job, mode
     assert set().union(*(passes for passes, _ in model_calls)) == {"profile", "encoder"}
 
 
-@pytest.mark.parametrize("kind", ["classifier", "both", "sentence_encoder"])
+@pytest.mark.parametrize("kind", ["classifier", "both", "sentence_encoder", "meta_density"])
 def test_other_models_read_a_long_row_to_its_end(job, tmp_path, kind):
     model = job.pop("model")
     if kind == "classifier":
@@ -158,13 +158,14 @@ def test_other_models_read_a_long_row_to_its_end(job, tmp_path, kind):
         job |= {"model": model, "sentence_encoder": model | {"max_input_tokens": 21}}
         job["scores"] = ["ood"]
     else:
-        job["sentence_encoder"] = model
-        del job["scores"]
+        job |= {"sentence_encoder": model, "scores": [kind]}
+        if kind == "sentence_encoder":
+            del job["scores"]
     del job["generation"]
     detector = raybatch.Detector.fit(job.pop("fit")["path"], **job | {"datasets": {}})
     head, ending = articles(5, 4)[4][: 3 * ROOM], (numbers(1, 0)[0] * 2)[:ROOM]
     junk, usual, alone = detector.score([head + ending, head, ending]).to_pylist()
-    column = {"classifier": "ood", "both": "ood_meaning"}.get(kind, "meta_density")
+    column = {"both": "ood_meaning", "meta_density": "meta_density"}.get(kind, "ood")
     assert junk["flagged"] and junk[column] > usual[column]
     if kind != "both":
         assert junk[column] == pytest.approx(alone[column], abs=1e-2)

@@ -98,8 +98,7 @@ class ScoringConfig(Section):
     )
     """Names a model that turns a text's meaning into a vector, which helps `ood` to see new topics.
     `meta` and `p_error` use it too. If no `model` or `classifier` gives hidden states, `ood` reads
-    this encoder alone. For a local one, ask for that with `scores: [ood]`, because such a job gets
-    `meta_density` by default, and no groups.
+    this encoder alone.
     """
     nli_model: NliModel | None = Field(
         default=None, examples=["cross-encoder/nli-deberta-v3-small"]
@@ -138,9 +137,8 @@ class ScoringConfig(Section):
 
     - A `model` gives `ood`, and a `classifier` with `fit` and no `model` gives `ood` and
       `class_msp`.
-    - A served `sentence_encoder` with no `model` gives `ood` too.
-    - Any other job with no `model` gets the first that can run of `class_msp`, `meta_density` and
-      `ppl`.
+    - Any other job with no `model` gets the first that can run of `class_msp`, `ood` and `ppl`. A
+      `sentence_encoder` is enough for `ood`.
     - `rated` adds `p_error`, and logged answers add `output_nll`.
     - A `context` in every dataset adds `ungrounded`, and `samples` in every one adds
       `disagreement`.
