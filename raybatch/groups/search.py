@@ -6,6 +6,8 @@
 - The candidate regions are the 10 to 160 rows nearest to a centre, and the rows that share a word.
   A centre starts at a row and moves away from the fit rows around it, which parts a new topic from
   a known one next to it. Words find a new product's name, which may hardly move a vector.
+  Regions too small to be significant are left out: with five rows for each calibration row, those
+  of under 28 neighbours, or of a word that under 17 rows hold.
 - The best region is tested against the best after each of 999 shuffles.
 - A significant region grows to the radius that fits best. Two topics far apart within it are
   parted, unless too few rows would be left for a group. The search goes on among the other rows.

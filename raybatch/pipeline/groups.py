@@ -28,6 +28,7 @@ from raybatch.store.groups import FoundGroup, Groups, Search, read_groups
 from raybatch.store.shuffle import in_tasks, map_files
 from raybatch.store.tables import GROUP_ROWS, ROWS
 from raybatch.text import excerpt
+from raybatch.version import __version__
 
 log = logging.getLogger("raybatch")
 
@@ -57,7 +58,8 @@ def _identity(run: Run, dataset: str) -> str:
     searched = [*run.catalog.current(ROWS, dataset), *run.catalog.files(GROUP_ROWS, dataset)]
     has_examples = run.plan.job.report.examples > 0
     checksums = [file.checksum for file in searched]
-    return files.digest(groups.VERSION, checksums, has_examples, _night(run, dataset))
+    versions = __version__, groups.VERSION
+    return files.digest(versions, checksums, has_examples, _night(run, dataset))
 
 
 def _night(run: Run, dataset: str) -> str | None:

@@ -94,9 +94,10 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
     for term in by_class.WEIGHTS.keys() & values.keys():
         ratio = values[leader].std() / max(values[term].std(), LEAST_DEVIATION)
         arrays[f"{term}.weight"] = np.array(by_class.WEIGHTS[term] * reliability * ratio)
-    for name, found in _with_classes(arrays, values, leader).items():
-        given_length = SIGNALS[name.removesuffix(PASSAGE)].given_length
-        scale = Scale.of(found, lengths, given_length=given_length)
+    for name, of_signal in _with_classes(arrays, values, leader).items():
+        signal = SIGNALS[name.removesuffix(PASSAGE)]
+        scale = Scale.of(of_signal, lengths, given_length=signal.given_length)
+        scale = replace(scale, deviation=max(scale.deviation, signal.least_deviation))
         arrays[f"{name}.scale"] = np.array(astuple(scale))
     arrays["keys"] = rows.keys  # of its points, by which `forget` finds them
     arrays["semantic"] = np.array(semantic or SENTENCE in rows.results)
@@ -104,7 +105,7 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
         parts = _standardised(arrays, values, lengths, leader)
         neighbours = leader if arrays["semantic"] and not is_classifier_alone else None
         has_many = rows.results[CLASS_PROFILE].logits.shape[1] > MOST_CLASSES_OF_NO_TOPIC
-        are_topics = has_many if is_classifier_alone else reliability >= 0.5
+        are_topics = has_many or reliability >= 0.5
         arrays |= ood_classifier.learn(
             parts, lengths, neighbours, CLASSES_BOOST**reliability, classes_are_topics=are_topics
         )
@@ -113,7 +114,8 @@ def fit(rows: Rows, options: FitOptions) -> Fit:
         arrays["others.scale"] = np.array(astuple(Scale.of(others, lengths, given_length=False)))
         weight = LEADER_OF_A_SECOND_MODEL if SENTENCE in rows.results else LEADER
         arrays["leader.weight"] = np.array(weight * CLASSES_BOOST**reliability)
-    return Fit(arrays, (*whole.notes, *class_notes))
+    edit_notes = [ood_classifier.EDITS_NOTE] if "edits.scale" in arrays else []
+    return Fit(arrays, (*whole.notes, *class_notes, *edit_notes))
 
 
 def compute(fitted: Fit, rows: Rows) -> Columns:

@@ -24,9 +24,9 @@ own, with the p-value e. In the harmonic mean h, `ood_repetition` then has a wei
 
     ood = log(1 / e + 0.02 / h²).
 
-The two terms are equal where both p-values are 2%. So e orders the ordinary rows, and h still
-flags a new topic. The classes count as topics if they have at least half of their full weight.
-With no other model to judge that by, they count as topics if there are more than five.
+The two terms are equal where both p-values are 2%. So e orders the ordinary rows, and a new topic
+counts only where h is small. The classes count as topics if there are more than five, or if they
+have at least half of their full weight.
 
 A threshold on `ood` is too low if it is set on rows that the classifier was trained on.
 `ood_independent` is the same mean over only the signals that this training cannot move: those of
@@ -57,6 +57,10 @@ SUM_WEIGHT = 4  # among the tests
 EDIT_SIGNALS = ("ood_confidence", "ood_perplexity")
 WEIGHTS_BESIDE_EDITS = {"ood_repetition": 8, "ood_perplexity": 4}
 EQUAL_AT = 0.02  # the p-value at which the test of edits and the harmonic mean count alike
+EDITS_NOTE = (
+    "The classifier's classes do not seem to be topics, so `ood` uses the `language_model` to look "
+    "for small edits first. Leave that model out if new topics matter more."
+)
 
 
 def learn(
@@ -69,7 +73,10 @@ def learn(
 ) -> dict[str, np.ndarray]:
     """From the fit rows' standardised signals, of which one may be under a sentence encoder."""
     summed = SUMMED | ({sentence_neighbours: SENTENCE_NEIGHBOURS} if sentence_neighbours else {})
-    arrays = {f"{name}.quantiles": quantiles_of(values) for name, values in parts.items()}
+    arrays = {
+        f"{name}.quantiles": quantiles_of(values, may_tie=bool(SIGNALS[name].least_deviation))
+        for name, values in parts.items()
+    }
     arrays |= {f"{name}.in_sum": np.array(weight, float) for name, weight in summed.items()}
     signed = _normal_scores(arrays, parts)
     sums = {"sum": _sum(arrays, signed)}

@@ -42,14 +42,16 @@ class Scale:
         return (values - expected) / self.deviation
 
 
-def quantiles_of(standardised: FloatArray) -> FloatArray:
+def quantiles_of(standardised: FloatArray, *, may_tie: bool = False) -> FloatArray:
     """The values that `normal_scores` needs, strictly rising.
 
-    They are drawn towards a normal variable's, since a few rows say little about a tail.
+    They are drawn towards a normal variable's, since a few rows say little about a tail. If most
+    rows `may_tie`, none is below a normal variable's, or the least step would be an outlier.
     """
     quantiles = np.quantile(standardised, [NormalDist().cdf(knot) for knot in _KNOTS])
     prior = _PRIOR_ROWS / (_PRIOR_ROWS + len(standardised))
-    return (1 - prior) * quantiles + prior * _KNOTS
+    quantiles = (1 - prior) * quantiles + prior * _KNOTS
+    return np.maximum(quantiles, _KNOTS) if may_tie else quantiles
 
 
 def normal_scores(standardised: FloatArray, quantiles: FloatArray) -> FloatArray:

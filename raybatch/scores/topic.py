@@ -24,7 +24,8 @@ DISCOUNT = 0.5
 SHRINKAGE = 0.6  # full whitening would drown the topic in the smallest directions
 STRETCH = 0.125  # the power of its variance by which a semantic space's direction is scaled
 SMOOTHED_ROWS, SMOOTHING_ROUNDS = 4096, 4
-MOST_AVERAGED, ROWS_AN_AVERAGED = 10, 150  # a small fit averages fewer, or its topics would merge
+FEWEST_AVERAGED, MOST_AVERAGED = 5, 10
+ROWS_AN_AVERAGED = 150  # a small fit averages fewer, or its topics would merge
 SEMANTIC_AGREEMENT = 0.62  # sentence encoders were measured above 0.7, other models below 0.55
 _LEAST_VARIANCE, _LEAST_SHARE = 1e-12, 1e-6
 
@@ -66,11 +67,11 @@ def _whitening(centred: FloatArray) -> FloatArray:
 
 
 def _stretching(centred: FloatArray) -> FloatArray:
-    count = min(max(len(centred) // ROWS_AN_AVERAGED, 2), MOST_AVERAGED)
+    count = min(max(len(centred) // ROWS_AN_AVERAGED, FEWEST_AVERAGED), MOST_AVERAGED, len(centred))
     points = unit(centred).astype(np.float32)
     nearest = nearest_rows(points, points, count)  # each row is among its own
     for _ in range(SMOOTHING_ROUNDS):
-        centred = np.mean([centred[rows] for rows in nearest.T], axis=0)
+        centred = sum((centred[rows] for rows in nearest.T), np.zeros_like(centred)) / count
     variances, axes = _principal_axes(centred)
     return axes * (variances / variances.max() + _LEAST_SHARE) ** STRETCH
 

@@ -97,6 +97,15 @@ def test_a_lone_classifier_with_many_classes_is_taken_for_one_of_topics(classes,
     assert ("edits.scale" in ood.fit(rows, OPTIONS).arrays) == tests_edits
 
 
+def test_one_repeated_token_is_no_outlier_where_no_fit_row_has_one_but_a_loop_is():
+    fitted, rows = ood.fit(classified(300, 0, lengths=(4, 10)), OPTIONS), classified(2, 1)
+    ids = sequences([[1, 2, 3, 4, 5, 6, 7, 1], [1, 2] * 4])
+    profile = replace(rows.results[CLASS_PROFILE], ids=ids, n_tokens=np.array([8, 8]))
+    rows = replace(rows, results={**rows.results, CLASS_PROFILE: profile})
+    once, loop = ood.compute(fitted, rows)["ood_repetition"]
+    assert once < 3 < loop
+
+
 def test_repetition_is_the_share_of_tokens_that_stand_earlier_too():
     rows = sequences([[7], [1, 2, 3, 4], [1, 2, 1, 2], [5, 5, 5, 5, 5]])
     assert_allclose(repetition(rows), [0, 0, 0.5, 0.8])

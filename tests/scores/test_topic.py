@@ -40,9 +40,9 @@ def test_remoteness_is_the_discounted_cosine_to_five_neighbours(semantic):
     known, asked = np.float64(gaussian(450, 8)), np.float64(gaussian(30, 8, seed=1))
     centred = known - known.mean(0)
     base, power = shrunk_covariance(np.cov(known.T, bias=True), 0.6), -0.5
-    if semantic:  # 450 rows average three each
-        graph = kneighbors_graph(centred, 3, metric="cosine", include_self=True).toarray()
-        means = np.linalg.matrix_power(graph / 3, 4) @ centred
+    if semantic:  # 450 rows average five each
+        graph = kneighbors_graph(centred, 5, metric="cosine", include_self=True).toarray()
+        means = np.linalg.matrix_power(graph / 5, 4) @ centred
         base, power = means.T @ means, 0.125
     ours, theirs = (
         (x - known.mean(0)) @ fractional_matrix_power(base, power) for x in (known, asked)
