@@ -13,8 +13,8 @@ the classifier's four is another. `ood` is minus the log of the tests' harmonic 
     log(Σ_k w_k / p_k) − log(Σ_k w_k),    p_k = 1 − Φ(z_k)
 
 The smallest p-value rules that mean, so tests that see nothing hardly dilute one that does. The sum
-has a weight of 4, which reliable classes multiply by up to 2.5. `ood_repetition` and
-`ood_perplexity` have 1.5, and the other signals have the weights above.
+has a weight of 4, which reliable classes multiply by up to 2.5. `ood_repetition` has 0.5 and
+`ood_perplexity` 1.5, and the other signals have the weights above.
 
 Classes such as sentiments are not topics, and what troubles their classifier is often a small edit.
 That lowers the confidence a little and raises the perplexity a little, and the mean above would

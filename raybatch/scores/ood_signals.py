@@ -96,7 +96,7 @@ SIGNALS = {
     "ood_relative_distance": Signal(1, "between the classifier's classes"),
     "ood_confidence": Signal(1, "classifier unsure"),
     "ood_energy": Signal(1, "no class of the classifier fits"),
-    "ood_repetition": Signal(1.5, "repeats its own words", given_length=True, least_deviation=0.05),
+    "ood_repetition": Signal(0.5, "repeats its own words", given_length=True, least_deviation=0.05),
     "ood_perplexity": Signal(
         1.5, "too surprising or too predictable", given_length=True, two_sided=True
     ),
