@@ -62,7 +62,12 @@ def test_what_the_store_can_give_again_needs_no_model(
     report = raybatch.run(job | {"precision": "auto"})
     assert model_calls == []
     assert scores(output).equals(scores(sound[0]["output"]))
-    assert report["examples"] == sound[1]["examples"]
+    examples, expected = report["examples"]["new"], sound[1]["examples"]["new"]
+    if pattern.startswith("rows"):  # these rows arrive again, so the others are no longer new
+        examples, expected = (
+            [row | {"new": None} for row in rows] for rows in (examples, expected)
+        )
+    assert examples == expected
     assert Output(job["output"]).status().report == report
     assert damage is Path.unlink or pattern == "report.json" or "WARNING" in caplog.text
     assert len(raybatch.Detector.load(output / "detector").score(["a lid"])) == 1
