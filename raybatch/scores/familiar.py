@@ -16,10 +16,6 @@ It must also be nearer to them than to its ten nearest fit rows, or hold a word 
 cluster. An accepted row that fails this test, such as a stray in-domain row in a list, lets no
 other row pass.
 
-A cluster in which most rows share no word with another is often a mixture, with a wide deviation. A
-row must be more like it than 99% of the fit rows are, and gets the 2 further deviations only if the
-cluster uses all of its words.
-
 Other rows pass only if there are four accepted rows, and vectors from `ood` or from a Mahalanobis
 distance. A long row or a chat is judged by its most unfamiliar window, and stays flagged if another
 window is both above the threshold and far from the accepted rows.
@@ -39,7 +35,6 @@ from raybatch.scores.neighbours import nearest_rows, nearest_similarity
 NEIGHBOURS, FIT_NEIGHBOURS = 3, 10
 CLUSTER_ROWS, DEVIATIONS = (30, 200), (1.5, 2.25)
 SAME_WORDS = 2  # further deviations, for a row whose words the cluster uses as much as its median's
-UNRELATED_QUANTILE = 0.99  # of the fit rows' cosines to a cluster that has no words in common
 OTHER_WINDOWS_MARGIN = -1  # looser, or a row with many windows would seldom pass with all
 MARKED_SHARE, MARKED_EXCESS = 0.1, 20  # a marking word's share of a cluster, and to the fit rows'
 MOST_FIT_ROWS = 4096
@@ -118,12 +113,8 @@ def _of_acceptance(points: Points, clusters: IntArray, of_fit: Arrays) -> dict[s
         likeness = cosines[rows] + weight * covers[rows]
         deviation = max(likeness.std(ddof=1), _LEAST_DEVIATION)
         allowed = np.interp(np.log(rows.sum()), np.log(CLUSTER_ROWS), DEVIATIONS)
-        least, usual_cover = likeness.mean() - allowed * deviation, np.median(covers[rows])
-        if not usual_cover:
-            fit = as_type(of_fit["fit"], "float32")
-            unrelated = nearest_similarity(fit, points.vectors[rows], neighbours=NEIGHBOURS)
-            least, usual_cover = max(least, np.quantile(unrelated, UNRELATED_QUANTILE)), 1
-        limits[rows] = weight, least, deviation, usual_cover
+        least = likeness.mean() - allowed * deviation
+        limits[rows] = weight, least, deviation, np.median(covers[rows])
     vectors = points.vectors.astype(np.float16)
     return arrays | {"vectors": vectors, "vector_keys": points.keys, "limits": limits}
 

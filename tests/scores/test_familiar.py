@@ -45,17 +45,6 @@ def test_a_loose_topic_and_stray_rows_in_one_list_do_not_widen_a_tight_topic():
     assert share_like(arrays, kind(300, 0, 0, 9)) < 0.02
 
 
-def test_odds_and_ends_that_share_no_word_let_no_other_kind_pass():
-    def odd(rows, direction, noise, first_word):
-        words = first_word + np.arange(rows * WORDS, dtype=np.uint32).reshape(rows, WORDS)
-        return kind(rows, direction, 0, 0, noise)[0], words
-
-    listed = points(odd(6, 1, 0.1, 1000), odd(6, 1, 0.5, 2000))
-    arrays = familiar.learn([listed], points(kind(500, 0, 0, 0, noise=0.1)))
-    assert share_like(arrays, kind(300, 2, 2, 9, noise=0.1)) < 0.02
-    assert share_like(arrays, odd(300, 1, 0.1, 3000)) > 0.9
-
-
 def test_a_topic_that_only_a_word_sets_apart_has_a_like():
     def named(seed):
         vectors, words = kind(100, 0, 0, seed)
