@@ -204,7 +204,7 @@ def test_every_kind_of_result_of_the_first_release_is_reused(tmp_path, model_cal
     stored = scores(root / "out")
     report = raybatch.run(root / "job.yaml", overrides=LOCAL, reclaim=True)
     assert report["datasets"]["new"]["reused"] == 6
-    assert any("ood is now at version 2" in note for note in report["notes"])
+    assert any("detector had version 1" in note for note in report["notes"])
     refitted = ["ood", "ood_topic"]
     stored = stored.drop_columns(refitted)
     assert_same(scores(root / "out").select(stored.column_names), stored)
